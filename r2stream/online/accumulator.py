@@ -1,0 +1,247 @@
+"""What the accumulators share: staging single pairs, several outputs, and serialization."""
+
+import struct
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from r2stream.errors import InputError
+from r2stream.online.clock import time_us, times_us
+from r2stream.online.inputs import as_array, as_outputs, as_weights
+from r2stream.stats.figures import Report, report_of
+from r2stream.stats.jit import Floats
+from r2stream.stats.state import States
+
+# Single pairs wait in a flat array that kernels read in place: this many each of y, ŷ, w and t.
+# Indexes up to 256 are objects that Python keeps, so counting them allocates nothing.
+STAGE_ROWS = 256
+STAGE_FLOATS = 4 * STAGE_ROWS
+NO_TIMES: Floats = np.empty(0)
+
+_FORMAT_VERSION = 1
+_HEADER = struct.Struct("<4sHI")  # magic, version, checksum
+_MAGIC = b"R2S\0"
+_UNIT_WEIGHT = 1.0
+_AVERAGES = ("uniform_average", "variance_weighted", "raw_values")
+
+Multioutput = str | Sequence[float]
+
+
+def check_multioutput(multioutput: Any) -> str | list[float]:
+    if not isinstance(multioutput, str):
+        weights = as_array(multioutput, "multioutput")
+        if weights.ndim == 1 and np.isfinite(weights).all() and weights.sum() > 0:
+            return list(map(float, weights))
+    elif multioutput in _AVERAGES:
+        return multioutput
+    raise InputError(f"multioutput must be one of {', '.join(_AVERAGES)}, or a weight for each output")
+
+
+def check_output_count(multioutput: Multioutput, outputs: int) -> None:
+    if not isinstance(multioutput, str) and len(multioutput) != outputs:
+        raise InputError(f"multioutput has {len(multioutput)} weights, but there are {outputs} outputs")
+
+
+def average_outputs(
+    scores: NDArray[np.float64], ss_tot: NDArray[np.float64], multioutput: Multioutput
+) -> Any:
+    if multioutput == "raw_values":
+        return scores
+    if multioutput == "uniform_average" or (multioutput == "variance_weighted" and not ss_tot.any()):
+        return float(scores.mean())
+    weights = ss_tot if multioutput == "variance_weighted" else np.asarray(multioutput)
+    with np.errstate(invalid="ignore"):
+        return float((scores * weights).sum() / weights.sum())
+
+
+class Accumulator(ABC):
+    """Subclasses keep one output's rows. Several outputs are one child accumulator each.
+
+    An accumulator belongs to one thread at a time. Give each thread its own and merge them.
+    """
+
+    __slots__ = (
+        *("_settings", "_timed", "_outputs", "_memory", "_staged", "_y", "_p", "_w", "_t"),
+        *("_fold", "_window", "_is_plain", "__weakref__"),
+    )
+    _KIND: ClassVar[str]
+
+    def __init__(
+        self,
+        settings: dict[str, Any],
+        n_features: int | None,
+        multioutput: Multioutput,
+        *,
+        timed: bool,
+        fold: Callable[[Any, Any, int], float],
+        window: NDArray[Any],
+        own_floats: int = 0,
+    ) -> None:
+        """`fold(memory, window, staged)` takes in the staged pairs, resets their weights and returns R²."""
+        if n_features is not None and not (isinstance(n_features, Integral) and 0 <= n_features < 2**53):
+            raise InputError(f"n_features must be a whole number from 0 up, not {n_features!r}")
+        self._settings = settings | {
+            "n_features": None if n_features is None else int(n_features),
+            "multioutput": check_multioutput(multioutput),
+        }
+        self._timed, self._fold, self._window = timed, fold, window
+        self._outputs: list[Self] = []
+        self._is_plain = self._settings["multioutput"] != "raw_values"
+        self._memory = np.zeros(STAGE_FLOATS + own_floats)
+        self._staged = 0
+        stage = self._memory[:STAGE_FLOATS].reshape(4, STAGE_ROWS)
+        stage[2] = _UNIT_WEIGHT
+        self._y: Any
+        self._p: Any
+        self._w: Any
+        self._t: Any
+        self._y, self._p, self._w, self._t = map(memoryview, stage)
+
+    @abstractmethod
+    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None: ...
+
+    @abstractmethod
+    def _state(self) -> States: ...
+
+    @abstractmethod
+    def _absorb(self, other: Self) -> None: ...
+
+    @abstractmethod
+    def _dump(self) -> Floats: ...
+
+    @abstractmethod
+    def _load(self, dumped: Floats) -> None: ...
+
+    def update(self, y_true: Any, y_pred: Any, w: float = _UNIT_WEIGHT, t: Any = None) -> None:
+        """Add one pair: two numbers, or two sequences with a number for each output."""
+        row = self._staged
+        try:
+            # A memoryview checks the type and widens to float64 in one step.
+            self._y[row] = y_true
+            self._p[row] = y_pred
+            if self._timed:
+                self._t[row] = time_us(t)
+            if w is not _UNIT_WEIGHT:
+                self._w[row] = w
+        except IndexError:
+            if not self._outputs:
+                self._flush()
+                return self.update(y_true, y_pred, w, t)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        else:
+            self._staged = row + 1
+            return None
+        y, p = as_array(y_true, "y_true"), as_array(y_pred, "y_pred")
+        return self.update_many(y[np.newaxis], p[np.newaxis], w, None if t is None else [t])
+
+    def update_many(self, y_true: Any, y_pred: Any, w: Any = None, t: Any = None) -> None:
+        """Add rows from lists, numpy, Arrow, pandas or polars. Shape (n, k) has k outputs."""
+        outputs = as_outputs(y_true, y_pred)
+        rows = len(outputs[0][0])
+        weights = as_weights(w, rows)
+        times = times_us(t, rows) if self._timed else NO_TIMES
+        if rows:
+            for part, (y, p) in zip(self._parts_for(len(outputs)), outputs, strict=True):
+                part._flush()
+                part._add(y, p, weights, times)
+
+    def get(self) -> float | Any:
+        """R², or NaN while it is undefined. With `multioutput="raw_values"`, an array."""
+        if self._is_plain:
+            r2 = self._fold(self._memory, self._window, self._staged)
+            self._staged = 0
+            return r2
+        reports = [part._report() for part in self._parts()]
+        scores, ss_tot = np.array([(report.r2, report.ss_tot) for report in reports]).T
+        multioutput = self._settings["multioutput"]
+        if multioutput == "variance_weighted" and ss_tot.any():
+            scores = np.where(ss_tot > 0, scores, 0.0)  # A constant output has no weight in this average.
+        return average_outputs(scores, ss_tot, multioutput)
+
+    def report(self) -> Report | Any:
+        """Every figure. With several outputs, a list with a report for each."""
+        return [part._report() for part in self._outputs] if self._outputs else self._report()
+
+    def merge(self, other: Self) -> Self:
+        """A new accumulator with the rows of both. Where order matters, those of `other` come last."""
+        if type(other) is not type(self) or other._settings != self._settings:
+            raise InputError(f"cannot merge {self!r} with {other!r:.200}: their settings differ")
+        merged = self.from_bytes(self.to_bytes())
+        if not other._is_unused():
+            for mine, theirs in zip(merged._parts_for(len(other._parts())), other._parts(), strict=True):
+                theirs._flush()
+                mine._absorb(theirs)
+        return merged
+
+    def to_bytes(self) -> bytes:
+        """A versioned, checksummed form that every later release reads."""
+        for part in self._parts():
+            part._flush()
+        dumps = [part._dump().astype("<f8").tobytes() for part in self._parts()]
+        body = msgspec.msgpack.encode((self._KIND, self._settings, dumps))
+        return _HEADER.pack(_MAGIC, _FORMAT_VERSION, zlib.crc32(body)) + body
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        if len(data) < _HEADER.size or data[: len(_MAGIC)] != _MAGIC:
+            raise InputError("these bytes are not a serialized r2stream accumulator")
+        _, version, checksum = _HEADER.unpack_from(data)
+        body = data[_HEADER.size :]
+        if version != _FORMAT_VERSION:
+            raise InputError(
+                f"these bytes have format {version}; this release reads {_FORMAT_VERSION}. Upgrade"
+            )
+        try:
+            if zlib.crc32(body) != checksum:
+                raise ValueError("the checksum is wrong")
+            kind, settings, dumps = msgspec.msgpack.decode(body, type=tuple[str, dict[str, Any], list[bytes]])
+            if kind != cls._KIND:
+                raise ValueError(f"they hold a {kind}")
+            loaded = cls(**settings)
+            for part, dumped in zip(loaded._parts_for(len(dumps), check=False), dumps, strict=True):
+                part._load(np.frombuffer(dumped, "<f8").astype(np.float64))
+        except (ValueError, TypeError, IndexError, OverflowError, RecursionError) as error:
+            raise InputError(f"these bytes are not a whole {cls._KIND}: {error}") from None
+        return loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_bytes, (self.to_bytes(),)
+
+    def __repr__(self) -> str:
+        given = {name: value for name, value in self._settings.items() if value not in (None, _AVERAGES[0])}
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+    def _flush(self) -> None:
+        if self._staged and not self._outputs:
+            self._fold(self._memory, self._window, self._staged)
+            self._staged = 0
+
+    def _report(self) -> Report:
+        self._flush()
+        return report_of(self._state(), self._settings["n_features"])
+
+    def _is_unused(self) -> bool:
+        report = self._report()
+        return not (self._outputs or report.n or report.skipped)
+
+    def _parts(self) -> list[Self]:
+        return self._outputs or [self]
+
+    def _parts_for(self, outputs: int, *, check: bool = True) -> list[Self]:
+        if check:
+            check_output_count(self._settings["multioutput"], outputs)
+        if outputs != len(self._parts()):
+            if not self._is_unused():
+                raise InputError(f"earlier rows had {len(self._parts())} outputs, but these have {outputs}")
+            single = self._settings | {"multioutput": _AVERAGES[0]}
+            self._outputs = [type(self)(**single) for _ in range(outputs)]
+            # A stage that looks full sends every `update` down the general path.
+            self._staged, self._is_plain = STAGE_ROWS, False
+        return self._parts()

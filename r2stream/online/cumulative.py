@@ -1,0 +1,71 @@
+"""R² over every row so far."""
+
+from typing import Self
+
+from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
+from r2stream.stats.jit import Floats, FloatsOut, inline, kernel
+from r2stream.stats.state import (
+    States,
+    StatesOut,
+    as_floats,
+    core_of,
+    core_r2,
+    empty_states,
+    merge,
+    merge_into,
+)
+from r2stream.stats.summarize import set_row, set_rows, summarize
+
+
+@inline
+def fold_stage(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+    """Merge the staged pairs into `states[0]`. The next two states are scratch."""
+    y, p, w = memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :]
+    if staged == 1:
+        set_row(states[1], y[0], p[0], w[0])
+    elif staged:
+        set_rows(states[1], states[2], y, p, w, 0, staged)
+    if staged:
+        merge(states[0], states[1])
+    for row in range(staged):
+        w[row] = 1.0
+    return core_r2(core_of(states[0]))
+
+
+@kernel
+def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+    return fold_stage(memory, states, staged)
+
+
+class OnlineR2(Accumulator):
+    """R² over every row so far, in constant memory. `n_features` gives adjusted R².
+
+    >>> m = OnlineR2()
+    >>> m.update(1.0, 1.5)
+    >>> m.update_many([2, 4, 7], [2.5, 3, 7.5])
+    >>> round(m.get(), 4), m.report().n
+    (0.9167, 4)
+    """
+
+    __slots__ = ()
+    _KIND = "OnlineR2"
+
+    def __init__(self, n_features: int | None = None, multioutput: Multioutput = "uniform_average") -> None:
+        super().__init__(
+            {}, n_features, multioutput, timed=False, fold=_fold.unchecked, window=empty_states(3)
+        )
+
+    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None:
+        merge_into(self._window, summarize(y, p, w))
+
+    def _state(self) -> States:
+        return self._window[:1]
+
+    def _absorb(self, other: Self) -> None:
+        merge_into(self._window, other._state())
+
+    def _dump(self) -> Floats:
+        return as_floats(self._state()).ravel()
+
+    def _load(self, dumped: Floats) -> None:
+        as_floats(self._state())[:] = dumped.reshape(as_floats(self._state()).shape)

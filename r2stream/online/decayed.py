@@ -1,0 +1,146 @@
+"""R² in which old rows fade.
+
+A row is weighed against a landmark, a whole number of half-lives at or past the newest row. Moving the
+landmark scales the state by a power of two, which is exact, so no rounding builds up.
+"""
+
+import math
+from typing import Self
+
+import numpy as np
+
+from r2stream.errors import InputError
+from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
+from r2stream.online.cumulative import fold_stage
+from r2stream.stats.jit import Floats, FloatsOut, helper, kernel
+from r2stream.stats.state import (
+    MAX_WEIGHT,
+    STATE_FLOATS,
+    States,
+    StatesOut,
+    as_floats,
+    empty_states,
+    merge_into,
+    scale,
+)
+from r2stream.stats.summarize import summarize
+from r2stream.text.durations import Length, parse_span
+
+_HALF_LIFE, _IN_ROWS, _NEWEST, _LANDMARK = range(STAGE_FLOATS, STAGE_FLOATS + 4)
+# Past this many half-lives a weight stops shrinking, so that it never reads as a zero weight.
+_MAX_AGE = 900.0
+_BATCH_ROWS = 1 << 20
+
+
+@helper
+def _advance(memory: FloatsOut, states: StatesOut, newest: float) -> None:
+    if newest > memory[_NEWEST]:
+        landmark = np.ceil(newest / memory[_HALF_LIFE])
+        if landmark > memory[_LANDMARK]:
+            scale(states[0], math.exp2(memory[_LANDMARK] - landmark))
+        memory[_NEWEST], memory[_LANDMARK] = newest, landmark
+
+
+@helper
+def _fade(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats) -> None:
+    """Move on to the newest of these rows, and turn their weights into faded ones."""
+    in_rows, newest = memory[_IN_ROWS] > 0, memory[_NEWEST]
+    first = max(newest, 0.0) + 1.0
+    for row in range(len(w)):
+        newest = max(newest, first + row if in_rows else t[row])
+    _advance(memory, states, newest)
+    half_life = memory[_HALF_LIFE]
+    landmark = memory[_LANDMARK] * half_life
+    for row in range(len(w)):
+        if w[row] <= MAX_WEIGHT:
+            age = (landmark - (first + row if in_rows else t[row])) / half_life
+            w[row] *= math.exp2(-min(age, _MAX_AGE))
+
+
+@kernel
+def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+    _fade(memory, states, memory[2 * STAGE_ROWS : 2 * STAGE_ROWS + staged], memory[3 * STAGE_ROWS :])
+    return fold_stage(memory, states, staged)
+
+
+@kernel
+def _fade_batch(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats) -> None:
+    _fade(memory, states, w, t)
+
+
+@kernel
+def _scale(states: StatesOut, factor: float) -> None:
+    scale(states[0], factor)
+
+
+@kernel
+def _advance_to(memory: FloatsOut, states: StatesOut, newest: float) -> None:
+    _advance(memory, states, newest)
+
+
+class DecayedR2(Accumulator):
+    """R² in which a row's weight halves every `half_life`: a number of rows, or a time such as "10m".
+
+    >>> m = DecayedR2(half_life=2)
+    >>> m.update_many([0, 9] + [1, 2, 4, 7] * 20, [9, 0] + [1, 2, 4, 7] * 20)
+    >>> round(m.get(), 6)
+    1.0
+    """
+
+    __slots__ = ()
+    _KIND = "DecayedR2"
+
+    def __init__(
+        self,
+        half_life: Length | float,
+        n_features: int | None = None,
+        multioutput: Multioutput = "uniform_average",
+    ) -> None:
+        if isinstance(half_life, float):
+            if not 0.01 <= half_life <= 1e15:
+                raise InputError(f"half_life must be from 0.01 to 1e15 rows, not {half_life}")
+            amount, in_rows = float(half_life), True
+            setting: float | str = amount
+        else:
+            span = parse_span(half_life, "half_life")
+            amount, in_rows = span
+            setting = amount if in_rows else str(span)
+        super().__init__(
+            {"half_life": setting},
+            n_features,
+            multioutput,
+            timed=not in_rows,
+            fold=_fold.unchecked,
+            window=empty_states(3),
+            own_floats=4,
+        )
+        self._memory[_HALF_LIFE:] = amount, in_rows, -np.inf, -np.inf
+
+    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None:
+        for start in range(0, len(y), _BATCH_ROWS):
+            rows = slice(start, start + _BATCH_ROWS)
+            faded = w[rows].copy() if len(w) else np.ones(len(y[rows]))
+            _fade_batch(self._memory, self._window, faded, t_us[rows])
+            merge_into(self._window, summarize(y[rows], p[rows], faded))
+
+    def _state(self) -> States:
+        """With weights as of the newest row."""
+        state, (half_life, _, newest, landmark) = self._window[:1].copy(), self._memory[_HALF_LIFE:]
+        if math.isfinite(newest):
+            _scale(state, math.exp2((landmark * half_life - newest) / half_life))
+        return state
+
+    def _absorb(self, other: Self) -> None:
+        theirs = other._memory[_NEWEST] + (0.0 if self._timed else max(self._memory[_NEWEST], 0.0))
+        _advance_to(self._memory, self._window, theirs)
+        state, (half_life, _, _, landmark) = other._state(), self._memory[_HALF_LIFE:]
+        _scale(state, math.exp2((theirs - landmark * half_life) / half_life))
+        merge_into(self._window, state)
+
+    def _dump(self) -> Floats:
+        return np.concatenate([as_floats(self._window)[0], self._memory[_NEWEST:]])
+
+    def _load(self, dumped: Floats) -> None:
+        as_floats(self._window)[0], self._memory[_NEWEST:] = np.split(
+            dumped.reshape(STATE_FLOATS + 2), [STATE_FLOATS]
+        )

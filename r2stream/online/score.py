@@ -1,0 +1,69 @@
+"""A stand-in for scikit-learn's `r2_score`."""
+
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+
+from r2stream.errors import InputError
+from r2stream.online.accumulator import average_outputs, check_multioutput, check_output_count
+from r2stream.online.inputs import as_outputs, as_weights
+from r2stream.stats.jit import Floats
+from r2stream.stats.state import BAD_WEIGHT, CAUSES, INFINITE, NAN, NULL, TOO_LARGE
+from r2stream.stats.summarize import summarize
+
+# Values in this range have squares that neither overflow nor underflow.
+_SAFE_SS = 1e-200
+
+
+def _sums_of_squares(y: Floats, p: Floats, w: Floats) -> tuple[float, float, int]:
+    """SS_res and SS_tot, and the power of two that they were scaled down by."""
+    state, exponent = summarize(y, p, w)[0], 0
+    skipped = state["skipped"].tolist()
+    for cause in (NULL, NAN, INFINITE):
+        if skipped[cause]:
+            what = "infinity" if cause == INFINITE else "NaN"
+            raise InputError(f"Input contains {what} ({CAUSES[cause]}). OnlineR2 skips and counts such rows")
+    if skipped[TOO_LARGE] or state["ss_tot"] < _SAFE_SS:
+        exponent = int(np.frexp(max(np.abs(y).max(), np.abs(p).max()))[1])
+        state = summarize(np.ldexp(y, -exponent), np.ldexp(p, -exponent), w)[0]
+    if state["skipped"][BAD_WEIGHT]:
+        raise InputError("sample_weight must hold numbers from 0 to 1e30")
+    if not state["n"]:
+        raise InputError("Sample weights must contain at least one non-zero number")
+    return state["ss_res"] + state["ss_res_low"], state["ss_tot"] + state["ss_tot_low"], 2 * exponent
+
+
+def r2_score(
+    y_true: Any,
+    y_pred: Any,
+    *,
+    sample_weight: Any = None,
+    multioutput: Any = "uniform_average",
+    force_finite: bool = True,
+) -> float | Any:
+    """R² with scikit-learn's signature and conventions: NaN is an error, and a constant target gives 0 or 1.
+
+    >>> round(r2_score([3, -0.5, 2, 7], [2.5, 0.0, 2, 8]), 4)
+    0.9486
+    """
+    outputs = as_outputs(y_true, y_pred)
+    rows = len(outputs[0][0])
+    weights = as_weights(sample_weight, rows)
+    average = check_multioutput("uniform_average" if multioutput is None else multioutput)
+    check_output_count(average, len(outputs))
+    if not rows:
+        raise InputError("Found array with 0 sample(s), while a minimum of 1 is required")
+    sums = [_sums_of_squares(y, p, weights) for y, p in outputs]
+    if rows < 2:
+        # Callers who filter scikit-learn's warning have imported it; nobody else needs that import.
+        category = getattr(sys.modules.get("sklearn.exceptions"), "UndefinedMetricWarning", UserWarning)
+        warnings.warn("R^2 score is not well-defined with less than two samples.", category, stacklevel=2)
+        return float("nan")
+    ss_res, ss_tot, exponents = np.array(sums).T
+    with np.errstate(all="ignore"):
+        scores = 1 - ss_res / ss_tot
+    if force_finite:
+        scores = np.where(ss_tot > 0, scores, ss_res == 0)
+    return average_outputs(scores, ss_tot * np.exp2(exponents - exponents.max()), average)

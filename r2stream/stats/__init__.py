@@ -1,0 +1,1 @@
+"""The mergeable state, its compiled kernels, and the figures read from it."""

@@ -1,0 +1,265 @@
+"""Sets of states, keyed by segment and pane, and the merges that turn them into windows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from r2stream.stats.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel
+from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
+from r2stream.stats.summarize import set_rows
+from r2stream.stats.threads import map_ranges
+
+# A key is pane << SEGMENT_BITS | segment, so keys sort by time.
+SEGMENT_BITS = 21
+SEGMENT_MASK = (1 << SEGMENT_BITS) - 1
+MAX_PANE = 1 << 40
+NO_INTS: Ints = np.empty(0, np.int64)
+
+
+def pane_keys(panes: Any, segments: Any) -> Ints:
+    keys: Ints = (panes << SEGMENT_BITS) | segments
+    return keys
+
+
+def segment_major(segments: Any, panes: Any) -> Ints:
+    """Keys that sort by segment first, and in which a segment's panes are consecutive numbers."""
+    keys: Ints = (np.asarray(segments, np.int64) << 42) + (panes + 2 * MAX_PANE)
+    return keys
+
+
+def split_segment_major(keys: Ints) -> tuple[Ints, Ints]:
+    return keys >> 42, (keys & ((1 << 42) - 1)) - 2 * MAX_PANE
+
+
+class Panes(NamedTuple):
+    """States with distinct keys, in key order."""
+
+    keys: Ints
+    states: States
+
+    @property
+    def panes(self) -> Ints:
+        return self.keys >> SEGMENT_BITS
+
+    @property
+    def segments(self) -> Ints:
+        return self.keys & SEGMENT_MASK
+
+    def read(self, low: int, high: int) -> "Panes":
+        """The panes from `low` up to, not including, `high`."""
+        start, stop = self.keys.searchsorted((low << SEGMENT_BITS, high << SEGMENT_BITS))
+        return Panes(self.keys[start:stop], self.states[start:stop])
+
+    def total(self, low: int, high: int) -> "Panes":
+        """One state a segment for those panes."""
+        part = self.read(low, high)
+        return regroup(part.segments, part.states)
+
+    def where(self, keep: Any) -> "Panes":
+        return Panes(self.keys[keep], as_states(as_floats(self.states)[keep]))
+
+    def replaced(self, fresh: "Panes") -> "Panes":
+        return combine([self.where(~np.isin(self.keys, fresh.keys)), fresh])
+
+
+NO_PANES = Panes(NO_INTS, empty_states(0))
+
+
+@kernel
+def _merge_runs(keys: Ints, order: Ints, states: States, out_keys: IntsOut, out: StatesOut) -> int:
+    count = 0
+    for index in order:
+        if count and keys[index] == out_keys[count - 1]:
+            merge(out[count - 1], states[index])
+        else:
+            out_keys[count], out[count] = keys[index], states[index]
+            count += 1
+    return count
+
+
+def regroup(keys: Ints, states: States) -> Panes:
+    """Merge the states that share a key."""
+    out_keys, out = np.empty(len(keys), np.int64), np.empty(len(keys), STATE)
+    count = _merge_runs(keys, keys.argsort(kind="stable"), states, out_keys, out)
+    return Panes(out_keys[:count], out[:count])
+
+
+@kernel
+def _merge_at(keys: Ints, states: States, slots: Ints, taken: IntsOut, out: StatesOut) -> None:
+    for index in range(len(keys)):
+        slot = slots[index]
+        if taken[slot]:
+            merge(out[slot], states[index])
+        else:
+            out[slot], taken[slot] = states[index], 1
+
+
+def combine(parts: Sequence[Panes]) -> Panes:
+    parts = [part for part in parts if len(part.keys)]
+    if len(parts) < 2:
+        return parts[0] if parts else NO_PANES
+    keys = np.concatenate([part.keys for part in parts])
+    keys.sort()
+    keys = keys[np.concatenate(([True], keys[1:] != keys[:-1]))]
+    out, taken = np.empty(len(keys), STATE), np.zeros(len(keys), np.int64)
+
+    def fill(start: int, stop: int) -> None:
+        for part in parts:
+            low, high = part.keys.searchsorted((keys[start], keys[stop - 1] + 1))
+            own = part.keys[low:high]
+            _merge_at(own, part.states[low:high], keys.searchsorted(own), taken, out)
+
+    map_ranges(fill, len(keys), 20)
+    return Panes(keys, out)
+
+
+@kernel
+def _extent(panes: Ints, segments: Codes) -> tuple[int, int, int]:
+    low, high, last_segment = MAX_PANE, -MAX_PANE, 0
+    for row in range(len(panes)):
+        low, high, last_segment = (
+            min(low, panes[row]),
+            max(high, panes[row]),
+            max(last_segment, segments[row]),
+        )
+    return low, high, last_segment + 1
+
+
+@kernel
+def _count_slots(
+    panes: Ints, segments: Codes, low: int, width: int, slots: CodesOut, counts: CodesOut
+) -> None:
+    for row in range(len(panes)):
+        slots[row] = (panes[row] - low) * width + segments[row]
+    for row in range(len(panes)):
+        counts[np.uint32(slots[row])] += 1
+
+
+@kernel
+def _scatter(slots: Codes, cursors: CodesOut, y: Floats, p: Floats, w: Floats, out: FloatsOut) -> None:
+    rows = len(slots)
+    for row in range(rows):
+        slot = np.uint32(slots[row])
+        target = np.uintp(cursors[slot])
+        cursors[slot] += 1
+        out[target], out[target + np.uintp(rows)] = y[row], p[row]
+        if len(w):
+            out[target + np.uintp(2 * rows)] = w[row]
+
+
+@kernel
+def _summarize_groups(edges: Ints, y: Floats, p: Floats, w: Floats, out: StatesOut) -> None:
+    for group in range(len(edges) - 1):
+        set_rows(out[group], out[group + 1], y, p, w, edges[group], edges[group + 1])
+
+
+def reduce_rows(panes: Ints, segments: Codes, y: Floats, p: Floats, w: Floats) -> Panes:
+    """Sort the rows by key, then summarize each run with the vectorised kernel."""
+    rows = len(panes)
+    if rows < 2:
+        keys, edges = pane_keys(panes, segments), np.arange(rows + 1)
+    else:
+        low, high, width = _extent(panes, segments)
+        if (high - low + 1) * width <= 4 * rows + 1024:
+            slots, counts = np.empty(rows, np.int32), np.zeros((high - low + 1) * width, np.int32)
+            _count_slots(panes, segments, low, width, slots, counts)
+            used = counts.nonzero()[0]
+            keys = pane_keys(used // width + low, used % width)
+            edges = np.concatenate(([0], counts[used].cumsum()))
+            if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
+                counts[used] = edges[:-1]
+                grouped = np.empty(2 * rows + len(w))
+                _scatter(slots, counts, y, p, w, grouped)
+                y, p, w = grouped[:rows], grouped[rows : 2 * rows], grouped[2 * rows :]
+        else:
+            keys = pane_keys(panes, segments)
+            order = keys.argsort()
+            keys, y, p, w = keys[order], y[order], p[order], w[order] if len(w) else w
+            edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
+            keys = keys[edges[:-1]]
+    states = np.empty(len(keys) + 1, STATE)
+    _summarize_groups(edges, y, p, w, states)
+    return Panes(keys, states[:-1])
+
+
+@inline
+def _is_at_most(keys: Ints, index: int, limit: int) -> bool:
+    return bool(index < len(keys) and at(keys, index) <= limit)
+
+
+@kernel
+def _slide(
+    keys: Ints,
+    order: Ints,
+    states: States,
+    ends: Ints,
+    length: int,
+    stack: StatesOut,
+    kept: IntsOut,
+    out: StatesOut,
+) -> int:
+    """Two stacks over each segment's panes. `stack[0]` is the newer one's total."""
+    first = split = end = count = 0
+    for window in range(len(ends)):
+        while _is_at_most(keys, first, ends[window] - length):
+            first += 1
+        stop = max(end, first)
+        while _is_at_most(keys, stop, ends[window]):
+            stop += 1
+        if first >= split:
+            split = end = stop
+            clear(stack[0])
+            for depth in range(1, split - first + 1):
+                stack[depth] = states[order[split - depth]]
+                if depth > 1:
+                    merge(stack[depth], stack[depth - 1])
+        while end < stop:
+            merge(stack[0], states[order[end]])
+            end += 1
+        if first < end:
+            out[count], kept[count] = stack[split - first], ends[window]
+            merge(out[count], stack[0])
+            count += 1
+    return count
+
+
+def slide(panes: Panes, ends: Ints, length: int) -> Panes:
+    """The non-empty windows of `length` panes whose last panes are `ends`, sorted `segment_major` keys.
+
+    The result's keys are in that same order. The cost is O(panes + windows).
+    """
+    keys = segment_major(panes.segments, panes.panes)
+    order = keys.argsort()
+    kept, out = np.empty(len(ends), np.int64), np.empty(len(ends), STATE)
+    stack = np.empty(min(length, len(keys)) + 1, STATE)
+    count = _slide(keys[order], order, panes.states, ends, length, stack, kept, out)
+    segments, last_panes = split_segment_major(kept[:count])
+    return Panes(pane_keys(last_panes, segments), out[:count])
+
+
+class PaneBuffer:
+    """Collects partial panes, merging them often enough that memory follows the distinct keys."""
+
+    _MIN_STATES = 200_000
+
+    def __init__(self) -> None:
+        self._parts: list[Panes] = []
+        self._merged = self._added = 0
+
+    def __len__(self) -> int:
+        return self._merged + self._added
+
+    def add(self, panes: Panes) -> None:
+        if not len(panes.keys):
+            return
+        self._parts.append(panes)
+        self._added += len(panes.keys)
+        if self._added > max(self._merged, self._MIN_STATES) or len(self._parts) > 1000 + self._merged // 100:
+            self._parts = [combine(self._parts)]
+            self._merged, self._added = len(self._parts[0].keys), 0
+
+    def take(self) -> Panes:
+        parts, self._parts = self._parts, []
+        self._merged = self._added = 0
+        return combine(parts)

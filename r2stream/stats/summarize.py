@@ -1,0 +1,167 @@
+"""From rows to a state."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from r2stream.stats.jit import Floats, Ints, IntsOut, add_any_order, helper, inline, kernel
+from r2stream.stats.state import (
+    State,
+    States,
+    StatesOut,
+    clear,
+    empty_states,
+    is_usable,
+    merge,
+    merge_into,
+    moved_moments,
+    skip_cause,
+    two_sum,
+)
+from r2stream.stats.threads import map_ranges
+
+# Short enough to stay in the first-level cache, and for plain sums to keep 13 digits.
+BLOCK_ROWS = 1024
+_ONES = np.ones(BLOCK_ROWS)
+UNWEIGHTED: NDArray[np.float64] = np.empty(0)
+# Sums are taken about a guess at the mean. If centring cancels more than this share, guess again.
+_MAX_CANCELLED = 31 / 32
+# A guess gains 15 digits, and values span 100.
+_MAX_GUESSES = 9
+
+
+@inline
+def _sum_about(s: State, y: Floats, p: Floats, w: Floats) -> tuple[float, float, float]:
+    """Fill `s` with sums about the means that it holds. Returns the first moments."""
+    y_guess, p_guess, e_guess = s.y_mean, s.p_mean, s.e_mean
+    n = weight = weight2 = y1 = p1 = e1 = dy2 = dp2 = de2 = dy_dp = dp_de = 0.0
+    e2 = abs_e = dy3 = dy4 = e4 = e2_dy = e2_dy2 = 0.0
+    per_weight = 1.0 / s.typical_weight
+    for row in range(len(y)):
+        y_row, p_row, w_row = y[row], p[row], w[row]
+        usable = is_usable(y_row, p_row, w_row)
+        w_row = w_row if usable else 0.0
+        dy = y_row - y_guess if usable else 0.0
+        dp = p_row - p_guess if usable else 0.0
+        e = y_row - p_row if usable else 0.0
+        de = e - e_guess
+        w_dy, w_dp, w_de, w_e2 = w_row * dy, w_row * dp, w_row * de, w_row * e * e
+        n = add_any_order(n, 1.0 if usable else 0.0)
+        weight = add_any_order(weight, w_row)
+        weight2 = add_any_order(weight2, w_row * per_weight * w_row)
+        y1 = add_any_order(y1, w_dy)
+        p1 = add_any_order(p1, w_dp)
+        e1 = add_any_order(e1, w_de)
+        dy2 = add_any_order(dy2, w_dy * dy)
+        dp2 = add_any_order(dp2, w_dp * dp)
+        de2 = add_any_order(de2, w_de * de)
+        dy_dp = add_any_order(dy_dp, w_dy * dp)
+        dp_de = add_any_order(dp_de, w_dp * de)
+        e2 = add_any_order(e2, w_e2)
+        abs_e = add_any_order(abs_e, w_row * abs(e))
+        dy3 = add_any_order(dy3, w_dy * (dy * dy))
+        dy4 = add_any_order(dy4, w_dy * dy * (dy * dy))
+        e4 = add_any_order(e4, w_e2 * (e * e))
+        e2_dy = add_any_order(e2_dy, w_e2 * dy)
+        e2_dy2 = add_any_order(e2_dy2, w_e2 * (dy * dy))
+    s.n, s.weight, s.ss_tot, s.ss_res, s.abs_e = n, weight, dy2, e2, abs_e
+    s.dp2, s.de2, s.dy_dp, s.dp_de = dp2, de2, dy_dp, dp_de
+    s.dy3, s.dy4, s.e4, s.e2_dy, s.e2_dy2 = dy3, dy4, e4, e2_dy, e2_dy2
+    s.typical_weight = min(weight2 / weight * s.typical_weight, weight)
+    return y1, p1, e1
+
+
+@inline
+def set_row(s: State, y: float, p: float, w: float) -> None:
+    """Make `s` the state of one row."""
+    clear(s)
+    if not is_usable(y, p, w):
+        s.skipped[skip_cause(y, p, w)] = 1.0
+        return
+    e = y - p
+    s.n, s.weight, s.typical_weight, s.y_mean, s.p_mean, s.e_mean = 1.0, w, w, y, p, e
+    s.ss_res, s.abs_e, s.e4 = w * e * e, w * abs(e), w * e * e * (e * e)
+
+
+@helper
+def _set_block(s: State, y: Floats, p: Floats, w: Floats) -> None:
+    first = 0
+    while first < len(y) - 1 and not is_usable(y[first], p[first], w[first]):
+        first += 1
+    set_row(s, y[first], p[first], w[first])
+    if len(y) == 1:
+        return
+    for guess in range(_MAX_GUESSES if s.n else 0):
+        y1, p1, e1 = _sum_about(s, y, p, w)
+        y_off, p_off, e_off = y1 / s.weight, p1 / s.weight, e1 / s.weight
+        s.y_mean, s.y_mean_low = two_sum(s.y_mean, y_off)
+        s.p_mean, s.p_mean_low = two_sum(s.p_mean, p_off)
+        s.e_mean, s.e_mean_low = two_sum(s.e_mean, e_off)
+        near = (
+            (y1 * y_off <= _MAX_CANCELLED * s.ss_tot)
+            & (p1 * p_off <= _MAX_CANCELLED * s.dp2)
+            & (e1 * e_off <= _MAX_CANCELLED * s.de2)
+        )
+        if near or guess == _MAX_GUESSES - 1:
+            s.dy3, s.dy4, s.e2_dy, s.e2_dy2 = moved_moments(s, -y_off)
+            # `moved_moments` takes the first moment to be zero; these are its terms.
+            s.dy3 += 3.0 * y_off * y_off * y1
+            s.dy4 -= 4.0 * y_off * y_off * y_off * y1
+            s.ss_tot -= y1 * y_off
+            s.dp2 -= p1 * p_off
+            s.de2 -= e1 * e_off
+            s.dy_dp -= y1 * p_off
+            s.dp_de -= p1 * e_off
+            break
+    if s.n < len(y):
+        s.skipped[:] = 0.0
+        for row in range(len(y)):
+            if not is_usable(y[row], p[row], w[row]):
+                s.skipped[skip_cause(y[row], p[row], w[row])] += 1.0
+
+
+@helper
+def set_rows(s: State, spare: State, y: Floats, p: Floats, w: Floats, start: int, stop: int) -> None:
+    """Make `s` the state of the rows from `start` to `stop`, at least one. An empty `w` weighs each 1."""
+    for low in range(start, stop, BLOCK_ROWS):
+        high = min(low + BLOCK_ROWS, stop)
+        weights = w[low:high] if len(w) else _ONES[: high - low]
+        _set_block(s if low == start else spare, y[low:high], p[low:high], weights)
+        if low != start:
+            merge(s, spare)
+
+
+@kernel
+def _summarize(out: StatesOut, y: Floats, p: Floats, w: Floats, start: int, stop: int) -> None:
+    set_rows(out[0], out[1], y, p, w, start, stop)
+
+
+def summarize(y: Floats, p: Floats, w: Floats = UNWEIGHTED) -> States:
+    """One state for all the rows."""
+
+    def summarize_range(start: int, stop: int) -> States:
+        out = empty_states(2)
+        _summarize(out, y, p, w, start, stop)
+        return out[:1]
+
+    total, *others = map_ranges(summarize_range, len(y))
+    for other in others:
+        merge_into(total, other)
+    return total
+
+
+@kernel
+def _find_causes(y: Floats, p: Floats, w: Floats, rows: IntsOut, causes: IntsOut) -> int:
+    found = 0
+    for row in range(len(y)):
+        weight = w[row] if len(w) else 1.0
+        if not is_usable(y[row], p[row], weight):
+            rows[found], causes[found] = row, skip_cause(y[row], p[row], weight)
+            found += 1
+    return found
+
+
+def skipped_rows(y: Floats, p: Floats, w: Floats) -> tuple[Ints, Ints]:
+    """The rows that add nothing, and the index in `CAUSES` of each one's cause."""
+    rows, causes = np.empty((2, len(y)), np.int64)
+    found = _find_causes(y, p, w, rows, causes)
+    return rows[:found], causes[:found]

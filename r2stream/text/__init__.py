@@ -1,0 +1,1 @@
+"""Bulk readers that turn Arrow text into numbers, times, JSON members and codes."""

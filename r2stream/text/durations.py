@@ -1,0 +1,78 @@
+"""Lengths of windows and delays, as users write them."""
+
+import re
+from datetime import timedelta
+from numbers import Integral
+from typing import NamedTuple
+
+from r2stream.errors import InputError
+
+SECOND_US = 1_000_000
+MINUTE_US = 60 * SECOND_US
+HOUR_US = 60 * MINUTE_US
+DAY_US = 24 * HOUR_US
+MAX_DURATION_US = 36_500 * DAY_US
+MAX_ROWS = 10**15
+
+_SHORT_UNITS = {"d": DAY_US, "h": HOUR_US, "m": MINUTE_US, "s": SECOND_US, "ms": 1000, "us": 1}
+_LONG_UNITS = {
+    **{"week": 7 * DAY_US, "day": DAY_US, "hour": HOUR_US, "hr": HOUR_US},
+    **{"minute": MINUTE_US, "min": MINUTE_US, "second": SECOND_US, "sec": SECOND_US},
+}
+_UNITS = _SHORT_UNITS | _LONG_UNITS | {f"{name}s": us for name, us in _LONG_UNITS.items()} | {"w": 7 * DAY_US}
+_PART = r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([a-z]{1,7}) ?"
+
+Length = str | int | timedelta
+
+
+class Span(NamedTuple):
+    """A positive number of rows or of microseconds."""
+
+    amount: int
+    in_rows: bool
+
+    def __str__(self) -> str:
+        return str(self.amount) if self.in_rows else format_duration(self.amount)
+
+
+def parse_span(length: Length, name: str) -> Span:
+    """`name` is the setting that an error should blame.
+
+    >>> parse_span("1h30m", "window"), parse_span(500, "window")
+    (Span(amount=5400000000, in_rows=False), Span(amount=500, in_rows=True))
+    """
+    span = None
+    if isinstance(length, timedelta):
+        span = Span(length // timedelta(microseconds=1), False)
+    elif isinstance(length, Integral) and not isinstance(length, bool):
+        span = Span(int(length), True)
+    elif isinstance(length, str) and "M" not in length:  # 1M is a month to some and a minute to others.
+        text = length.strip().lower()
+        if re.fullmatch(r"[0-9]{1,18}", text):
+            span = Span(int(text), True)
+        elif re.fullmatch(f"(?:{_PART}){{1,6}}", text):
+            parts = re.findall(_PART, text)
+            if all(unit in _UNITS for _, unit in parts):
+                span = Span(sum(round(float(count) * _UNITS[unit]) for count, unit in parts), False)
+    if span is None:
+        raise InputError(
+            f"{name} {length!r:.60} is not a length. Write 30s, 5m, 1h, 14d, 2w, or a number of rows"
+        )
+    if not 0 < span.amount <= (MAX_ROWS if span.in_rows else MAX_DURATION_US):
+        raise InputError(f"{name} must be above zero and at most 100 years or 1e15 rows, not {length!r:.60}")
+    return span
+
+
+def parse_duration(length: Length, name: str) -> int:
+    """Microseconds."""
+    span = parse_span(length, name)
+    if span.in_rows:
+        raise InputError(
+            f"{name} {length!r} needs a unit, as in {length}s, {length}m, {length}h or {length}d"
+        )
+    return span.amount
+
+
+def format_duration(duration_us: int) -> str:
+    unit = next(unit for unit, us in _SHORT_UNITS.items() if duration_us % us == 0)
+    return f"{duration_us // _SHORT_UNITS[unit]}{unit}"

@@ -1,0 +1,205 @@
+"""Columns of any type as float64."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.errors import InputError
+from r2stream.stats.jit import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, at, helper, inline, kernel
+from r2stream.stats.state import NULL_VALUE
+from r2stream.text.buffers import (
+    COPY_SLACK,
+    copy_bytes,
+    is_digit,
+    is_text,
+    raw_values,
+    text_buffers,
+    to_text,
+    trim,
+    valid_of,
+    values_of,
+)
+
+_POINT, _COMMA, _PLUS, _MINUS, _LOWER_E = b".,+-e"
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])
+_NULL_WORDS = {b"null", b"none", b"na", b"n/a", b"#n/a", b"<na>", b"\\n", b"-"}
+_UNICODE_MINUS = tuple("−".encode())
+
+
+@inline
+def _group_mark_length(data: Bytes, position: int, stop: int, mark: int) -> int:
+    """The bytes in a thousands separator at `position` that has just three digits after it, or 0."""
+    byte, length = data[position], 0
+    if byte == _POINT + _COMMA - mark or byte == 32 or byte == 39:
+        length = 1
+    elif byte == 0xC2 and position + 1 < stop and data[position + 1] == 0xA0:  # no-break space
+        length = 2
+    elif byte == 0xE2 and position + 2 < stop and data[position + 1] == 0x80:  # thin spaces, ’
+        length = 3
+    end = position + length
+    while end < stop and is_digit(data[end]):
+        end += 1
+    return length if end - position - length == 3 else 0
+
+
+@helper
+def _respell(
+    data: Bytes, position: int, stop: int, mark: int, grouped: bool, out: BytesOut, filled: int
+) -> int:
+    """Append the digits in plain spelling. Returns the new length, or -1 if they are not a number."""
+    first, groups = filled, 0
+    while position < stop:
+        if is_digit(data[position]):
+            out[filled] = data[position]
+            filled, position = filled + 1, position + 1
+            continue
+        length = _group_mark_length(data, position, stop, mark) if grouped else 0
+        if length == 0 or (groups == 0 and not (0 < filled - first <= 3 and out[first] != 48)):
+            break
+        position, groups = position + length, groups + 1
+    digits = filled - first
+    if position < stop and data[position] == mark:
+        out[filled] = _POINT
+        filled, position = filled + 1, position + 1
+        while position < stop and is_digit(data[position]):
+            out[filled] = data[position]
+            filled, position, digits = filled + 1, position + 1, digits + 1
+    if position < stop and data[position] | 32 == _LOWER_E:
+        end = position + 1
+        end += end < stop and (data[end] == _PLUS or data[end] == _MINUS)
+        while end < stop and is_digit(data[end]):
+            end += 1
+        if is_digit(data[end - 1]):
+            filled, position = copy_bytes(data, position, end, out, filled), end
+    return filled if digits and position == stop else -1
+
+
+@kernel
+def _read_numbers(
+    offsets: Ints,
+    data: Bytes,
+    mark: int,
+    grouped: bool,
+    values: FloatsOut,
+    long_offsets: IntsOut,
+    long: BytesOut,
+) -> None:
+    """Read short decimals, which one division rounds rightly. Respell the rest into `long`, for Arrow.
+
+    The value of a long number is its sign, and that of anything else but a number is NaN.
+    """
+    filled = long_offsets[0] = 0
+    for row in range(len(values)):
+        start, stop = trim(data, offsets[row], offsets[row + 1])
+        sign = 1.0
+        if start == stop:
+            values[row], long_offsets[row + 1] = NULL_VALUE, filled
+            continue
+        if at(data, start) == _MINUS or at(data, start) == _PLUS:
+            sign, start = -1.0 if at(data, start) == _MINUS else 1.0, start + 1
+        elif stop - start > 3 and (data[start], data[start + 1], data[start + 2]) == _UNICODE_MINUS:
+            sign, start = -1.0, start + 3
+        whole, mark_at, position = 0, -1, start
+        while position < stop:
+            byte = at(data, position)
+            if is_digit(byte):
+                whole = whole * 10 + (byte - 48)
+            elif byte == mark and mark_at < 0:
+                mark_at = position
+            else:
+                break
+            position += 1
+        digits = stop - start - (mark_at >= 0)
+        plain = position == stop and digits > 0
+        if plain and digits <= 18 and whole < 2**53:
+            values[row] = sign * whole / _POWERS_OF_TEN[stop - mark_at - 1 if mark_at >= 0 else 0]
+        elif plain and mark == _POINT:
+            values[row], filled = sign, copy_bytes(data, start, stop, long, filled)
+        else:
+            end = _respell(data, start, stop, mark, grouped, long, filled)
+            values[row], filled = np.nan if end < 0 else sign, max(end, filled)
+        long_offsets[row + 1] = filled
+
+
+def _word_value(word: bytes) -> float:
+    word = word.strip().lower()
+    if word in _NULL_WORDS:
+        return NULL_VALUE
+    return float(word) if re.fullmatch(rb"[+-]?inf(inity)?", word) else np.nan
+
+
+def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
+    offsets, data = text_buffers(text)
+    values, long_offsets = np.empty(len(text)), np.empty(len(offsets), np.int64)
+    long = np.empty(offsets[-1] - offsets[0] + COPY_SLACK, np.uint8)
+    _read_numbers(offsets, data, ord(decimal or "."), decimal is not None, values, long_offsets, long)
+    if long_offsets[-1]:
+        is_long = long_offsets[1:] > long_offsets[:-1]
+        magnitudes = values_of(to_text(long_offsets, long, is_long).cast(pa.float64()), np.float64)
+        values *= np.where(is_long, magnitudes, 1.0)
+    odd = np.flatnonzero(np.isnan(values))
+    for row in odd[offsets[odd + 1] > offsets[odd]].tolist():
+        values[row] = _word_value(data[offsets[row] : offsets[row + 1]].tobytes() or b"null")
+    return values
+
+
+def to_floats(column: pa.Array, name: str, decimal: str | None = None) -> Floats:
+    """A null becomes `NULL_VALUE`, and text that is no number becomes NaN.
+
+    With `decimal`, the other of "." and "," may separate thousands.
+    """
+    kind = column.type
+    if kind == pa.float64():
+        values = values_of(column, np.float64)
+    elif pa.types.is_dictionary(kind):
+        return to_floats(column.dictionary_decode(), name, decimal)
+    elif is_text(kind):
+        values = _text_to_floats(column, decimal)
+    elif pa.types.is_decimal(kind):
+        # Arrow's direct cast is not always the nearest float.
+        values = _text_to_floats(column.cast(pa.large_string()), None)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.null()):
+        values = values_of(column.cast(pa.float64(), safe=False), np.float64)
+    else:
+        raise InputError(f"{name} holds {kind}, not numbers")
+    return np.where(valid_of(column), values, NULL_VALUE) if column.null_count else values
+
+
+def _spelling(mark: str, group: str) -> re.Pattern[str]:
+    whole = rf"(\d*|[1-9]\d{{0,2}}([{group}'’\s]\d{{3}})+)"
+    return re.compile(rf"[+−-]?{whole}([{mark}]\d*)?([eE][+-]?\d+)?")
+
+
+_SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
+_SAMPLE_VALUES = 2000
+
+
+def find_decimal_mark(columns: Iterable[pa.Array], where: str, *, point_is_likely: bool) -> str | None:
+    """The mark that the first values with a separator prove. None if no value has one."""
+    proofs: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for column in columns:
+        offsets, data = text_buffers(column)
+        used = data[offsets[0] : offsets[-1]]
+        marks = np.flatnonzero(
+            (used == _POINT) | (used == _COMMA) | (used == 32) | (used == 39) | (used > 127)
+        )
+        rows = np.unique(np.searchsorted(offsets, marks[:_SAMPLE_VALUES] + offsets[0], "right") - 1)
+        for row in rows.tolist():
+            value = (raw_values(column[row : row + 1])[0] or b"").decode(errors="replace").strip()
+            fits = "".join(mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(value))
+            if fits == ".,":
+                fits = "either" if "," in value or ("." in value and not point_is_likely) else "plain"
+            proofs[fits] += 1
+            examples.setdefault(fits, value)
+    fix = "Try --decimal . or --decimal ,"
+    if min(proofs["."], proofs[","]) * 10 > max(proofs["."], proofs[","]):
+        raise InputError(f'{where} mixes decimal marks, as in "{examples["."]}" and "{examples[","]}". {fix}')
+    if proofs["."] or proofs[","]:
+        return "." if proofs["."] >= proofs[","] else ","
+    if proofs["either"]:
+        raise InputError(f'"{examples["either"]}" in {where} could have decimals or thousands. {fix}')
+    return "." if proofs["plain"] else None
