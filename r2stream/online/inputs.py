@@ -85,5 +85,9 @@ def as_weights(w: Any, rows: int) -> Floats:
     if weights.ndim == 0:
         return np.full(rows, weights)
     if weights.shape not in ((rows,), (rows, 1)):
-        raise InputError(f"there are {rows} rows, but the weights have shape {weights.shape}")
+        # scikit-learn's words, which programs that swap in `r2_score` may match.
+        lengths = [rows, rows, weights.size]
+        raise InputError(
+            f"Found input variables with inconsistent numbers of samples: {lengths} (y_true, y_pred, weight)"
+        )
     return _flat(weights.reshape(-1))

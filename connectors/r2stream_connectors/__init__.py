@@ -1,0 +1,1 @@
+"""Sources and sinks. r2stream finds them by URL scheme, through entry points."""

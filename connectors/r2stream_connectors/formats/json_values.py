@@ -1,0 +1,77 @@
+"""JSON documents at known spans of a buffer, as the columns of a batch."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.engine.batch import Batch, Spelling, Wanted
+from r2stream.stats.jit import Bytes, Ints
+from r2stream.text import json_scan
+
+_CAUSES = {json_scan.MALFORMED: "malformed", json_scan.BLANK: "malformed", json_scan.TOO_DEEP: "too_deep"}
+_NAMED_RECORDS = 20
+
+
+def decode_json(
+    data: Bytes, starts: Ints, stops: Ints, names: Sequence[str]
+) -> tuple[dict[str, pa.Array], dict[str, Ints]]:
+    """The columns, and the documents that are not a JSON object, by cause."""
+    columns, faults = json_scan.members(data, starts, stops, names)
+    by_cause = {}
+    if faults.any():
+        for cause in set(_CAUSES.values()):
+            records = np.flatnonzero(
+                np.isin(faults, [fault for fault, name in _CAUSES.items() if name == cause])
+            )
+            if len(records):
+                by_cause[cause] = records
+    return dict(zip(names, columns, strict=True)), by_cause
+
+
+def span_text(data: Bytes, starts: Ints, stops: Ints) -> Callable[[int], str]:
+    return lambda record: (
+        data[starts[record] : stops[record]].tobytes().decode(errors="backslashreplace").rstrip("\r")
+    )
+
+
+def leaf_paths(value: object, path: str = "") -> list[str]:
+    """A field path to each value in a decoded record."""
+    if isinstance(value, dict) and value:
+        return [
+            leaf
+            for name, inner in value.items()
+            for leaf in leaf_paths(inner, f"{path}.{name}" if path else str(name))
+        ]
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return leaf_paths(value[0], f"{path}[0]")
+    return [path] if path else []
+
+
+def json_names(raw: Callable[[int], str], count: int) -> list[str]:
+    names: dict[str, None] = {}
+    for record in range(min(count, _NAMED_RECORDS)):
+        with suppress(ValueError, RecursionError):
+            names.update(dict.fromkeys(leaf_paths(json.loads(raw(record)))))
+    return list(names)
+
+
+def json_batch(
+    data: Bytes, starts: Ints, stops: Ints, wanted: Wanted, unit: str, numbers: Ints, spelling: Spelling
+) -> Batch:
+    """`unit` is the file and what `numbers` count in it, as in "log.jsonl line"."""
+    columns, faults = decode_json(data, starts, stops, wanted.names)
+    raw = span_text(data, starts, stops)
+    return Batch(
+        size=len(starts),
+        columns=columns,
+        origin=unit.rpartition(" ")[0],
+        place=lambda record: f"{unit} {numbers[record]}",
+        raw=raw,
+        names=lambda: json_names(raw, len(starts)),
+        has_schema=False,
+        faults=faults,
+        spelling=spelling,
+    )

@@ -1,0 +1,80 @@
+"""Records as batches: fields from the value, the key, the headers and the record's time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.engine.batch import Batch, Spelling, Wanted
+from r2stream.engine.settings import RECORD_TIME
+from r2stream.stats.jit import Ints
+from r2stream.text.buffers import gather_text, text_array, to_arrow
+from r2stream_connectors.formats.values import Decoded, ValueDecoder, Values
+from r2stream_connectors.kafka import wire
+from r2stream_connectors.kafka.batches import Records
+
+_KEY, _TOPIC, _PARTITION, _HEADER = "kafka:key", "kafka:topic", "kafka:partition", "kafka:header."
+
+
+def lane_name(topic: str, partition: int) -> str:
+    return f"{topic}[{partition}]"
+
+
+def header_names(wanted: Wanted) -> list[str]:
+    return [name.removeprefix(_HEADER) for name in wanted.names if name.startswith(_HEADER)]
+
+
+def values_of(records: Records) -> Values:
+    return Values(records.data, records.table[wire.VALUE], records.table[wire.VALUE + 1])
+
+
+def _envelope(records: Records, table: Ints, wanted: Wanted) -> dict[str, pa.Array]:
+    def text(row: int) -> pa.Array:
+        return gather_text(
+            records.data, np.ascontiguousarray(table[row]), np.ascontiguousarray(table[row + 1])
+        )
+
+    owners, times_ms = table[wire.BATCH], table[wire.TIME]
+    makers: dict[str, Callable[[], pa.Array]] = {
+        _KEY: lambda: text(wire.KEY),
+        RECORD_TIME: lambda: to_arrow(times_ms, times_ms >= 0, pa.timestamp("ms", "UTC")),
+        _TOPIC: lambda: text_array([partition.topic for partition in records.partitions]).take(
+            to_arrow(owners)
+        ),
+        _PARTITION: lambda: to_arrow(
+            np.array([partition.partition for partition in records.partitions])[owners]
+        ),
+    }
+    columns = {name: make() for name, make in makers.items() if name in wanted.names}
+    return columns | {
+        _HEADER + name: text(wire.HEADERS + 2 * index) for index, name in enumerate(header_names(wanted))
+    }
+
+
+def _batch(records: Records, decoded: Decoded, wanted: Wanted, origin: str, spelling: Spelling) -> Batch:
+    table = records.table if decoded.messages is None else records.table[:, decoded.messages]
+    lanes = [lane_name(*partition) for partition in records.partitions]
+    envelope = _envelope(records, table, wanted)
+    present = [name for name, column in envelope.items() if column.null_count < len(column)]
+    return Batch(
+        size=table.shape[1],
+        columns=decoded.columns | envelope,
+        origin=origin,
+        place=lambda record: f"{lanes[table[wire.BATCH, record]]} offset {table[wire.OFFSET, record]}",
+        raw=decoded.raw,
+        names=lambda: decoded.names() + present,
+        has_schema=False,
+        faults=decoded.faults,
+        spelling=spelling,
+        lanes=list(
+            zip(lanes, table[wire.BATCH].searchsorted(np.arange(len(lanes)), "right").tolist(), strict=True)
+        ),
+    )
+
+
+def decode_records(
+    records: Records, decoder: ValueDecoder, wanted: Wanted, origin: str, spelling: Spelling
+) -> list[Batch]:
+    return [
+        _batch(records, decoded, wanted, origin, spelling) for decoded in decoder.decode(values_of(records))
+    ]

@@ -1,0 +1,70 @@
+"""`r2stream peek`: the first records, as `run` would read them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from r2stream.cli.console import say, show_rows
+from r2stream.cli.request import Request
+from r2stream.cli.run import with_default_time
+from r2stream.engine.connectors import open_sources
+from r2stream.engine.fields import PREDICTIONS, ROWS, Fields, Rows, unusable
+from r2stream.engine.first_look import FirstLook
+from r2stream.engine.rejects import MEANINGS
+from r2stream.engine.segments import Segments
+from r2stream.errors import InputError
+from r2stream.text.times import format_time
+
+
+def _described(rows: Rows, side: str, segments: Segments, limit: int) -> Iterator[dict[str, Any]]:
+    """In the order of the records."""
+    rejected = rows.rejected + unusable(rows)[1]
+    causes = {record: each.cause for each in rejected for record in each.records[:limit].tolist()}
+    records = rows.records_of(np.arange(min(len(rows.y), limit))).tolist()
+    entries: list[tuple[int, dict[str, Any]]] = []
+    for row, record in enumerate(records):
+        values: dict[str, Any] = {"id": rows.id_text(row)} if rows.id_text else {}
+        values |= {} if rows.times is None else {"time": format_time(int(rows.times[row]))}
+        values |= dict(zip(segments.by, segments.names[rows.segments[row]], strict=True))
+        numbers = {"y_true": rows.y if side == ROWS else (), "y_pred": rows.p, "weight": rows.w}
+        entries.append(
+            (record, values | {name: float(column[row]) for name, column in numbers.items() if len(column)})
+        )
+    entries += [(record, {}) for record in causes if record not in records]
+    for record, values in sorted(entries, key=lambda entry: entry[0])[:limit]:
+        cause = causes.get(record)
+        verdict = (
+            {"rejected": cause, "why": f"{MEANINGS[cause]}: {rows.batch.raw(record)[:200]}"} if cause else {}
+        )
+        yield {"place": rows.batch.place(record)} | values | verdict
+
+
+def peek_at(request: Request, limit: int) -> None:
+    with ExitStack() as stack:
+        sources = open_sources(request.sources, replace(request.options, drain=True), stack)
+        settings = with_default_time(request.settings, sources).resolved(None)
+        segments, side = Segments(settings.by, settings.max_segments), PREDICTIONS if settings.id else ROWS
+        fields = Fields(settings, side, segments)
+        look = FirstLook(fields, resumed=False)
+        shown: list[dict[str, Any]] = []
+        pieces = (
+            piece for source in sources for piece in source.read(fields.wanted, None, threading.Event())
+        )
+        has_records = False
+        for batch in (batch for piece in pieces if piece.decode for batch in piece.decode()):
+            if not has_records:
+                say(f"{batch.origin} has: {', '.join(batch.names())}")
+            rows, has_records = fields.pick(batch), True
+            look.see(rows, rows.rejected + unusable(rows)[1], continuous=False)
+            shown += _described(rows, side, segments, limit - len(shown))
+            if len(shown) >= limit:
+                break
+        if not has_records:
+            raise InputError(f"{', '.join(request.sources)} has no records")
+        show_rows(shown)
+        if look.is_in_doubt:
+            raise look.error()

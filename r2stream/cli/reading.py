@@ -1,0 +1,65 @@
+"""The commands that read a state file: `query`, `explain` and `serve`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from r2stream.cli.console import show_rows
+from r2stream.cli.request import Request
+from r2stream.cli.run import opened_sinks, wait_for_stop_signal
+from r2stream.engine.history import opened_history
+from r2stream.errors import InputError
+from r2stream.text.names import printable
+
+
+def write_query(
+    request: Request,
+    window: str | None,
+    by: Sequence[str] | None,
+    *,
+    pooled: bool,
+    since: str | None,
+    until: str | None,
+) -> None:
+    if by and pooled:
+        raise InputError("give --by or --pooled, not both")
+    assert request.state
+    with opened_history(request.state) as history, opened_sinks(request) as sinks:
+        for number, table in enumerate(history.query(window, () if pooled else by or None, since, until)):
+            for sink in sinks:
+                if number == 0:
+                    sink.start(continuous=False)
+                sink.write(table)
+                sink.flush()
+
+
+def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -> None:
+    from r2stream.engine.explain import explain_periods, periods
+
+    if any("=" not in condition for condition in where):
+        raise InputError("--where takes FIELD=VALUE")
+    with opened_history(state) as history:
+        chosen = history.select(dict(condition.split("=", 1) for condition in where))
+        found = explain_periods(history, *periods(history, chosen, **bounds), chosen)
+    if not sys.stdout.isatty():
+        show_rows([found])
+        return
+    for name in ("period", "reference"):
+        print(f"{name.title():<10} {found[name]['start']} to {found[name]['end']}, {found[name]['n']:,} rows")
+    print(f"\n{printable(found['sentence'])}")
+    for title, name in (("Change in mean squared error", "segments"), ("Largest errors", "worst_rows")):
+        rows = [
+            {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()}
+            for row in found[name]
+        ]
+        if rows:
+            print(f"\n{title}")
+            show_rows(rows)
+
+
+def serve_state(request: Request) -> None:
+    from r2stream.serve.server import Server
+
+    assert request.state and request.serve
+    with Server(request.state, request.serve, request.token, no_token=request.no_token):
+        wait_for_stop_signal()

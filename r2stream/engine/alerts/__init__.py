@@ -1,0 +1,1 @@
+"""Alerts: what is judged, when it fires, and where it goes."""

@@ -1,0 +1,137 @@
+"""Records as a source hands them over: only the wanted top-level fields, as Arrow arrays."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from r2stream.errors import InputError
+from r2stream.stats.jit import Ints
+from r2stream.text.names import match_name
+from r2stream.text.times import TimeReader
+
+BATCH_ROWS = 1 << 17
+
+
+class Wanted(NamedTuple):
+    names: tuple[str, ...]
+    # Those with few distinct values, which a reader may keep dictionary-encoded.
+    repetitive: tuple[str, ...] = ()
+
+
+@dataclass
+class Spelling:
+    """How one file writes numbers and times, as its first rows show. Shared by its batches."""
+
+    # Typed by people or saved by a spreadsheet, so that a comma may be the decimal mark.
+    is_local: bool = False
+    point_is_likely: bool = True
+    # Whether doubt may end the run. On a topic, one message must not.
+    may_stop: bool = True
+    decimal: str | None = None
+    times: TimeReader | None = None
+
+
+@dataclass
+class Batch:
+    size: int
+    columns: dict[str, pa.Array]
+    # The file or topic, for messages.
+    origin: str
+    # Where a record is in the source, and what it says. Both are called for few records.
+    place: Callable[[int], str]
+    raw: Callable[[int], str]
+    # The fields that the records have, for messages.
+    names: Callable[[], list[str]]
+    # Without a schema, a field that these records lack may yet turn up.
+    has_schema: bool = True
+    # Records that could not be decoded, by cause. Their values are null.
+    faults: Mapping[str, Ints] = field(default_factory=dict)
+    spelling: Spelling = field(default_factory=Spelling)
+    # The lanes (partitions) that the records came from, each with the index past its last record.
+    lanes: Sequence[tuple[str, int]] = ()
+
+
+@lru_cache(64)
+def pick_columns(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, int]:
+    return {name: index for name in wanted if (index := match_name(name, names)) is not None}
+
+
+def record_text(record: Any) -> str:
+    return msgspec.json.encode(record, enc_hook=str).decode()
+
+
+def batch_of(
+    records: pa.RecordBatch,
+    wanted: Wanted,
+    origin: str,
+    first_row: int,
+    spelling: Spelling,
+    names: list[str] | None = None,
+) -> Batch:
+    """`names` lists the source's fields, if `records` has only some of them."""
+    picked = pick_columns(wanted.names, tuple(records.schema.names))
+    return Batch(
+        size=records.num_rows,
+        columns={name: records.column(index) for name, index in picked.items()},
+        origin=origin,
+        place=lambda row: f"{origin} row {first_row + row + 1}",
+        raw=lambda row: record_text(records.slice(row, 1).to_pylist()[0]),
+        names=lambda: names or records.schema.names,
+        spelling=spelling,
+    )
+
+
+def _record_batches(data: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[str] | None]:
+    if isinstance(data, pa.RecordBatch):
+        return iter([data]), None
+    if hasattr(data, "iloc"):
+        # Only what is used: pandas converts every column, and fails on one of mixed objects.
+        frame = data.reset_index() if any(name and name not in data for name in data.index.names) else data
+        names = list(map(str, frame.columns))
+        used = sorted(set(pick_columns(wanted.names, tuple(names)).values()))
+        data = pa.Table.from_pandas(frame.iloc[:, used], preserve_index=False, nthreads=1)
+        return iter(data.to_batches()), names
+    if isinstance(data, Mapping):
+        data = pa.table(data)
+    elif isinstance(data, list):
+        data = pa.table(pa.array(data)) if data else pa.table({})
+    if isinstance(data, pa.Table):
+        return iter(data.to_batches()), None
+    if hasattr(data, "__arrow_c_stream__"):
+        return iter(pa.RecordBatchReader.from_stream(data)), None
+    if hasattr(data, "__arrow_c_array__"):
+        return iter([pa.record_batch(data)]), None
+    raise InputError(f"expected a table from Arrow, polars, pandas or DuckDB, not {type(data).__name__}")
+
+
+def even_batches(batches: Iterator[pa.RecordBatch], rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
+    """Large batches are cut and small ones joined, so that each is worth a worker's while."""
+    small: list[pa.RecordBatch] = []
+    held = 0
+    for batch in batches:
+        if small and (held >= rows // 4 or batch.num_rows >= rows // 16):
+            yield pa.concat_batches(small)
+            small, held = [], 0
+        if batch.num_rows >= rows // 16:
+            yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
+        elif batch.num_rows:
+            small.append(batch)
+            held += batch.num_rows
+    if small:
+        yield small[0] if len(small) == 1 else pa.concat_batches(small)
+
+
+def batches_of(data: Any, wanted: Wanted, spelling: Spelling, rows: int = BATCH_ROWS) -> Iterator[Batch]:
+    """From anything with Arrow's stream or array interface, a dict of columns, or a list of dicts."""
+    first_row = 0
+    try:
+        batches, names = _record_batches(data, wanted)
+        for records in even_batches(batches, rows):
+            yield batch_of(records, wanted, "the batch", first_row, spelling, names)
+            first_row += records.num_rows
+    except pa.ArrowException as error:
+        raise InputError(f"the batch cannot be read as Arrow: {error}") from None

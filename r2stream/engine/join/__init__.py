@@ -1,0 +1,1 @@
+"""Pairing predictions with labels that arrive apart from them. docs/labels.md has the rules."""

@@ -1,0 +1,163 @@
+"""The kept rows: their array, its index, and its mirror in the state file."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from r2stream.engine.join import index
+from r2stream.errors import InputError
+from r2stream.stats.jit import Bytes, Codes, Floats, Ints
+from r2stream.stats.threads import map_ranges
+from r2stream.store.database import Database
+from r2stream.store.kept_blocks import KeptBlocks
+from r2stream.text.fingerprints import Prints
+
+_MAX_ROWS = 2**31 - 2
+_SCAN_ROWS = 1 << 20
+
+
+class Predictions(NamedTuple):
+    times: Ints
+    segments: Codes
+    p: Floats
+    w: Floats
+    # NaN where there is no label.
+    y: Floats
+    waits_us: Ints
+    repeats: Bytes
+
+
+class Arrival(NamedTuple):
+    outcomes: Bytes
+    # One row an event: its kind, the kept row, and the arriving row that caused it.
+    events: Ints
+
+    def of_kind(self, kind: int) -> tuple[Ints, Ints]:
+        chosen = self.events[:, 0] == kind
+        return self.events[:, 1][chosen], self.events[:, 2][chosen]
+
+
+class Kept:
+    def __init__(self, database: Database | None, delay_us: int, window_us: int) -> None:
+        self._delay_us, self._window_us = delay_us, window_us
+        self._blocks = KeptBlocks(database) if database else None
+        self._rows = self._blocks.load(index.ROW) if self._blocks else np.empty(0, index.ROW)
+        self.count = len(self._rows)
+        self._relink(self.count)
+
+    def _relink(self, room: int) -> None:
+        self._heads = np.empty(0, np.int32)  # Free the old table first.
+        self._heads = np.full(min(max(2 * room, 1024), _MAX_ROWS), index.END, np.int32)
+        index.link_all(self._rows, self.count, self._heads)
+
+    def _insert(self, arriving: int, insert: Callable[[int, Bytes, Ints], tuple[int, int, int]]) -> Arrival:
+        needed = self.count + arriving
+        if needed > _MAX_ROWS:
+            raise InputError(f"the join would keep more than {_MAX_ROWS:,} rows. Use a shorter --max-delay")
+        if needed > len(self._rows):
+            # In place and in small steps: a doubling copy would need three times the memory.
+            self._rows.resize(needed + min(needed, needed // 16 + 65_536), refcheck=False)
+        if needed > len(self._heads):
+            self._relink(needed * (4 if needed < 2_000_000 else 1))
+        outcomes, parts, start = np.empty(arriving, np.uint8), [np.empty(0, np.int64)], 0
+        while start < arriving:
+            events = np.empty(3 * (2 * arriving + 3 * index.MAX_ROWS_PER_ID), np.int64)
+            start, self.count, noted = insert(start, outcomes, events)
+            parts.append(events[: 3 * noted])
+        return Arrival(outcomes, (parts[1] if len(parts) == 2 else np.concatenate(parts)).reshape(-1, 3))
+
+    def add_predictions(self, ids: Prints, times: Ints, p: Floats, w: Floats, segments: Codes) -> Arrival:
+        arrival = self._insert(
+            len(times),
+            lambda start, outcomes, events: index.insert_predictions(
+                *(self._rows, self.count, self._heads, ids, times, p, w, segments),
+                *(start, self._delay_us, self._window_us, outcomes, events),
+            ),
+        )
+        if self._blocks:
+            self._blocks.changed(arrival.of_kind(index.LABEL_USED)[0])
+        return arrival
+
+    def add_labels(self, ids: Prints, times: Ints, y: Floats, *, timed: bool) -> Arrival:
+        tag = index.LABEL | (0 if timed else index.UNTIMED)
+        return self._insert(
+            len(times),
+            lambda start, outcomes, events: index.insert_labels(
+                self._rows,
+                self.count,
+                self._heads,
+                ids,
+                times,
+                y,
+                tag,
+                start,
+                self._delay_us,
+                outcomes,
+                events,
+            ),
+        )
+
+    def predictions(self, wanted: Ints) -> Predictions:
+        count = len(wanted)
+        times, waits = np.empty((2, count), np.int64)
+        p, w, y = np.empty((3, count))
+        segments, repeats = np.empty(count, np.int32), np.empty(count, np.uint8)
+
+        def read(start: int, stop: int) -> None:
+            part = slice(start, stop)
+            index.look_up(
+                self._rows,
+                self._heads,
+                wanted[part],
+                self._delay_us,
+                self._window_us,
+                y[part],
+                waits[part],
+                repeats[part],
+            )
+            index.read_predictions(self._rows, wanted[part], times[part], segments[part], p[part], w[part])
+
+        map_ranges(read, count)
+        return Predictions(times, segments, p, w, y, waits, repeats)
+
+    def predictions_between(self, low_us: int, high_us: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Their places, times and segments, a slice at a time."""
+        found = np.empty(min(self.count, _SCAN_ROWS), np.int64)
+        for start in range(0, self.count, _SCAN_ROWS):
+            count = index.find_predictions(
+                self._rows, start, min(start + _SCAN_ROWS, self.count), low_us, high_us, found
+            )
+            places = found[:count].copy()
+            yield places, self._rows["time"][places], self._rows["tag"][places] & index.SEGMENT_MASK
+
+    def sample(self, size: int) -> Predictions:
+        places = (
+            np.random.default_rng(0).integers(0, self.count, size)
+            if self.count > size
+            else np.arange(self.count)
+        )
+        return self.predictions(places[self._rows["tag"][places] & index.LABEL == 0])
+
+    def expire(self, horizon_us: int) -> tuple[int, int]:
+        """Returns how many predictions went without a label, and labels without a prediction."""
+        gone = np.empty(self.count, np.uint8)
+        counts = index.mark_expired(self._rows, self._heads, horizon_us, self._delay_us, gone)
+        if gone.any():
+            self.count = index.drop(self._rows, gone)
+            if self._blocks:
+                self._blocks.dropped(gone)
+            if len(self._rows) > 2 * self.count:
+                self._rows.resize(self.count, refcheck=False)
+            self._relink(self.count)
+        return counts
+
+    def use_labels_now_in_reach(self) -> int:
+        used = index.use_labels(self._rows, self.count, self._heads, self._delay_us)
+        if used and self._blocks:
+            self._blocks.changed()
+        return used
+
+    def save(self) -> None:
+        if self._blocks:
+            self._blocks.save(self._rows[: self.count])

@@ -1,0 +1,222 @@
+"""The loop that moves pieces from sources into the engine, and decides when to commit and send."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Self
+
+from r2stream.engine.connectors import Source
+from r2stream.engine.core import Engine
+from r2stream.engine.feed import Feed
+from r2stream.engine.fields import LABELS, PREDICTIONS
+from r2stream.engine.first_look import FirstLook
+from r2stream.engine.rejects import Rejected
+from r2stream.errors import InputError
+from r2stream.text.durations import format_duration
+from r2stream.text.times import NO_TIME, now_us
+
+log = logging.getLogger("r2stream")
+
+_PROMPT_S = 0.1
+_BACKLOG_S = 1.0
+_THOROUGH_S = 2.0
+_MAX_PENDING_STATES = 100_000
+# Committing and sending may take this share of the time, however many segments there are.
+_MAX_BUSY_SHARE = 0.25
+_RATE_WINDOW_S = 10.0
+
+
+class Turn(NamedTuple):
+    """A moment to commit and send. Only a thorough one sends corrections to older windows."""
+
+    is_thorough: bool
+    is_final: bool = False
+
+
+class Pump:
+    def __init__(
+        self,
+        engine: Engine,
+        sources: Mapping[str, Sequence[Source]],
+        *,
+        resumable: bool = True,
+        on_rejects: Callable[[list[Rejected]], None] = lambda _: None,
+        guard: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        """`guard` is held while the engine changes. Unless `resumable`, sources need not track positions."""
+        self._engine, self.is_resumable, self._on_rejects, self._guard = engine, resumable, on_rejects, guard
+        self._wake, self._stopping = threading.Event(), False
+        self._feeds = [
+            Feed(engine, side, source, self._wake) for side in engine.sides for source in sources[side]
+        ]
+        counts = engine.tally.counts
+        self._looks = {
+            feed: FirstLook(feed.fields, resumed=counts[f"{feed.side}.read"] > 0) for feed in self._feeds
+        }
+        self._positions: dict[Feed, dict[str, Any]] = {feed: {} for feed in self._feeds}
+        self._read_counts: deque[tuple[float, int]] = deque()
+        self._warned: set[str] = set()
+        self._started_s = time.monotonic()
+        self.last_row_us: dict[str, int] = {}
+        self.records = 0
+
+    @property
+    def continuous(self) -> bool:
+        return any(feed.source.continuous for feed in self._feeds)
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._stopping
+
+    @property
+    def backlog(self) -> int:
+        return sum(sum(feed.backlog.values()) for feed in self._feeds)
+
+    @property
+    def is_behind(self) -> bool:
+        return any(feed.backlog for feed in self._feeds)
+
+    def stop(self) -> None:
+        """Safe in a signal handler."""
+        self._stopping = True
+
+    def __enter__(self) -> Self:
+        database = self._engine.database
+        with self._guard():
+            stored = database.load_positions() if database and self.is_resumable else None
+        for feed in self._feeds:
+            prefix = f"{feed.side}:"
+            own = stored and {
+                name.removeprefix(prefix): value for name, value in stored.items() if name.startswith(prefix)
+            }
+            self._note_backlog(feed.side)
+            feed.start(own)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for feed in self._feeds:
+            feed.stop()
+
+    def _note_backlog(self, side: str) -> None:
+        self._engine.progress[side].set_behind(
+            lane for feed in self._feeds if feed.side == side for lane in feed.backlog
+        )
+
+    def _must_wait(self, feed: Feed) -> bool:
+        """The side that is ahead waits for the other's backlog, so that a replay keeps few rows."""
+        if self._engine.join is None:
+            return False
+        own, other = (
+            self._engine.progress[side]
+            for side in (feed.side, LABELS if feed.side == PREDICTIONS else PREDICTIONS)
+        )
+        return other.is_behind and (other.reached_us, feed.side == PREDICTIONS) < (own.reached_us, True)
+
+    def _take(self, feed: Feed) -> bool:
+        piece, batches = feed.take()
+        with self._guard():
+            rejects = [self._engine.apply(prepared, now_us()) for prepared in batches]
+            self._engine.advance({f"{feed.side}:{name}": value for name, value in piece.positions.items()})
+            self._note_backlog(feed.side)
+        self._positions[feed].update(piece.positions)
+        for prepared, rejected in zip(batches, rejects, strict=True):
+            self.records += prepared.rows.batch.size
+            self.last_row_us[feed.side] = now_us()
+            self._on_rejects(rejected)
+            self._looks[feed].see(
+                prepared.rows, rejected, continuous=feed.source.continuous or feed.source.is_timed
+            )
+        return bool(batches or piece.positions)
+
+    def turns(self) -> Iterator[Turn]:
+        """Read until the sources end or `stop` is called. The last turn is thorough."""
+        thorough_at = allowed_at = time.monotonic()
+        changed, feeds = False, deque(self._feeds)
+        while not self._stopping and not all(feed.is_done for feed in feeds):
+            self._wake.clear()
+            feeds.rotate()
+            feed = next((feed for feed in feeds if feed.is_ready and not self._must_wait(feed)), None)
+            if feed:
+                changed |= self._take(feed)
+            else:
+                self._wake.wait(max(allowed_at - time.monotonic(), 0.005) if changed else 0.25)
+            started = time.monotonic()
+            is_thorough, is_full = started >= thorough_at, self._engine.pending_states > _MAX_PENDING_STATES
+            is_due = started >= allowed_at and (changed or is_thorough or self._engine.has_begun(now_us()))
+            if (is_due or is_full) and not any(look.is_in_doubt for look in self._looks.values()):
+                self._warn_of_join(final=False)
+                yield Turn(is_thorough)
+                ended = time.monotonic()
+                pause = _BACKLOG_S if self.backlog > 100_000 else _PROMPT_S if changed else 0.0
+                allowed_at = ended + max(pause, (ended - started) / _MAX_BUSY_SHARE * (not is_full))
+                changed, thorough_at = False, ended + _THOROUGH_S if is_thorough else thorough_at
+        for look in self._looks.values():
+            if look.is_in_doubt:
+                raise look.error()
+        self._warn_of_join(final=True)
+        yield Turn(is_thorough=True, is_final=not self._stopping)
+
+    def commit(self, **notes: Any) -> None:
+        if self._engine.database:
+            self._engine.commit(now_us(), health=self.health(), **notes)
+            for feed, positions in self._positions.items():
+                feed.source.committed(dict(positions))
+                positions.clear()
+
+    def health(self) -> dict[str, Any]:
+        now_s = time.monotonic()
+        self._read_counts.append((now_s, self.records))
+        while len(self._read_counts) > 2 and self._read_counts[1][0] < now_s - _RATE_WINDOW_S:
+            self._read_counts.popleft()
+        then_s, records = self._read_counts[0]
+        lag = sum(sum(feed.backlog.values()) for feed in self._feeds if feed.source.is_timed)
+        return {
+            "updated_us": now_us(),
+            "rows_per_second": (self.records - records) / max(now_s - then_s, 1.0),
+            "lag_records": lag if any(feed.source.is_timed for feed in self._feeds) else None,
+            "warnings": self._join_warnings(final=False),
+        }
+
+    def _join_warnings(self, *, final: bool) -> dict[str, str]:
+        join, found = self._engine.join, {}
+        if join is None:
+            return {}
+        counts, progress = self._engine.tally.counts, self._engine.progress
+        has_looked = (
+            final
+            or (not self.is_behind and time.monotonic() > self._started_s + 1)
+            or (min(counts[f"{side}.read"] for side in progress) > 100_000)
+        )
+        if has_looked and (reason := join.why_nothing_joins()):
+            found["nothing_joins"] = reason
+        delay_us = self._engine.settings.duration_us("max_delay")
+        for side, other in ((LABELS, PREDICTIONS), (PREDICTIONS, LABELS)):
+            own_us = max(
+                progress[side].reached_us,
+                join.notes.clock_us if side == LABELS else NO_TIME,
+                join.notes.first_us,
+            )
+            if delay_us and not self.is_behind and progress[other].reached_us > own_us + delay_us:
+                found[f"silent_{side}"] = (
+                    f"the {side} are silent: the {other} are more than {format_duration(delay_us)} ahead of them. "
+                    f"Nothing expires until they resume, and {counts[f'{other}.waiting']:,} {other} are waiting"
+                )
+        return found
+
+    def _warn_of_join(self, *, final: bool) -> None:
+        warnings = self._join_warnings(final=final)
+        for name in warnings.keys() - self._warned:
+            log.warning("%s", warnings[name])
+        self._warned = set(warnings)
+
+
+def check_join(urls: Sequence[str], ids: Sequence[str], max_delay: str | None, *, continuous: bool) -> None:
+    if bool(urls) != bool(ids):
+        raise InputError(
+            "--labels and --id go together: --id names the field that a label shares with its prediction"
+        )
+    if urls and continuous and not max_delay:
+        raise InputError("a continuous join needs --max-delay, such as 14d, to know how long to keep rows")

@@ -1,0 +1,115 @@
+"""The state as Prometheus metrics."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.datastructures import QueryParams
+
+from r2stream.engine.alerts.rules import judged_figures
+from r2stream.engine.history import History
+from r2stream.serve.views import health
+from r2stream.text.times import now_us
+
+MAX_SEGMENTS = 1000
+_RESERVED_LABELS = ("job", "instance", "le", "quantile")
+_WINDOW_GAUGES = {
+    "r2": ("r2", "R²"),
+    "r2_low": ("r2_low", "The lower end of the 95% interval for R²"),
+    "r2_high": ("r2_high", "The upper end of the 95% interval for R²"),
+    "rmse": ("rmse", "The root mean squared error"),
+    "mae": ("mae", "The mean absolute error"),
+    "bias": ("bias", "The mean of prediction less target"),
+    "target_std": ("target_stddev", "The target's standard deviation"),
+    "n": ("window_rows", "Rows counted"),
+    "skipped": ("window_skipped_rows", "Rows skipped as invalid"),
+    "coverage": ("label_coverage_ratio", "The share of predictions with a label"),
+}
+
+
+def _label_names(by: tuple[str, ...]) -> list[str]:
+    names: list[str] = []
+    for field in by:
+        name = re.sub(r"[^a-z0-9]+", "_", field.lower()).strip("_")
+        while not name[:1].isalpha() or name in (*_RESERVED_LABELS, *names):
+            name = f"by_{name}"
+        names.append(name)
+    return names
+
+
+@dataclass(eq=False)
+class _Snapshot(Collector):
+    history: History
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._scores()
+        yield from self._health()
+
+    def _scores(self) -> Iterator[Metric]:
+        history = self.history
+        ends = history.settled_ends()
+        # The most recently active, and among those the first seen, so that the set of series is steady.
+        omitted = np.argsort(-ends // history.length, kind="stable")[MAX_SEGMENTS:]
+        ends[omitted] = history.horizon - 1
+        windows = history.windows_ending(ends)
+        labels = _label_names(history.segments.by)
+        rows = {
+            tuple("(none)" if value is None else value for value in history.segments.names[segment]): row
+            for row, segment in enumerate(windows.segments.tolist())
+        }
+        figures = dict(judged_figures(windows.states))
+        gauges = {
+            name: (metric, f"{text}, in the newest window that is not provisional.")
+            for name, (metric, text) in _WINDOW_GAUGES.items()
+        }
+        if history.axis.is_time:
+            figures["age"] = np.maximum(now_us() - history.axis.starts_of(windows.panes + 1), 0) / 1e6
+            gauges["age"] = ("score_age_seconds", "How long ago that window ended.")
+        for name, (metric, text) in gauges.items():
+            if name != "coverage" or history.join:
+                family, values = (
+                    GaugeMetricFamily(f"r2stream_{metric}", text, labels=labels),
+                    figures[name].tolist(),
+                )
+                for label_values, row in rows.items():
+                    family.add_metric(label_values, values[row])
+                yield family
+        yield GaugeMetricFamily(
+            "r2stream_segments_omitted", "Segments past the limit on series.", len(omitted)
+        )
+
+    def _health(self) -> Iterator[Metric]:
+        found = health(self.history, QueryParams())
+        read = CounterMetricFamily("r2stream_rows", "Rows read.", labels=["side"])
+        outcomes = CounterMetricFamily(
+            "r2stream_outcomes", "Rows by what became of them.", labels=["side", "outcome"]
+        )
+        waiting = GaugeMetricFamily(
+            "r2stream_waiting_rows", "Rows waiting for the other side of the join.", labels=["side"]
+        )
+        rejected = CounterMetricFamily("r2stream_rejected_rows", "Rows skipped.", labels=["side", "cause"])
+        for name, count in found["counts"].items():
+            side, kind, *cause = name.split(".")
+            family = {"read": read, "waiting": waiting, "rejected": rejected}.get(kind, outcomes)
+            family.add_metric([side, kind] if family is outcomes else [side, *cause], count)
+        firing = GaugeMetricFamily("r2stream_alerts_firing", "Alerts that are firing.", labels=["rule"])
+        by_rule = Counter(event["rule"] for event in found["alerts"]["firing"])
+        for rule in found["alerts"]["rules"]:
+            firing.add_metric([rule], by_rule[rule])
+        yield from (family for family in (read, outcomes, waiting, rejected, firing) if family.samples)
+        for name, metric, text in (
+            ("lag_records", "lag_records", "Records on the broker that are not yet read."),
+            ("seconds_since_commit", "commit_age_seconds", "How long ago the monitor last committed."),
+            ("label_delay_p99_seconds", "label_delay_p99_seconds", "The learnt 99th-percentile label delay."),
+        ):
+            if found[name] is not None:
+                yield GaugeMetricFamily(f"r2stream_{metric}", text, found[name])
+
+
+def metrics_text(history: History) -> bytes:
+    return generate_latest(_Snapshot(history))

@@ -1,0 +1,101 @@
+"""Windows over a range, at a resolution that keeps any range quick to answer."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from r2stream.engine.explain import Period
+from r2stream.engine.history import History
+from r2stream.engine.results import coverage_of, pool
+from r2stream.stats.figures import STATUSES, figures_of
+from r2stream.stats.jit import Ints
+from r2stream.stats.panes import Panes, segment_major, slide
+from r2stream.store.pane_table import coarsen
+from r2stream.text.durations import Span
+
+_MAX_STATES = 150_000
+_SHOWN = ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
+
+
+class Grid(NamedTuple):
+    """Window i ends with the stretch `first + i`, where a stretch is `stride` panes."""
+
+    level: int
+    stride: int
+    # The window, in stretches.
+    length: int
+    first: int
+    count: int
+
+
+def plan(history: History, span: Period, length: int, points: int) -> Grid:
+    """The finest grid within the limits. Its window is rounded up to a whole number of stretches."""
+    panes, levels = span.high - span.low, history.panes.levels
+    reach = min(panes + length, history.panes.count_between(span.low - length, span.high))
+    least = max(-(-panes // points), 1)
+    affordable = [
+        level for level in levels if reach // level * len(history.segments) <= _MAX_STATES
+    ] or levels[-1:]
+    level = max(affordable[0], max(level for level in levels if level <= 2 * least - 1))
+    stride = -(-least // level) * level
+    stretches = -(-length // stride)
+    first = max(span.low // stride, -(-history.horizon // stride) + stretches - 1)
+    return Grid(level, stride, stretches, first, max((span.high - 1) // stride + 1 - first, 0))
+
+
+def read_stretches(history: History, grid: Grid) -> Panes:
+    factor = grid.stride // grid.level
+    return coarsen(
+        history.panes.read(
+            (grid.first - grid.length + 1) * factor, (grid.first + grid.count) * factor, grid.level
+        ),
+        factor,
+    )
+
+
+def windows_on(grid: Grid, stretches: Panes, groups: Ints) -> Panes:
+    """`groups` gives each segment's line, or -1 to leave it out."""
+    pooled = pool(stretches.where(groups[stretches.segments] >= 0), groups)[0]
+    lines = np.arange(groups.max(initial=-1) + 1)[:, np.newaxis]
+    return slide(pooled, segment_major(lines, grid.first + np.arange(grid.count)).ravel(), grid.length)
+
+
+def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = _SHOWN) -> dict[str, Any]:
+    """For each figure, a row a line and a column a window. A window with no rows is NaN."""
+    figures = figures_of(windows.states) | {"coverage": coverage_of(windows.states)}
+    found = {}
+    for name in names:
+        found[name] = np.full((lines, grid.count), np.nan)
+        found[name][windows.segments, windows.panes - grid.first] = figures[name]
+    return found
+
+
+def series(
+    history: History, span: Period, length: int, selections: list[dict[str, str | None]], points: int
+) -> dict[str, Any]:
+    assert history.axis.step
+    grid = plan(history, span, length, points)
+    stretches, ends = read_stretches(history, grid), (grid.first + 1 + np.arange(grid.count)) * grid.stride
+    lines = []
+    for selection in selections:
+        windows = windows_on(grid, stretches, np.where(history.select(selection), 0, -1))
+        found = {
+            name: rows[0].tolist()
+            for name, rows in lines_of(grid, windows, 1, (*_SHOWN, "status", "coverage")).items()
+        }
+        found["status"] = [
+            "no_rows" if status != status else STATUSES[int(status)] for status in found["status"]
+        ]
+        found |= {
+            name: [0 if count != count else int(count) for count in found[name]] for name in ("n", "skipped")
+        }
+        lines.append({"select": selection} | found)
+    amount, in_rows = history.axis.step
+    return {
+        "window": str(Span(grid.length * grid.stride * amount, in_rows)),
+        "step": str(Span(grid.stride * amount, in_rows)),
+        "coarsened": grid.length * grid.stride != length,
+        "window_end": [history.edge(end) for end in ends.tolist()],
+        "provisional": (ends > history.provisional_from).tolist(),
+        "lines": lines,
+    }

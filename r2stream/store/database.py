@@ -1,0 +1,172 @@
+"""Opening the state file, its transactions, and its small tables. docs/state.md describes the format."""
+
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from r2stream.errors import StateError
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"R2ST")
+_WRITER_WAIT_S = 3.0
+_SCHEMA = (
+    "CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE positions (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE segments (id INTEGER PRIMARY KEY, name BLOB NOT NULL)",
+    """CREATE TABLE panes (level INTEGER, block INTEGER, origin INTEGER, checksum INTEGER NOT NULL,
+       data BLOB NOT NULL, PRIMARY KEY (level, block, origin))""",
+    "CREATE TABLE kept (id INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL)",
+    """CREATE TABLE worst (pane INTEGER, error REAL, segment INTEGER, y_true REAL, y_pred REAL, place TEXT,
+       origin INTEGER)""",
+    "CREATE INDEX worst_by_pane ON worst (pane, error)",
+)
+
+StatePath = str | os.PathLike[str]
+
+
+class Database:
+    """A connection to a state file. With no path, a private one that SQLite spills to disk and removes."""
+
+    def __init__(self, path: StatePath | None, *, write: bool, durable: bool = True) -> None:
+        self.name = "the temporary state" if path is None else os.fspath(path)
+        self._lock: Any = None
+        self._saved: dict[str, bytes] = {}
+        file = None if path is None else Path(path).resolve()
+        if file and not write and not file.is_file():
+            raise StateError(f"there is no state file {self.name}. `r2stream run --state` makes one")
+        with self._explaining():
+            uri = "" if file is None else f"{file.as_uri()}?mode={'rwc' if write else 'ro'}"
+            self.sql = sqlite3.connect(
+                uri, uri=True, timeout=30, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._check_format(may_be_new=write)
+                if write:
+                    self._take_over(file, durable=durable and file is not None)
+            except BaseException:
+                self.close()
+                raise
+
+    def _check_format(self, *, may_be_new: bool) -> bool:
+        """Returns whether the file is still empty."""
+        query = (
+            "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+        )
+        application, version, tables = self.sql.execute(query).fetchone()
+        if not tables and not application:
+            if may_be_new:
+                return True
+            raise StateError(f"{self.name} holds nothing yet")
+        if application != _APPLICATION_ID:
+            raise StateError(f"{self.name} is another program's database, not an r2stream state file")
+        if version != FORMAT_VERSION:
+            raise StateError(
+                f"{self.name} has format {version}; this release reads {FORMAT_VERSION}. Upgrade r2stream"
+            )
+        return False
+
+    def _take_over(self, file: Path | None, *, durable: bool) -> None:
+        if file:
+            import filelock
+
+            self._lock = filelock.FileLock(f"{file}-lock", timeout=_WRITER_WAIT_S, thread_local=False)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise StateError(
+                    f"another process is writing {self.name}. Stop it, or read the file with `r2stream query`"
+                ) from None
+        self.sql.execute("PRAGMA page_size = 16384")
+        self.sql.execute(f"PRAGMA journal_mode = {'WAL' if file else 'MEMORY'}")
+        self.sql.execute("PRAGMA journal_size_limit = 67108864")
+        self.sql.execute("PRAGMA secure_delete = OFF")
+        self.sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+        if self._check_format(may_be_new=True):
+            with self.transaction(write=True):
+                for statement in _SCHEMA:
+                    self.sql.execute(statement)
+                self.sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self.sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                self.save(identity=uuid.uuid4().hex)
+
+    def damaged(self, detail: object) -> StateError:
+        return StateError(
+            f"{self.name} is damaged or is not an r2stream state file ({detail}). Restore a backup"
+        )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except msgspec.DecodeError as error:
+            raise self.damaged(error) from None
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise self.damaged(error) from None
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise StateError(
+                    f"cannot write {self.name}: {error}. Its last commit is whole; free some disk space and run again"
+                ) from None
+            raise StateError(f"cannot use {self.name}: {error}") from None
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[None]:
+        """Reads inside see one commit; writes inside land together or not at all."""
+        if self.sql.in_transaction:
+            yield
+            return
+        with self._explaining():
+            self.sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            try:
+                yield
+                self.sql.execute("COMMIT")
+            except BaseException:
+                self._saved.clear()
+                self.sql.rollback()
+                raise
+
+    def load(self, name: str, default: Any = None) -> Any:
+        with self.transaction():
+            row = self.sql.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+            return default if row is None else msgspec.msgpack.decode(row[0])
+
+    def save(self, **notes: Any) -> None:
+        for name, value in notes.items():
+            encoded = msgspec.msgpack.encode(value)
+            if self._saved.get(name) != encoded:
+                self.sql.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, encoded))
+                self._saved[name] = encoded
+
+    def load_positions(self) -> dict[str, Any]:
+        with self.transaction():
+            return {
+                name: msgspec.msgpack.decode(value)
+                for name, value in self.sql.execute("SELECT * FROM positions")
+            }
+
+    def save_positions(self, positions: Mapping[str, Any]) -> None:
+        rows = [(name, msgspec.msgpack.encode(value)) for name, value in positions.items()]
+        self.sql.executemany("INSERT OR REPLACE INTO positions VALUES (?, ?)", rows)
+
+    def load_segments(self, start: int = 0) -> list[tuple[str | None, ...]]:
+        with self.transaction():
+            rows = self.sql.execute("SELECT name FROM segments WHERE id >= ? ORDER BY id", (start,))
+            return [tuple(msgspec.msgpack.decode(name)) for (name,) in rows]
+
+    def save_segments(self, start: int, names: Iterable[tuple[str | None, ...]]) -> None:
+        self.sql.execute("DELETE FROM segments WHERE id >= ?", (start,))
+        self.sql.executemany(
+            "INSERT INTO segments VALUES (?, ?)", enumerate(map(msgspec.msgpack.encode, names), start)
+        )
+
+    def close(self) -> None:
+        self.sql.close()
+        if self._lock:
+            self._lock.release()

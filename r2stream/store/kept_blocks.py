@@ -1,0 +1,89 @@
+"""The join's array of kept rows, mirrored in the state file as consecutive blocks."""
+
+from typing import Any
+
+import numpy as np
+from crc32c import crc32c
+from numpy.typing import NDArray
+
+from r2stream.stats.jit import Ints
+from r2stream.store.database import Database
+
+# The last block is rewritten until it is this long, so that frequent commits leave no crumbs.
+_MIN_BLOCK_ROWS = 1024
+_MAX_BLOCK_ROWS = 16_384
+
+
+class KeptBlocks:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._ids: list[int] = []
+        self._ends: list[int] = []
+        self._changed: set[int] = set()
+
+    def load(self, dtype: np.dtype[Any]) -> NDArray[np.void]:
+        sql = self._database.sql
+        data = np.empty(
+            sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[0] // dtype.itemsize,
+            dtype,
+        )
+        flat, filled = data.view(np.uint8), 0
+        for block_id, checksum, block in sql.execute("SELECT * FROM kept ORDER BY id"):
+            if not isinstance(block, bytes) or len(block) % dtype.itemsize or crc32c(block) != checksum:
+                raise self._database.damaged("a block of kept rows fails its checksum")
+            flat[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
+            filled += len(block)
+            self._ids.append(block_id)
+            self._ends.append(filled // dtype.itemsize)
+        return data
+
+    def changed(self, rows: Ints | None = None) -> None:
+        """These rows, or all, were modified in place."""
+        if rows is None or len(rows):
+            blocks = (
+                range(len(self._ids))
+                if rows is None
+                else np.unique(np.searchsorted(self._ends, rows, "right"))
+            )
+            self._changed.update(int(block) for block in blocks if block < len(self._ids))
+
+    def dropped(self, gone: NDArray[np.uint8]) -> None:
+        """The rows marked in `gone` were removed, and the rest closed up."""
+        lost = start = 0
+        for block, end in enumerate(self._ends):
+            if count := int(np.count_nonzero(gone[start:end])):
+                self._changed.add(block)
+            lost, start = lost + count, end
+            self._ends[block] = end - lost
+
+    def save(self, rows: NDArray[np.void]) -> None:
+        if (
+            self._ends
+            and self._ends[-1] < len(rows)
+            and self._ends[-1] - self._start(len(self._ends) - 1) < _MIN_BLOCK_ROWS
+        ):
+            self._ends[-1] = min(len(rows), self._ends[-1] + _MAX_BLOCK_ROWS)
+            self._changed.add(len(self._ends) - 1)
+        while (start := self._start(len(self._ends))) < len(rows):
+            self._changed.add(len(self._ends))
+            self._ids.append(self._ids[-1] + 1 if self._ids else 0)
+            self._ends.append(min(len(rows), start + _MAX_BLOCK_ROWS))
+        emptied = set()
+        for block in sorted(self._changed):
+            data = rows[self._start(block) : self._ends[block]].view(np.uint8).data
+            if len(data):
+                self._database.sql.execute(
+                    "REPLACE INTO kept VALUES (?, ?, ?)", (self._ids[block], crc32c(data), data)
+                )
+            else:
+                self._database.sql.execute("DELETE FROM kept WHERE id = ?", (self._ids[block],))
+                emptied.add(block)
+        self._changed.clear()
+        if emptied:
+            self._ids, self._ends = (
+                [value for block, value in enumerate(values) if block not in emptied]
+                for values in (self._ids, self._ends)
+            )
+
+    def _start(self, block: int) -> int:
+        return self._ends[block - 1] if block else 0

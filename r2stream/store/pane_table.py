@@ -1,0 +1,165 @@
+"""Panes in the state file: packed blocks, with coarser roll-ups so that long ranges read little.
+
+A block holds one pane of up to 256 segments. A roll-up's `level` is its length in panes.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+from crc32c import crc32c
+
+from r2stream.stats.jit import IntGrid, Ints, IntsOut, kernel
+from r2stream.stats.panes import MAX_PANE, NO_PANES, SEGMENT_BITS, Panes, combine, pane_keys, regroup
+from r2stream.stats.state import STATE, STATE_FLOATS, as_floats, as_states
+from r2stream.store.database import Database
+
+OWN_ORIGIN = 0
+_BLOCK_BITS = 8
+_PANE_SHIFT = SEGMENT_BITS - _BLOCK_BITS
+
+
+@kernel
+def _pack(keys: Ints, states: IntGrid, words: IntsOut, ends: IntsOut) -> None:
+    """Each state as its key, a mask of its non-zero fields, and those fields."""
+    filled = 0
+    for row in range(len(keys)):
+        head, mask, filled = filled, 0, filled + 2
+        for field in range(STATE_FLOATS):
+            words[filled] = states[row, field]
+            mask |= int(states[row, field] != 0) << field
+            filled += states[row, field] != 0
+        words[head], words[head + 1], ends[row] = keys[row], mask, filled
+
+
+@kernel
+def _unpack(words: Ints, keys: IntsOut, states: IntGrid) -> int:
+    position = row = 0
+    while position + 2 <= len(words) and row < len(keys):
+        keys[row], mask, position = words[position], words[position + 1], position + 2
+        for field in range(STATE_FLOATS):
+            present = mask >> field & 1
+            states[row, field] = words[np.uintp(min(position, len(words) - 1))] * present
+            position += present
+        row += 1
+    return row if position == len(words) else -1
+
+
+def coarsen(panes: Panes, factor: int) -> Panes:
+    return panes if factor == 1 else regroup(pane_keys(panes.panes // factor, panes.segments), panes.states)
+
+
+class PaneTable:
+    def __init__(self, database: Database, levels: Sequence[int]) -> None:
+        """`levels` starts with 1, and each divides the next."""
+        self._database, self._sql, self.levels = database, database.sql, levels
+
+    def _decode(self, rows: Iterable[tuple[int, bytes]]) -> Panes:
+        blocks = []
+        for checksum, data in rows:
+            if not isinstance(data, bytes) or len(data) % 8 or crc32c(data) != checksum:
+                raise self._database.damaged("a block of panes fails its checksum")
+            blocks.append(data)
+        if not blocks:
+            return NO_PANES
+        words = np.frombuffer(b"".join(blocks), "<i8")
+        most = min(len(words) // 2, len(blocks) << _BLOCK_BITS)
+        keys, states = np.empty(most, np.int64), np.empty((most, STATE_FLOATS), np.int64)
+        count = _unpack(words, keys, states)
+        if count < 0:
+            raise self._database.damaged("a block of panes is cut short")
+        panes = Panes(keys[:count], as_states(states[:count].view(np.float64)))
+        several_origins = len(blocks) > 1 and (panes.keys[1:] <= panes.keys[:-1]).any()
+        return regroup(*panes) if several_origins else panes
+
+    def read(self, low: int, high: int, level: int = 1) -> Panes:
+        """The panes of `level` from `low` up to, not including, `high`, both counted in that level."""
+        query = "SELECT checksum, data FROM panes WHERE level = ? AND block >= ? AND block < ? ORDER BY block"
+        return self._decode(
+            self._sql.execute(query, (level, int(low) << _PANE_SHIFT, int(high) << _PANE_SHIFT))
+        )
+
+    def total(self, low: int, high: int) -> Panes:
+        """One state a segment for the panes from `low` up to `high`, from the coarsest blocks that fit."""
+        parts = []
+        for level, coarser in pairwise([*self.levels, 4 * MAX_PANE]):
+            inner_low, inner_high = -(-low // coarser) * coarser, high // coarser * coarser
+            ranges = [(low, high)] if inner_low >= inner_high else [(low, inner_low), (inner_high, high)]
+            parts += [
+                self.read(start // level, stop // level, level) for start, stop in ranges if start < stop
+            ]
+            if inner_low >= inner_high:
+                break
+            low, high = inner_low, inner_high
+        return combine([regroup(part.segments, part.states) for part in parts])
+
+    def extent(self, low: int = -MAX_PANE, high: int = MAX_PANE) -> tuple[int, int] | None:
+        """The first non-empty pane in the range, and the one after the last."""
+        query = "SELECT {}(block) FROM panes WHERE level = 1 AND block >= ? AND block < ?"
+        bounds = (int(low) << _PANE_SHIFT, int(high) << _PANE_SHIFT)
+        first, last = (self._sql.execute(query.format(end), bounds).fetchone()[0] for end in ("min", "max"))
+        return None if first is None else (first >> _PANE_SHIFT, (last >> _PANE_SHIFT) + 1)
+
+    def count_between(self, low: int, high: int) -> int:
+        """At most how many panes in the range are not empty."""
+        top = self.levels[-1]
+        query = "SELECT count(DISTINCT block >> ?) FROM panes WHERE level = ? AND block >= ? AND block < ?"
+        bounds = (low // top << _PANE_SHIFT, high // top + 1 << _PANE_SHIFT)
+        return int(self._sql.execute(query, (_PANE_SHIFT, top, *bounds)).fetchone()[0]) * top
+
+    def _read_blocks_of(self, keys: Ints, level: int, origin: int) -> Panes:
+        query = "SELECT checksum, data FROM panes WHERE level = ? AND block = ? AND origin = ?"
+        blocks = dict.fromkeys((keys >> _BLOCK_BITS).tolist())
+        return self._decode(
+            row for block in blocks for row in self._sql.execute(query, (level, block, origin))
+        )
+
+    def _write(self, panes: Panes, level: int, origin: int) -> None:
+        words, ends = (
+            np.empty(len(panes.keys) * (STATE_FLOATS + 2), "<i8"),
+            np.empty(len(panes.keys), np.int64),
+        )
+        _pack(panes.keys, as_floats(np.require(panes.states, STATE, "W")).view(np.int64), words, ends)
+        ends_by_block = dict(zip((panes.keys >> _BLOCK_BITS).tolist(), ends.tolist(), strict=True))
+        packed = words.data
+        rows = (
+            (level, block, origin, crc32c(packed[start:stop]), packed[start:stop])
+            for block, (start, stop) in zip(
+                ends_by_block, pairwise([0, *ends_by_block.values()]), strict=True
+            )
+        )
+        upsert = "ON CONFLICT DO UPDATE SET checksum = excluded.checksum, data = excluded.data"
+        self._sql.executemany(f"INSERT INTO panes VALUES (?, ?, ?, ?, ?) {upsert}", rows)
+
+    def add(self, panes: Panes, origin: int = OWN_ORIGIN) -> None:
+        if not len(panes.keys):
+            return
+        for finer, level in pairwise([1, *self.levels]):
+            panes = coarsen(panes, level // finer)
+            self._write(combine([self._read_blocks_of(panes.keys, level, origin), panes]), level, origin)
+
+    def replace(self, panes: Panes) -> None:
+        """Overwrite these panes, and rebuild their roll-ups from the level below."""
+        if not len(panes.keys):
+            return
+        for finer, level in pairwise([1, *self.levels]):
+            if level > 1:
+                factor = level // finer
+                parents = np.unique(panes.panes // factor).tolist()
+                children = [self.read(parent * factor, (parent + 1) * factor, finer) for parent in parents]
+                panes = combine([coarsen(part, factor) for part in children])
+            self._write(
+                self._read_blocks_of(panes.keys, level, OWN_ORIGIN).replaced(panes), level, OWN_ORIGIN
+            )
+
+    def drop_origin(self, origin: int) -> None:
+        for table in ("panes", "worst"):
+            self._sql.execute(f"DELETE FROM {table} WHERE origin = ?", (origin,))
+
+    def prune(self, horizon: int) -> None:
+        """Drop the panes before `horizon`. A roll-up across it stays, so readers must not start before it."""
+        for level in self.levels:
+            self._sql.execute(
+                "DELETE FROM panes WHERE level = ? AND block < ?", (level, horizon // level << _PANE_SHIFT)
+            )
+        self._sql.execute("DELETE FROM worst WHERE pane < ?", (horizon,))

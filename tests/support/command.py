@@ -1,0 +1,114 @@
+"""The installed command, run as users run it."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+from r2stream.store.database import Database
+
+COMMAND = str(Path(sys.executable).with_name("r2stream"))
+
+
+def r2stream(*arguments, status=0, stdin=b"", env=None, **options):
+    done = subprocess.run(
+        [COMMAND, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        timeout=200,
+        env=os.environ | (env or {}),
+        **options,
+    )
+    done.stderr = done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    done.results = [json.loads(line) for line in done.stdout.splitlines()]
+    return done
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.03)
+    return found
+
+
+def note(state, name):
+    with closing(Database(state, write=False)) as database:
+        return database.load(name)
+
+
+def counts(state):
+    """Empty until the first commit."""
+    from r2stream import StateError
+
+    try:
+        return note(state, "counts") or {}
+    except StateError:
+        return {}
+
+
+def write_lines(path, records, mode="w"):
+    with open(path, mode) as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+    return path
+
+
+class Running:
+    """The command in the background, with its output collected as it comes."""
+
+    def __init__(self, *arguments, env=None):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = subprocess.Popen(
+            [COMMAND, *map(str, arguments)], env=os.environ | (env or {}), **pipes
+        )
+        self._out, self._errors = [], []
+        self._readers = [
+            threading.Thread(
+                target=lambda pipe=pipe, lines=lines: [lines.append(line) for line in pipe], daemon=True
+            )
+            for pipe, lines in ((self.process.stdout, self._out), (self.process.stderr, self._errors))
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    @property
+    def results(self):
+        return [json.loads(line) for line in self._out[:] if line.endswith(b"\n")]
+
+    @property
+    def stderr(self):
+        return b"".join(self._errors).decode()
+
+    def until(self, condition, seconds=60):
+        def check():
+            found = condition()
+            assert found or self.process.poll() is None, self.stderr
+            return found
+
+        return eventually(check, seconds)
+
+    def wait(self):
+        status = self.process.wait(60)
+        for reader in self._readers:
+            reader.join()
+        assert "Traceback" not in self.stderr, self.stderr
+        return status
+
+    def terminate(self):
+        self.process.terminate()
+        assert self.wait() == 0, self.stderr
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        self.process.kill()
+        self.process.wait()
+        if failure:
+            print(self.stderr)

@@ -1,0 +1,132 @@
+"""Slow, obviously right answers, in exact rational arithmetic."""
+
+import json
+import math
+from collections import defaultdict
+from datetime import datetime
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+SHARED = Path(__file__).parents[3] / "shared"
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"../shared/{name} is absent")
+    return SHARED / name
+
+
+def numeric_cases():
+    path = SHARED / "cases/numeric.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def case_columns(case):
+    y, p = (
+        np.array([float(value) for value in case[name]]).astype(case["dtype"])
+        for name in ("y_true", "y_pred")
+    )
+    return y, p, None if case["weight"] is None else np.array(case["weight"])
+
+
+def usable(y, p, w=1.0):
+    return None not in (y, p, w) and abs(y) <= 1e50 and abs(p) <= 1e50 and 0 < w <= 1e30
+
+
+def exact_rows(rows):
+    return [(*map(Fraction, map(float, row)), Fraction(1))[:3] for row in rows if usable(*row)]
+
+
+def exact_r2(rows):
+    """Of (y, ŷ) or (y, ŷ, w) rows; None where it is undefined."""
+    rows = exact_rows(rows)
+    if len(rows) < 2:
+        return None
+    mean = sum(w * y for y, _, w in rows) / sum(w for *_, w in rows)
+    ss_tot = sum(w * (y - mean) ** 2 for y, _, w in rows)
+    return float(1 - sum(w * (y - p) ** 2 for y, p, w in rows) / ss_tot) if ss_tot else None
+
+
+def assert_r2(actual, expected, context=None):
+    if expected is None:
+        assert actual is None or math.isnan(actual), (actual, context)
+    else:
+        assert actual is not None, (expected, context)
+        assert abs(actual - expected) <= 1e-11 * max(1, abs(expected)), (actual, expected, context)
+
+
+def awkward_rows(rng, count, weighted=True):
+    """Rows at any offset and spread, with spikes, constant stretches, bad values and lopsided weights."""
+    spread = 10.0 ** rng.choice([-45, -8, -1, 0, 6, 30])
+    y = spread * (rng.choice([0, 1e3, 1e9, 1e13, -1e15]) + rng.normal(size=count))
+    p = y + spread * rng.choice([0, 1e-9, 0.3, 100]) * rng.normal(size=count)
+    w = 10.0 ** rng.uniform(-25, 25, count) if weighted and rng.random() < 0.4 else np.ones(count)
+    for _ in range(rng.integers(0, 5) if count else 0):
+        row, column = rng.integers(count), [y, p, w][rng.integers(3 if weighted else 2)]
+        column[row] = rng.choice(
+            [np.nan, np.inf, 1e200, 0.0, -1.0, spread * 1e14 if column is not w else 1e29]
+        )
+    if count and rng.random() < 0.3:
+        start = rng.integers(count)
+        y[start : start + count // 2] = y[start]
+    return list(zip(y.tolist(), p.tolist(), w.tolist(), strict=True))
+
+
+def exact_windows(rows, window_s, step_s):
+    """From (segment, time in seconds, y, ŷ) rows: {(segment, window end): (n, skipped, R²)}."""
+    members, newest = defaultdict(list), defaultdict(lambda: -math.inf)
+    for segment, time_s, *values in rows:
+        first_end = (int(time_s // step_s) + 1) * step_s
+        newest[segment] = max(newest[segment], first_end)
+        for end in range(first_end, first_end + window_s, step_s):
+            members[segment, end].append(values)
+    return {
+        key: (n := len(exact_rows(values)), len(values) - n, exact_r2(values))
+        for key, values in members.items()
+        if key[1] <= newest[key[0]]
+    }
+
+
+def by_window(results, segment="model"):
+    """The last result for each segment and window end."""
+
+    def seconds(end):
+        return (
+            end
+            if isinstance(end, int)
+            else (datetime.fromisoformat(end) if isinstance(end, str) else end).timestamp()
+        )
+
+    return {(result.get(segment), seconds(result["window_end"])): result for result in results}
+
+
+def assert_windows(results, expected):
+    found = by_window(results)
+    assert found.keys() == expected.keys()
+    for key, (n, skipped, r2) in expected.items():
+        assert (found[key]["n"], found[key]["skipped"]) == (n, skipped), key
+        assert_r2(found[key]["r2"], r2, key)
+
+
+START_S = 1_700_000_040
+
+
+def stream(count, seed=0, seconds=1800, models=("a", "b", "c")):
+    """Records in time order."""
+    rng = np.random.default_rng(seed)
+    times = START_S + np.sort(rng.integers(0, seconds, count))
+    y = rng.normal(100, 20, count).round(3)
+    p = y + rng.normal(0, 5, count)
+    columns = (rng.choice(models, count).tolist(), times.tolist(), y.tolist(), p.tolist())
+    return [
+        dict(zip(("model", "ts", "y_true", "y_pred"), row, strict=True)) for row in zip(*columns, strict=True)
+    ]
+
+
+def windows_of(records, window_s, step_s):
+    return exact_windows(
+        [(each["model"], each["ts"], each["y_true"], each["y_pred"]) for each in records], window_s, step_s
+    )
