@@ -1,211 +1,115 @@
-"""The commands and their flags."""
+"""The commands."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from r2stream.cli import flags as f
+from r2stream.cli import flags
+from r2stream.cli.flags import flag, repeated, switch
 
-app = typer.Typer(
-    help="Live, exact R² for deployed regression models.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(version("r2stream"))
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command()
-def run(
-    context: typer.Context,
-    sources: f.Sources = None,
-    y_true: f.YTrue = None,
-    y_pred: f.YPred = None,
-    weight: f.Weight = None,
-    time: f.Time = None,
-    by: f.By = None,
-    where: f.Where = None,
-    window: f.Window = None,
-    step: f.Step = None,
-    labels: f.Labels = None,
-    id: f.Id = None,
-    label_id: f.LabelId = None,
-    label_time: f.LabelTime = None,
-    label_where: f.LabelWhere = None,
-    max_delay: f.MaxDelay = None,
-    mature_after: f.MatureAfter = None,
-    state: f.State = None,
-    retain: f.Retain = None,
-    out: f.Out = None,
-    rejects: f.Rejects = None,
-    serve: f.Serve = None,
-    no_token: f.NoToken = False,
-    alert: f.Alert = None,
-    alert_drift: f.AlertDrift = False,
-    alert_no_data: f.AlertNoData = None,
-    alert_to: f.AlertTo = None,
-    drain: f.Drain = False,
-    follow: f.Follow = False,
-    start: f.Start = "earliest",
-    group: f.Group = None,
-    accept_loss: f.AcceptLoss = False,
-    kafka: f.Kafka = None,
-    registry: f.Registry = None,
-    schema: f.Schema = None,
-    timezone: f.Timezone = None,
-    time_format: f.TimeFormat = None,
-    decimal: f.Decimal = None,
-    encoding: f.Encoding = "utf-8",
-    n_features: f.NFeatures = None,
-    max_segments: f.MaxSegments = None,
-    config: f.Config = None,
-) -> None:
-    """Score predictions from files, a pipe or Kafka."""
+if TYPE_CHECKING:
     from r2stream.cli.request import Request
+
+
+def _request(given: dict[str, Any]) -> "Request":
+    from r2stream.cli.request import Request
+
+    return Request.of(given, click.get_current_context().obj)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="r2stream")
+def app() -> None:
+    """Live, exact R² for deployed regression models."""
+
+
+@app.command(params=flags.RUN)
+def run(**given: Any) -> None:
+    """Score predictions from files, a pipe or Kafka.
+
+    SOURCE is a file, a folder, a glob, - (stdin), or kafka://HOST:PORT/TOPIC.
+    """
     from r2stream.cli.run import run_monitor
 
-    run_monitor(Request.of(context.params, context.obj))
+    run_monitor(_request(given))
 
 
-@app.command()
-def peek(
-    context: typer.Context,
-    sources: f.Sources = None,
-    y_true: f.YTrue = None,
-    y_pred: f.YPred = None,
-    weight: f.Weight = None,
-    time: f.Time = None,
-    by: f.By = None,
-    where: f.Where = None,
-    id: f.Id = None,
-    start: f.Start = "earliest",
-    kafka: f.Kafka = None,
-    registry: f.Registry = None,
-    schema: f.Schema = None,
-    timezone: f.Timezone = None,
-    time_format: f.TimeFormat = None,
-    decimal: f.Decimal = None,
-    encoding: f.Encoding = "utf-8",
-    rows: Annotated[int, typer.Option(metavar="N", min=1, help="How many records to show.")] = 10,
-    config: f.Config = None,
-) -> None:
-    """Show how the first records are read, and why any would be rejected."""
+@app.command(params=[*flags.FIELDS, flag("--rows", "N", "How many to show.", type=click.IntRange(1), default=10), *flags.READING])
+def peek(rows: int, **given: Any) -> None:
+    """Show how the first records are read, or why not."""
     from r2stream.cli.peek import peek_at
-    from r2stream.cli.request import Request
 
-    peek_at(Request.of(context.params, context.obj), rows)
+    peek_at(_request(given), rows)
 
 
-@app.command()
-def query(
-    context: typer.Context,
-    state: f.StateFile,
-    window: Annotated[
-        f.Text, typer.Option(metavar="W", help="Any multiple of the step. Default: the whole range.")
-    ] = None,
-    by: Annotated[f.Texts, typer.Option(metavar="F", help="Keep only this segment field. Repeats.")] = None,
-    pooled: Annotated[bool, typer.Option("--pooled", help="Merge all segments.")] = False,
-    since: f.Since = None,
-    until: f.Until = None,
-    out: f.Out = None,
-    kafka: f.Kafka = None,
-    config: f.Config = None,
-) -> None:
+@app.command(
+    params=[
+        flags.STATE_FILE,
+        flag("--window", "W", "Any multiple of the step. Default: the whole range."),
+        repeated("--by", "F", "Keep only this segment field."),
+        switch("--pooled", "Merge all segments."),
+        *(*flags.RANGE, flags.OUT, flags.KAFKA, flags.CONFIG),
+    ]
+)
+def query(window: str | None, by: tuple[str, ...], pooled: bool, since: str | None, until: str | None, **given: Any) -> None:
     """Read windows from a state file."""
     from r2stream.cli.reading import write_query
-    from r2stream.cli.request import Request
 
-    write_query(Request.of(context.params, context.obj), window, by, pooled=pooled, since=since, until=until)
+    write_query(_request(given), window, by, pooled=pooled, since=since, until=until)
 
 
-@app.command()
-def explain(
-    state: f.StateFile,
-    since: f.Since = None,
-    until: f.Until = None,
-    reference_since: Annotated[
-        f.Text, typer.Option(metavar="T", help="Compare with the period from here.")
-    ] = None,
-    reference_until: Annotated[
-        f.Text, typer.Option(metavar="T", help="Compare with the period up to here.")
-    ] = None,
-    where: Annotated[f.Texts, typer.Option(metavar="F=VALUE", help="Only these segments. Repeats.")] = None,
-) -> None:
-    """Say why R² moved. By default, the newest window against the 24 before it."""
+@app.command(
+    params=[
+        flags.STATE_FILE,
+        *flags.RANGE,
+        flag("--reference-since", "T", "Compare with the period from here."),
+        flag("--reference-until", "T", "Compare with the period up to here."),
+        repeated("--where", "F=VALUE", "Only these segments."),
+    ]
+)
+def explain(state: str, where: tuple[str, ...], **bounds: str | None) -> None:
+    """Say why R² moved.
+
+    By default, in the newest window against the 24 before it.
+    """
     from r2stream.cli.reading import write_explanation
 
-    write_explanation(
-        state,
-        where or [],
-        since=since,
-        until=until,
-        reference_since=reference_since,
-        reference_until=reference_until,
-    )
+    write_explanation(state, where, **bounds)
 
 
-@app.command()
-def serve(
-    context: typer.Context,
-    state: f.StateFile,
-    serve: f.Serve = "8080",
-    no_token: f.NoToken = False,
-    config: f.Config = None,
-) -> None:
-    """Serve the dashboard, the JSON API and /metrics from a state file."""
+@app.command(params=[flags.STATE_FILE, *flags.serve_flags("8080"), flags.CONFIG])
+def serve(**given: Any) -> None:
+    """Serve the dashboard from a state file."""
     from r2stream.cli.reading import serve_state
-    from r2stream.cli.request import Request
 
-    serve_state(Request.of(context.params, context.obj))
+    serve_state(_request(given))
 
 
-@app.command()
-def merge(
-    inputs: Annotated[
-        list[Path], typer.Argument(metavar="STATE...", help="The state files of several monitors.")
-    ],
-    state: Annotated[Path, typer.Option(metavar="FILE", help="The file to merge them into.")],
-) -> None:
-    """Combine state files. Merging one again replaces what it gave before."""
+@app.command(
+    params=[
+        click.Argument(["inputs"], nargs=-1, required=True, metavar="STATE..."),
+        flag("--state", "FILE", "The file to merge them into.", required=True),
+    ]
+)
+def merge(inputs: tuple[str, ...], state: str) -> None:
+    """Combine the state files of several monitors.
+
+    Merging one again replaces what it gave before.
+    """
     from r2stream.engine.merge import merge_states
 
     merge_states(inputs, state)
 
 
-@app.command()
-def demo(
-    context: typer.Context,
-    serve: f.Serve = "8080",
-    no_token: f.NoToken = False,
-    out: Annotated[
-        f.Text,
-        typer.Option(
-            metavar="kafka://HOST:PORT[/TOPIC]", help="Only publish: to TOPIC (predictions) and to outcomes."
-        ),
-    ] = None,
-    kafka: f.Kafka = None,
-) -> None:
-    """Watch two River models on a made-up stream, in which one segment drifts."""
+@app.command(
+    params=[
+        *flags.serve_flags("8080"),
+        flag("--out", "kafka://HOST:PORT[/TOPIC]", "Only publish: to TOPIC (predictions) and to outcomes."),
+        flags.KAFKA,
+    ]
+)
+def demo(out: str | None, **given: Any) -> None:
+    """Watch two River models while one segment drifts."""
     from r2stream.cli.demo import run_demo
-    from r2stream.cli.request import Request
 
-    run_demo(Request.of(context.params | {"out": None}, context.obj), out)
+    run_demo(_request(given), out)

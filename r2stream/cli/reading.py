@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from r2stream.cli.console import show_rows
 from r2stream.cli.request import Request
@@ -33,7 +32,7 @@ def write_query(
                 sink.flush()
 
 
-def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -> None:
+def write_explanation(state: str, where: Sequence[str], **bounds: str | None) -> None:
     from r2stream.engine.explain import explain_periods, periods
 
     if any("=" not in condition for condition in where):

@@ -1,8 +1,9 @@
 """Records as a source hands them over: only the wanted top-level fields, as Arrow arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from r2stream.text.names import match_name
 from r2stream.text.times import TimeReader
 
 BATCH_ROWS = 1 << 17
+_PROBE_ROWS = 1 << 15
 
 
 class Wanted(NamedTuple):
@@ -108,7 +110,7 @@ def _record_batches(data: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch]
     raise InputError(f"expected a table from Arrow, polars, pandas or DuckDB, not {type(data).__name__}")
 
 
-def even_batches(batches: Iterator[pa.RecordBatch], rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
+def even_batches(batches: Iterable[pa.RecordBatch], rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
     """Large batches are cut and small ones joined, so that each is worth a worker's while."""
     small: list[pa.RecordBatch] = []
     held = 0
@@ -117,7 +119,8 @@ def even_batches(batches: Iterator[pa.RecordBatch], rows: int = BATCH_ROWS) -> I
             yield pa.concat_batches(small)
             small, held = [], 0
         if batch.num_rows >= rows // 16:
-            yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
+            length = -(-batch.num_rows // -(-batch.num_rows // rows))
+            yield from (batch.slice(start, length) for start in range(0, batch.num_rows, length))
         elif batch.num_rows:
             small.append(batch)
             held += batch.num_rows
@@ -125,13 +128,26 @@ def even_batches(batches: Iterator[pa.RecordBatch], rows: int = BATCH_ROWS) -> I
         yield small[0] if len(small) == 1 else pa.concat_batches(small)
 
 
-def batches_of(data: Any, wanted: Wanted, spelling: Spelling, rows: int = BATCH_ROWS) -> Iterator[Batch]:
-    """From anything with Arrow's stream or array interface, a dict of columns, or a list of dicts."""
-    first_row = 0
-    try:
-        batches, names = _record_batches(data, wanted)
-        for records in even_batches(batches, rows):
-            yield batch_of(records, wanted, "the batch", first_row, spelling, names)
-            first_row += records.num_rows
-    except pa.ArrowException as error:
-        raise InputError(f"the batch cannot be read as Arrow: {error}") from None
+class TableReader:
+    """Batches from anything with Arrow's stream or array interface, a dict of columns, or a list of dicts."""
+
+    def __init__(self, data: Any, wanted: Wanted, spelling: Spelling) -> None:
+        self._wanted, self._spelling, self._rows_read = wanted, spelling, 0
+        self._records, self._names = _record_batches(data, wanted)
+
+    def _batch(self, records: pa.RecordBatch) -> Batch:
+        self._rows_read += records.num_rows
+        return batch_of(records, self._wanted, "the batch", self._rows_read - records.num_rows, self._spelling, self._names)
+
+    def probe(self) -> Batch | None:
+        """The first rows, or all of a small input."""
+        parts, rows = [], 0
+        while rows < _PROBE_ROWS and (records := next(self._records, None)) is not None:
+            if records.num_rows > 2 * BATCH_ROWS:
+                self._records, records = chain([records[_PROBE_ROWS:]], self._records), records[:_PROBE_ROWS]
+            parts.append(records)
+            rows += records.num_rows
+        return self._batch(parts[0] if len(parts) == 1 else pa.concat_batches(parts)) if rows else None
+
+    def rest(self, rows: int) -> Iterator[Batch]:
+        return map(self._batch, even_batches(self._records, rows))

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from r2stream.engine.batch import Batch
+from r2stream.engine.batch import BATCH_ROWS, Batch, Spelling, TableReader
 from r2stream.engine.changes import Changes
 from r2stream.engine.fields import LABELS, PREDICTIONS, ROWS, Fields, Rows, unusable
 from r2stream.engine.history import History
+from r2stream.engine.join.pairing import Join
 from r2stream.engine.outbox import Outbox
 from r2stream.engine.progress import Progress
 from r2stream.engine.rejects import Rejected, Tally
@@ -21,16 +21,13 @@ from r2stream.engine.segments import Segments
 from r2stream.engine.settings import Settings
 from r2stream.engine.windows import all_windows
 from r2stream.engine.worst import pick_worst
-from r2stream.errors import StateError
+from r2stream.errors import InputError, StateError
 from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, reduce_rows
 from r2stream.stats.threads import map_in_order
 from r2stream.store.database import Database
 from r2stream.store.pane_table import PaneTable
 from r2stream.store.worst_rows import WorstRow, add_worst, forget_worst
 from r2stream.text.times import NO_TIME
-
-if TYPE_CHECKING:
-    from r2stream.engine.join.pairing import Join
 
 
 @dataclass
@@ -82,8 +79,6 @@ class Engine:
         self._stored_settings = self.settings.stored()
         self.join: Join | None = None
         if self.settings.id:
-            from r2stream.engine.join.pairing import Join
-
             self.join = Join(
                 self.settings,
                 database,
@@ -102,16 +97,17 @@ class Engine:
             self._reduce(prepared)
         return prepared
 
-    def prepare_all(self, fields: Fields, batches: Iterator[Batch]) -> Iterator[Prepared]:
-        first = next(batches, None)
-        if first is not None:
-            # Text times may show their spelling in the first rows alone, so those go first.
-            time = first.columns.get(self.settings.time or "")
-            if time is not None and pa.types.is_timestamp(time.type):
-                batches = chain([first], batches)
-            else:
-                yield self.prepare(fields, first)
-            yield from map_in_order(partial(self.prepare, fields), batches)
+    def prepare_table(self, fields: Fields, data: Any, spelling: Spelling) -> Iterator[Prepared]:
+        try:
+            reader = TableReader(data, fields.wanted, spelling)
+            # The first rows go alone: they settle how times are spelt, and show how well rows reduce.
+            if probe := reader.probe():
+                yield (first := self.prepare(fields, probe))
+                # Rows spread thinly over many panes need large batches to share their states.
+                is_thin = first.panes is not None and len(first.panes.keys) > probe.size // 16
+                yield from map_in_order(partial(self.prepare, fields), reader.rest(BATCH_ROWS * (20 if is_thin else 2)))
+        except pa.ArrowException as error:
+            raise InputError(f"the batch cannot be read as Arrow: {error}") from None
 
     def _reduce(self, prepared: Prepared) -> None:
         rows = prepared.rows
@@ -227,7 +223,7 @@ class Engine:
             )
         self._saved_segments += len(names)
 
-    def _settle_join(self, join: "Join", table: PaneTable) -> None:
+    def _settle_join(self, join: Join, table: PaneTable) -> None:
         matured = join.mature()
         if (
             matured

@@ -17,8 +17,17 @@ from r2stream.errors import InputError
 from r2stream.stats.jit import Codes, Floats, Ints
 from r2stream.stats.state import CAUSES
 from r2stream.stats.summarize import UNWEIGHTED, skipped_rows
-from r2stream.text.buffers import Mask, is_text, raw_values, text_buffers, to_arrow, valid_of
-from r2stream.text.fingerprints import Prints, as_text, fingerprints, number_distinct
+from r2stream.text.buffers import (
+    Mask,
+    is_text,
+    raw_values,
+    take,
+    text_array,
+    text_buffers,
+    to_arrow,
+    valid_of,
+)
+from r2stream.text.fingerprints import PrintIndex, Prints, as_text, fingerprints
 from r2stream.text.names import fold
 from r2stream.text.numbers import find_decimal_mark, to_floats
 from r2stream.text.times import NO_TIME, TimeReader
@@ -91,11 +100,9 @@ class _Selection:
         self.rejected: list[Rejected] = []
 
     def take(self, rows: Ints, leave: Any = ()) -> None:
-        indices = to_arrow(rows)
         for path, column in self.columns.items():
             if path not in leave:
-                is_view = column.type in (pa.string_view(), pa.binary_view())
-                self.columns[path] = (column.cast(pa.large_string()) if is_view else column).take(indices)
+                self.columns[path] = take(column, rows)
         self.records = rows if self.records is None else self.records[rows]
         self.positions = None if self.positions is None else self.positions[rows]
         self.size = len(rows)
@@ -212,10 +219,10 @@ class Fields:
             keep[records] = False
         for path, values in self._where.items():
             text = as_text(chosen.columns[path], f'"{path}"')
-            codes, first_rows = number_distinct(fingerprints(text))
-            distinct = raw_values(text.cast(pa.large_binary()).take(to_arrow(first_rows)))
-            accepted = {value.encode() for value in values}
-            keep &= np.array([(value or b"") in accepted for value in distinct], np.bool_)[codes]
+            accepted = PrintIndex()
+            prints = fingerprints(text_array([*values, None] if "" in values else values))
+            accepted.add(prints, np.zeros(len(prints), np.int32))
+            keep &= accepted.look_up(fingerprints(text))[0] == 0
         if not keep.all():
             chosen.take(keep.nonzero()[0])
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from r2stream.engine.batch import Spelling, batches_of
+from r2stream.engine.batch import Spelling
 from r2stream.engine.connectors import Options, open_sides
 from r2stream.engine.core import Engine
 from r2stream.engine.fields import LABELS, PREDICTIONS, ROWS
@@ -86,7 +86,7 @@ class Monitor:
         fields, spelling = self._readers[side]
         engine = self._engine
         # Bad input fails here, before anything has changed.
-        batches = list(engine.prepare_all(fields, batches_of(data, fields.wanted, spelling)))
+        batches = list(engine.prepare_table(fields, data, spelling))
         with self._changing():
             for prepared in batches:
                 engine.apply(prepared, now_us())

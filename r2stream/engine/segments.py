@@ -1,19 +1,24 @@
 """The names of segments, and their numbers."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, filterfalse
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
 from r2stream.stats.jit import Codes, CodesOut, Ints, kernel
-from r2stream.text.buffers import raw_values, text_array, to_arrow, values_of
-from r2stream.text.fingerprints import as_text, fingerprints, local_prints, number_distinct
+from r2stream.text.buffers import Mask, raw_values, take, text_array, text_buffers, values_of
+from r2stream.text.fingerprints import PrintIndex, as_text, cheap_prints, first_rows
 
 Name = tuple[str | None, ...]
 NOT_TEXT = -1
 MAX_NAME_BYTES = 1024
+_FIRST_SIFT_ROWS = 2048
 
 
 @kernel
@@ -42,8 +47,9 @@ class Segments:
         self.names: list[Name] = []
         # The types that the fields came in, so that results can give numbers back as numbers.
         self.types: dict[str, pa.DataType] = {}
-        self._numbers: dict[tuple[bytes | None, ...], int] = {}
-        self._lock = threading.Lock()
+        self._numbers: dict[Name, int] = {}
+        self._indexes: defaultdict[str, PrintIndex] = defaultdict(PrintIndex)
+        self._lock = threading.RLock()
         self._ranks: Ints = np.empty(0, np.int64)
         self._columns: list[pa.Array] = []
         self.number(list(names) or ([] if by else [()]), limited=False)
@@ -52,26 +58,15 @@ class Segments:
         return len(self.names)
 
     def number(self, names: Iterable[Name], *, limited: bool = True) -> Codes:
-        keys = [tuple(None if value is None else value.encode() for value in name) for name in names]
-        return self._number(keys, limited=limited)
-
-    def _number(self, keys: list[tuple[bytes | None, ...]], *, limited: bool = True) -> Codes:
+        names = list(names)
         with self._lock:
-            numbers = list(map(self._numbers.get, keys))
-            if None in numbers:
-                new = {
-                    key: name
-                    for key in keys
-                    if key not in self._numbers and (name := _decode(key)) is not None
-                }
-                if limited and len(self.names) + len(new) > self._limit:
-                    raise self._too_many([*self.names, *new.values()])
-                self._numbers.update(
-                    zip(new, range(len(self.names), len(self.names) + len(new)), strict=True)
-                )
-                self.names.extend(new.values())
-                numbers = [self._numbers.get(key, NOT_TEXT) for key in keys]
-        return np.array(numbers, np.int32)
+            new = list(dict.fromkeys(filterfalse(self._numbers.__contains__, names)))
+            if limited and len(self.names) + len(new) > self._limit:
+                raise self._too_many(self.names + new)
+            numbers = range(len(self.names), len(self.names) + len(new))
+            self._numbers.update(zip(new, numbers, strict=True))
+            self.names.extend(new)
+            return np.fromiter(numbers if len(new) == len(names) else map(self._numbers.get, names), np.int32, len(names))
 
     def _too_many(self, names: list[Name]) -> InputError:
         distinct = {field: len({name[index] for name in names}) for index, field in enumerate(self.by)}
@@ -88,53 +83,62 @@ class Segments:
         for field, column in zip(self.by, columns, strict=True):
             self.types.setdefault(field, getattr(column.type, "value_type", column.type))
         first = columns[0]
-        if len(columns) > 1:
-            codes, first_rows = number_distinct(fingerprints(*map(as_text, columns, self.by)))
-        elif pa.types.is_dictionary(first.type) and not first.null_count:
-            codes = values_of(first.indices.cast(pa.int32()), np.int32)
-            used = np.bincount(codes).nonzero()[0]
-            numbers = np.zeros(len(first.dictionary), np.int32)
-            numbers[used] = self.encode(
-                [as_text(first.dictionary, self.by[0]).cast(pa.large_binary()).take(to_arrow(used))], 0
-            )
-            return translate(codes, numbers)
-        else:
-            codes, first_rows = number_distinct(local_prints(first, self.by[0]))
-        values = [
-            _values_at(column, first_rows, field) for field, column in zip(self.by, columns, strict=True)
-        ]
-        return translate(codes, self._number(list(zip(*values, strict=True))))
+        if len(columns) == 1 and pa.types.is_dictionary(first.type) and not first.null_count:
+            codes = values_of(first.indices if first.type.index_type == pa.int32() else first.indices.cast(pa.int32()), np.int32)
+            return translate(codes, self._encode([first.dictionary], lambda: np.bincount(codes, minlength=len(first.dictionary)) > 0))
+        return self._encode(columns, lambda: True)
+
+    def _encode(self, columns: Sequence[pa.Array], is_used: Callable[[], Any]) -> Codes:
+        way, prints = cheap_prints(columns, self.by)
+        with self._lock:
+            index = self._indexes[way]
+        codes, misses = index.look_up(prints)
+        # A few rows usually bring all the new names, and it is cheaper to look again than to sift them all.
+        for most in (_FIRST_SIFT_ROWS, None):
+            if not misses:
+                break
+            with self._lock:
+                rows = np.flatnonzero((codes < 0) & is_used())[:most]
+                rows = rows[first_rows(prints.take(rows, axis=0))]
+                rows = rows[index.look_up(prints.take(rows, axis=0))[0] < 0]
+                values = [_values_at(column, rows, field) for field, column in zip(self.by, columns, strict=True)]
+                is_text = np.logical_and.reduce([fits for _, fits in values])
+                names = zip(*(compress(texts, is_text.tolist()) for texts, _ in values), strict=True)
+                index.add(prints.take(rows[is_text], axis=0), self.number(names))
+            codes, misses = index.look_up(prints)
+        return codes
 
     def ranks(self) -> Ints:
         """Each segment's place in the order of names, which does not depend on the order of rows."""
         if len(self._ranks) != len(self.names):
-            names = self.names[:]
-            keys = [[(value is None, value or "") for value in name] for name in names]
-            self._ranks = np.argsort(sorted(range(len(names)), key=keys.__getitem__))
+            columns = self.columns()
+            if len(self.names) > 1:
+                table = pa.table(columns, names=list(map(str, range(len(columns)))))
+                import pyarrow.compute as pc
+
+                order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
+                self._ranks = values_of(order, np.int64).argsort()
+            else:
+                self._ranks = np.zeros(len(self.names), np.int64)
         return self._ranks
 
     def columns(self) -> list[pa.Array]:
         """For each field, every segment's value."""
-        if not self._columns or len(self._columns[0]) != len(self.names):
-            names = self.names[:]
-            self._columns = [
-                text_array([name[index] for name in names]).cast(pa.string()) for index in range(len(self.by))
-            ]
+        known = len(self._columns[0]) if self._columns else 0
+        if self.by and (not self._columns or known < len(self.names)):
+            new = self.names[known:]
+            added = [text_array(list(map(itemgetter(index), new))).cast(pa.string()) for index in range(len(self.by))]
+            self._columns = list(map(pa.concat_arrays, zip(self._columns, added, strict=True))) if known else added
         return self._columns
 
 
-def _values_at(column: pa.Array, rows: Ints, field: str) -> list[bytes | None]:
-    if column.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot `take` from these.
-        if len(rows) * 20 < len(column):
-            return [raw_values(column.slice(row, 1))[0] for row in rows.tolist()]
-        column = column.cast(pa.large_binary())
-    return raw_values(as_text(column if len(rows) == len(column) else column.take(to_arrow(rows)), field))
-
-
-def _decode(key: tuple[bytes | None, ...]) -> Name | None:
-    if any(len(value or b"") > MAX_NAME_BYTES for value in key):
-        return None
+def _values_at(column: pa.Array, rows: Ints, field: str) -> tuple[list[str | None], Mask]:
+    """Also says which of them are fit to be a name."""
+    text = as_text(take(column, rows), field).cast(pa.large_binary())
+    fits = np.diff(text_buffers(text)[0]) <= MAX_NAME_BYTES
     try:
-        return tuple(None if value is None else value.decode() for value in key)
-    except UnicodeDecodeError:
-        return None
+        return text.cast(pa.large_string()).to_pylist(), fits
+    except pa.ArrowInvalid:
+        raws = raw_values(text)
+        values = [None if raw is None else raw.decode(errors="replace") for raw in raws]
+        return values, fits & np.array([value is None or value.encode() == raw for value, raw in zip(values, raws, strict=True)])

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from r2stream.engine.batch import Spelling, batches_of
+from r2stream.engine.batch import Spelling
 from r2stream.engine.core import Engine
 from r2stream.engine.fields import ROWS
 from r2stream.engine.rejects import MEANINGS, rejected_counts
@@ -38,7 +38,7 @@ def windowed_r2(
     """
     engine = Engine(Settings.of(**{name: value for name, value in locals().items() if name != "data"}), None)
     fields = engine.fields(ROWS)
-    for prepared in engine.prepare_all(fields, batches_of(data, fields.wanted, Spelling())):
+    for prepared in engine.prepare_table(fields, data, Spelling()):
         engine.apply(prepared, now_us=0)
     warn_of_unplaced(engine.tally.counts)
     return engine.results(typed=True).whole_table(engine.every_window())

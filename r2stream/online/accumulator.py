@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from r2stream.errors import InputError
 from r2stream.online.clock import time_us, times_us
-from r2stream.online.inputs import as_array, as_outputs, as_weights
+from r2stream.online.inputs import Column, as_array, as_outputs, as_weights
 from r2stream.stats.figures import Report, report_of
 from r2stream.stats.jit import Floats
 from r2stream.stats.state import States
@@ -68,7 +68,7 @@ class Accumulator(ABC):
 
     __slots__ = (
         *("_settings", "_timed", "_outputs", "_memory", "_staged", "_y", "_p", "_w", "_t"),
-        *("_fold", "_window", "_is_plain", "__weakref__"),
+        *("_fold", "_window", "_is_plain", "_usual_weight", "__weakref__"),
     )
     _KIND: ClassVar[str]
 
@@ -91,6 +91,8 @@ class Accumulator(ABC):
             "multioutput": check_multioutput(multioutput),
         }
         self._timed, self._fold, self._window = timed, fold, window
+        # One identity test then tells `update` that there is neither a weight nor a time to store.
+        self._usual_weight = object() if timed else _UNIT_WEIGHT
         self._outputs: list[Self] = []
         self._is_plain = self._settings["multioutput"] != "raw_values"
         self._memory = np.zeros(STAGE_FLOATS + own_floats)
@@ -104,7 +106,7 @@ class Accumulator(ABC):
         self._y, self._p, self._w, self._t = map(memoryview, stage)
 
     @abstractmethod
-    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None: ...
+    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None: ...
 
     @abstractmethod
     def _state(self) -> States: ...
@@ -125,9 +127,9 @@ class Accumulator(ABC):
             # A memoryview checks the type and widens to float64 in one step.
             self._y[row] = y_true
             self._p[row] = y_pred
-            if self._timed:
-                self._t[row] = time_us(t)
-            if w is not _UNIT_WEIGHT:
+            if w is not self._usual_weight:
+                if self._timed:
+                    self._t[row] = time_us(t)
                 self._w[row] = w
         except IndexError:
             if not self._outputs:
@@ -147,7 +149,10 @@ class Accumulator(ABC):
         rows = len(outputs[0][0])
         weights = as_weights(w, rows)
         times = times_us(t, rows) if self._timed else NO_TIMES
-        if rows:
+        if self._is_plain and len(outputs) == 1 and self._settings["multioutput"] in _AVERAGES and rows:
+            self._flush()
+            self._add(*outputs[0], weights, times)
+        elif rows:
             for part, (y, p) in zip(self._parts_for(len(outputs)), outputs, strict=True):
                 part._flush()
                 part._add(y, p, weights, times)

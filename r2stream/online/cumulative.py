@@ -3,6 +3,7 @@
 from typing import Self
 
 from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
+from r2stream.online.inputs import Column, add_columns
 from r2stream.stats.jit import Floats, FloatsOut, inline, kernel
 from r2stream.stats.state import (
     States,
@@ -14,7 +15,7 @@ from r2stream.stats.state import (
     merge,
     merge_into,
 )
-from r2stream.stats.summarize import set_row, set_rows, summarize
+from r2stream.stats.summarize import set_row, set_rows
 
 
 @inline
@@ -55,8 +56,8 @@ class OnlineR2(Accumulator):
             {}, n_features, multioutput, timed=False, fold=_fold.unchecked, window=empty_states(3)
         )
 
-    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None:
-        merge_into(self._window, summarize(y, p, w))
+    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
+        add_columns(self._window, y, p, w)
 
     def _state(self) -> States:
         return self._window[:1]

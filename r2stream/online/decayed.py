@@ -12,6 +12,7 @@ import numpy as np
 from r2stream.errors import InputError
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.cumulative import fold_stage
+from r2stream.online.inputs import Column, add_columns, widen
 from r2stream.stats.jit import Floats, FloatsOut, helper, kernel
 from r2stream.stats.state import (
     MAX_WEIGHT,
@@ -23,7 +24,6 @@ from r2stream.stats.state import (
     merge_into,
     scale,
 )
-from r2stream.stats.summarize import summarize
 from r2stream.text.durations import Length, parse_span
 
 _HALF_LIFE, _IN_ROWS, _NEWEST, _LANDMARK = range(STAGE_FLOATS, STAGE_FLOATS + 4)
@@ -116,12 +116,12 @@ class DecayedR2(Accumulator):
         )
         self._memory[_HALF_LIFE:] = amount, in_rows, -np.inf, -np.inf
 
-    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None:
+    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
         for start in range(0, len(y), _BATCH_ROWS):
             rows = slice(start, start + _BATCH_ROWS)
-            faded = w[rows].copy() if len(w) else np.ones(len(y[rows]))
+            faded = widen(w[rows]).copy() if len(w) else np.ones(len(y[rows]))
             _fade_batch(self._memory, self._window, faded, t_us[rows])
-            merge_into(self._window, summarize(y[rows], p[rows], faded))
+            add_columns(self._window, y[rows], p[rows], faded)
 
     def _state(self) -> States:
         """With weights as of the newest row."""

@@ -1,4 +1,4 @@
-"""Whatever callers hold their numbers in, as float64 arrays."""
+"""Whatever callers hold their numbers in, as columns that can be widened to float64 a slice at a time."""
 
 from typing import Any
 
@@ -7,11 +7,53 @@ from numpy.typing import NDArray
 
 from r2stream.errors import InputError
 from r2stream.stats.jit import Floats
-from r2stream.stats.state import MAX_VALUE, NULL_VALUE
-from r2stream.stats.summarize import UNWEIGHTED
+from r2stream.stats.state import MAX_VALUE, NULL_VALUE, States, empty_states, merge_into
+from r2stream.stats.summarize import UNWEIGHTED, add_rows
+from r2stream.stats.threads import map_ranges
+
+# A one-dimensional numpy array of numbers, or an Arrow array of them.
+Column = Any
+# A widened slice of this many rows is still in the cache when it is summed.
+_SLICE_ROWS = 1 << 16
+_FLOAT64 = np.dtype(np.float64)
 
 
-def _from_arrow(values: Any, name: str) -> NDArray[np.float64]:
+def widen(column: Column) -> Floats:
+    if type(column) is not np.ndarray:
+        from r2stream.text.numbers import to_floats
+
+        return to_floats(column, "the column")
+    if column.dtype is _FLOAT64 and column.flags.c_contiguous and column.flags.aligned:
+        return column
+    return np.array(column, _FLOAT64, order="C")
+
+
+def add_columns(states: States, y: Column, p: Column, w: Column) -> None:
+    """Merge the rows into `states[0]`. The next two states are scratch."""
+    if len(y) <= _SLICE_ROWS:
+        add_rows.unchecked(states, widen(y), widen(p), widen(w))
+        return
+
+    def add_range(start: int, stop: int) -> States:
+        own = empty_states(3)
+        for low in range(start, stop, step):
+            rows = slice(low, min(low + step, stop))
+            add_rows(own, widen(y[rows]), widen(p[rows]), widen(w[rows]))
+        return own[:1]
+
+    is_wide = all(type(column) is np.ndarray and column.dtype is _FLOAT64 and column.flags.c_contiguous for column in (y, p, w))
+    step = len(y) if is_wide else _SLICE_ROWS
+    for part in map_ranges(add_range, len(y)):
+        merge_into(states, part)
+
+
+def state_of(y: Column, p: Column, w: Column) -> States:
+    states = empty_states(3)
+    add_columns(states, y, p, w)
+    return states[:1]
+
+
+def _from_arrow(values: Any, name: str) -> Any:
     import pyarrow as pa
 
     from r2stream.text.buffers import is_text
@@ -23,10 +65,11 @@ def _from_arrow(values: Any, name: str) -> NDArray[np.float64]:
     if pa.types.is_struct(column.type):
         return np.array([to_floats(output, name) for output in column.flatten()]).T
     if pa.types.is_nested(column.type):
-        return as_array(column.to_pylist(), name)
+        return _as_numbers(column.to_pylist(), name)
     if is_text(column.type):
         raise InputError(f"{name} holds text, not numbers")
-    return to_floats(column, name)
+    to_floats(column[:0], name)  # Refuses other types now, before anything is counted.
+    return column if column.null_count or column.type != pa.float64() else to_floats(column, name)
 
 
 def _from_object(value: Any, name: str) -> float:
@@ -40,54 +83,57 @@ def _from_object(value: Any, name: str) -> float:
         return 2 * MAX_VALUE
 
 
+def _as_numbers(values: Any, name: str) -> Any:
+    """A `Column`, or a numpy array of numbers of any shape."""
+    if type(values) is not np.ndarray:
+        if hasattr(values, "filled"):  # A masked array.
+            return np.where(np.ma.getmaskarray(values), NULL_VALUE, as_array(values.data, name))
+        is_pandas = hasattr(values, "iloc")  # Its Arrow form would bring the index along.
+        if not is_pandas and (hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__")):
+            return _from_arrow(values, name)
+        try:
+            values = np.asarray(values)
+        except ValueError:
+            raise InputError(f"the rows of {name} differ in length") from None
+    if values.dtype.kind in "fiub":
+        return values
+    if values.dtype.kind == "O":
+        return np.array([_from_object(value, name) for value in values.flat]).reshape(values.shape)
+    raise InputError(f"{name} holds {'text' if values.dtype.kind in 'US' else values.dtype}, not numbers")
+
+
 def as_array(values: Any, name: str) -> NDArray[np.float64]:
     """Any shape. A null becomes `NULL_VALUE`."""
-    if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), NULL_VALUE, as_array(values.data, name))
-    is_pandas = hasattr(values, "iloc")  # Its Arrow form would bring the index along.
-    if not is_pandas and (hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__")):
-        return _from_arrow(values, name)
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InputError(f"the rows of {name} differ in length") from None
-    if array.dtype.kind == "O":
-        return np.array([_from_object(value, name) for value in array.flat]).reshape(array.shape)
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{name} holds {'text' if array.dtype.kind in 'US' else array.dtype}, not numbers")
-    return array.astype(np.float64, copy=False)
+    return widen(_as_numbers(values, name))
 
 
-def _flat(array: NDArray[np.float64]) -> Floats:
-    return array if array.flags.carray else np.require(array, requirements="CA")
+def _shape(numbers: Any) -> tuple[int, ...]:
+    return numbers.shape if type(numbers) is np.ndarray else (len(numbers),)
 
 
-def as_outputs(y_true: Any, y_pred: Any) -> list[tuple[Floats, Floats]]:
+def as_outputs(y_true: Any, y_pred: Any) -> list[tuple[Column, Column]]:
     """A pair of columns for each output. Shape (n, 1) is one output, like (n,)."""
-    y, p = as_array(y_true, "y_true"), as_array(y_pred, "y_pred")
-    if y.ndim == 1 and y.shape == p.shape:
-        return [(_flat(y), _flat(p))]
-    if not (1 <= y.ndim <= 2 and 1 <= p.ndim <= 2):
-        raise InputError(
-            f"y_true and y_pred must have shape (n,) or (n, outputs), not {y.shape} and {p.shape}"
-        )
-    y_columns, p_columns = np.atleast_2d(y.T), np.atleast_2d(p.T)
-    if y_columns.shape != p_columns.shape or not len(y_columns):
-        differ = "numbers of rows" if len(y) != len(p) else "numbers of outputs"
-        raise InputError(f"y_true and y_pred have different {differ}: shapes {y.shape} and {p.shape}")
-    return [(_flat(y), _flat(p)) for y, p in zip(y_columns, p_columns, strict=True)]
+    y, p = _as_numbers(y_true, "y_true"), _as_numbers(y_pred, "y_pred")
+    shapes = _shape(y), _shape(p)
+    if len(shapes[0]) == 1 and shapes[0] == shapes[1]:
+        return [(y, p)]
+    if not all(1 <= len(shape) <= 2 for shape in shapes):
+        raise InputError("y_true and y_pred must have shape (n,) or (n, outputs), not {} and {}".format(*shapes))
+    y_columns, p_columns = (list(numbers.T) if len(_shape(numbers)) == 2 else [numbers] for numbers in (y, p))
+    if len(y) != len(p) or len(y_columns) != len(p_columns) or not y_columns:
+        differ = "rows" if len(y) != len(p) else "outputs"
+        raise InputError("y_true and y_pred have different numbers of {}: shapes {} and {}".format(differ, *shapes))
+    return list(zip(y_columns, p_columns, strict=True))
 
 
-def as_weights(w: Any, rows: int) -> Floats:
+def as_weights(w: Any, rows: int) -> Column:
     if w is None:
         return UNWEIGHTED
-    weights = as_array(w, "the weight")
-    if weights.ndim == 0:
+    weights = _as_numbers(w, "the weight")
+    if not _shape(weights):
         return np.full(rows, weights)
-    if weights.shape not in ((rows,), (rows, 1)):
+    if _shape(weights) not in ((rows,), (rows, 1)):
         # scikit-learn's words, which programs that swap in `r2_score` may match.
-        lengths = [rows, rows, weights.size]
-        raise InputError(
-            f"Found input variables with inconsistent numbers of samples: {lengths} (y_true, y_pred, weight)"
-        )
-    return _flat(weights.reshape(-1))
+        lengths = [rows, rows, int(np.prod(_shape(weights)))]
+        raise InputError(f"Found input variables with inconsistent numbers of samples: {lengths} (y_true, y_pred, weight)")
+    return weights if len(_shape(weights)) == 1 else weights[:, 0]

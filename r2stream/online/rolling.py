@@ -11,6 +11,7 @@ import numpy as np
 
 from r2stream.errors import InputError
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
+from r2stream.online.inputs import Column, state_of, widen
 from r2stream.stats.jit import FloatGrid, Floats, FloatsOut, helper, inline, kernel
 from r2stream.stats.state import (
     CORE_FLOATS,
@@ -22,7 +23,6 @@ from r2stream.stats.state import (
     row_core,
     store_core,
 )
-from r2stream.stats.summarize import summarize
 from r2stream.text.durations import Length, Span, parse_duration, parse_span
 
 # The older stack runs from _FIRST to _SPLIT, and the newer from there to _END.
@@ -157,9 +157,10 @@ class RollingR2(Accumulator):
         self._window = window
         self._memory[_FIRST : _END + 1] = 0, 0, len(rows)  # The next fold restacks.
 
-    def _add(self, y: Floats, p: Floats, w: Floats, t_us: Floats) -> None:
+    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
+        y, p, w = (widen(column if self._timed else column[-int(self._memory[_SPAN]) :]) for column in (y, p, w))
         span = self._memory[_SPAN]
-        inside = np.flatnonzero(t_us > t_us.max() - span) if self._timed else slice(-int(span), None)
+        inside = np.flatnonzero(t_us > t_us.max() - span) if self._timed else slice(None)
         new = np.ones((_CORE, len(y[inside])))
         for target, column in zip(new, (y, p, w, t_us), strict=True):
             if len(column):
@@ -178,7 +179,7 @@ class RollingR2(Accumulator):
             self._flush()
 
     def _state(self) -> States:
-        return summarize(*np.ascontiguousarray(self._rows()[:, :_T].T))
+        return state_of(*self._rows()[:, :_T].T)
 
     def _absorb(self, other: Self) -> None:
         self._load(np.concatenate([self._rows(), other._rows()]))

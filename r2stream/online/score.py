@@ -8,26 +8,25 @@ import numpy as np
 
 from r2stream.errors import InputError
 from r2stream.online.accumulator import average_outputs, check_multioutput, check_output_count
-from r2stream.online.inputs import as_outputs, as_weights
-from r2stream.stats.jit import Floats
+from r2stream.online.inputs import Column, as_outputs, as_weights, state_of, widen
 from r2stream.stats.state import BAD_WEIGHT, CAUSES, INFINITE, NAN, NULL, TOO_LARGE
-from r2stream.stats.summarize import summarize
 
 # Values in this range have squares that neither overflow nor underflow.
 _SAFE_SS = 1e-200
 
 
-def _sums_of_squares(y: Floats, p: Floats, w: Floats) -> tuple[float, float, int]:
+def _sums_of_squares(y: Column, p: Column, w: Column) -> tuple[float, float, int]:
     """SS_res and SS_tot, and the power of two that they were scaled down by."""
-    state, exponent = summarize(y, p, w)[0], 0
+    state, exponent = state_of(y, p, w)[0], 0
     skipped = state["skipped"].tolist()
     for cause in (NULL, NAN, INFINITE):
         if skipped[cause]:
             what = "infinity" if cause == INFINITE else "NaN"
             raise InputError(f"Input contains {what} ({CAUSES[cause]}). OnlineR2 skips and counts such rows")
     if skipped[TOO_LARGE] or state["ss_tot"] < _SAFE_SS:
+        y, p = widen(y), widen(p)
         exponent = int(np.frexp(max(np.abs(y).max(), np.abs(p).max()))[1])
-        state = summarize(np.ldexp(y, -exponent), np.ldexp(p, -exponent), w)[0]
+        state = state_of(np.ldexp(y, -exponent), np.ldexp(p, -exponent), w)[0]
     if state["skipped"][BAD_WEIGHT]:
         raise InputError("sample_weight must hold numbers from 0 to 1e30")
     if not state["n"]:

@@ -66,16 +66,14 @@ def is_usable(y: float, p: float, w: float) -> bool:
     return (abs(y) <= MAX_VALUE) & (abs(p) <= MAX_VALUE) & (w > 0.0) & (w <= MAX_WEIGHT)
 
 
-@helper
+@inline
 def skip_cause(y: float, p: float, w: float) -> int:
-    if is_usable(y, p, w):
-        return USABLE
-    for value in (p, y):
-        if value != value:
-            return NULL if np.float64(value).view(np.int64) == _NULL_BITS else NAN
-        if abs(value) > MAX_VALUE:
-            return INFINITE if abs(value) == np.inf else TOO_LARGE
-    return ZERO_WEIGHT if w == 0.0 else BAD_WEIGHT
+    """Without branches, so that a loop over it is vectorised. A bad prediction comes first."""
+    value = y if abs(p) <= MAX_VALUE else p
+    not_number = NULL if np.float64(value).view(np.int64) == _NULL_BITS else NAN
+    too_big = INFINITE if abs(value) == np.inf else TOO_LARGE
+    by_weight = USABLE if is_usable(y, p, w) else ZERO_WEIGHT if w == 0.0 else BAD_WEIGHT
+    return by_weight if abs(value) <= MAX_VALUE else too_big if value == value else not_number
 
 
 @inline

@@ -5,23 +5,22 @@ from numpy.typing import NDArray
 
 from r2stream.stats.jit import Floats, Ints, IntsOut, add_any_order, helper, inline, kernel
 from r2stream.stats.state import (
+    CAUSES,
+    MAX_VALUE,
+    USABLE,
     State,
-    States,
     StatesOut,
     clear,
-    empty_states,
     is_usable,
     merge,
-    merge_into,
     moved_moments,
     skip_cause,
     two_sum,
 )
-from r2stream.stats.threads import map_ranges
 
 # Short enough to stay in the first-level cache, and for plain sums to keep 13 digits.
 BLOCK_ROWS = 1024
-_ONES = np.ones(BLOCK_ROWS)
+ONES = np.ones(BLOCK_ROWS)
 UNWEIGHTED: NDArray[np.float64] = np.empty(0)
 # Sums are taken about a guess at the mean. If centring cancels more than this share, guess again.
 _MAX_CANCELLED = 31 / 32
@@ -30,15 +29,18 @@ _MAX_GUESSES = 9
 
 
 @inline
-def _sum_about(s: State, y: Floats, p: Floats, w: Floats) -> tuple[float, float, float]:
-    """Fill `s` with sums about the means that it holds. Returns the first moments."""
+def _sum_about(s: State, y: Floats, p: Floats, w: Floats, plain: bool) -> tuple[float, float, float]:
+    """Fill `s` with sums about the means that it holds. Returns the first moments.
+
+    Compiled twice: a `plain` pass takes every row to be usable and to weigh 1.
+    """
     y_guess, p_guess, e_guess = s.y_mean, s.p_mean, s.e_mean
     n = weight = weight2 = y1 = p1 = e1 = dy2 = dp2 = de2 = dy_dp = dp_de = 0.0
     e2 = abs_e = dy3 = dy4 = e4 = e2_dy = e2_dy2 = 0.0
     per_weight = 1.0 / s.typical_weight
     for row in range(len(y)):
-        y_row, p_row, w_row = y[row], p[row], w[row]
-        usable = is_usable(y_row, p_row, w_row)
+        y_row, p_row, w_row = y[row], p[row], 1.0 if plain else w[row]
+        usable = plain or is_usable(y_row, p_row, w_row)
         w_row = w_row if usable else 0.0
         dy = y_row - y_guess if usable else 0.0
         dp = p_row - p_guess if usable else 0.0
@@ -82,8 +84,19 @@ def set_row(s: State, y: float, p: float, w: float) -> None:
     s.ss_res, s.abs_e, s.e4 = w * e * e, w * abs(e), w * e * e * (e * e)
 
 
+@inline
+def _count_causes(s: State, y: Floats, p: Floats, w: Floats) -> None:
+    packed = 0  # Ten bits a cause, for all but the first row, so that the loop is vectorised.
+    for row in range(1, len(y)):
+        cause = skip_cause(y[row], p[row], w[row])
+        packed += 0 if cause == USABLE else 1 << 10 * cause
+    first = skip_cause(y[0], p[0], w[0])
+    for cause in range(len(CAUSES)):
+        s.skipped[cause] = (packed >> 10 * cause & 1023) + (cause == first)
+
+
 @helper
-def _set_block(s: State, y: Floats, p: Floats, w: Floats) -> None:
+def _set_block(s: State, y: Floats, p: Floats, w: Floats, plain: bool) -> None:
     first = 0
     while first < len(y) - 1 and not is_usable(y[first], p[first], w[first]):
         first += 1
@@ -91,7 +104,11 @@ def _set_block(s: State, y: Floats, p: Floats, w: Floats) -> None:
     if len(y) == 1:
         return
     for guess in range(_MAX_GUESSES if s.n else 0):
-        y1, p1, e1 = _sum_about(s, y, p, w)
+        y1, p1, e1 = _sum_about(s, y, p, w, True) if plain else (0.0, 0.0, 0.0)
+        # Small sums about a small mean prove that every row was usable.
+        plain = plain and s.ss_tot + s.ss_res + s.y_mean**2 <= (MAX_VALUE / 2) ** 2
+        if not plain:
+            y1, p1, e1 = _sum_about(s, y, p, w, False)
         y_off, p_off, e_off = y1 / s.weight, p1 / s.weight, e1 / s.weight
         s.y_mean, s.y_mean_low = two_sum(s.y_mean, y_off)
         s.p_mean, s.p_mean_low = two_sum(s.p_mean, p_off)
@@ -113,40 +130,28 @@ def _set_block(s: State, y: Floats, p: Floats, w: Floats) -> None:
             s.dp_de -= p1 * e_off
             break
     if s.n < len(y):
-        s.skipped[:] = 0.0
-        for row in range(len(y)):
-            if not is_usable(y[row], p[row], w[row]):
-                s.skipped[skip_cause(y[row], p[row], w[row])] += 1.0
+        _count_causes(s, y, p, w)
 
 
 @helper
 def set_rows(s: State, spare: State, y: Floats, p: Floats, w: Floats, start: int, stop: int) -> None:
-    """Make `s` the state of the rows from `start` to `stop`, at least one. An empty `w` weighs each 1."""
+    """Make `s` the state of the rows from `start` to `stop`, of which there is at least one. An empty `w` weighs each 1."""
     for low in range(start, stop, BLOCK_ROWS):
         high = min(low + BLOCK_ROWS, stop)
-        weights = w[low:high] if len(w) else _ONES[: high - low]
-        _set_block(s if low == start else spare, y[low:high], p[low:high], weights)
+        weights = w[low:high] if len(w) else ONES[: high - low]
+        # Where most blocks have had a skipped row, a plain pass would be wasted.
+        is_plain = len(w) == 0 and (low == start or low - start - s.n < 0.5 * (low - start) / BLOCK_ROWS)
+        _set_block(s if low == start else spare, y[low:high], p[low:high], weights, is_plain)
         if low != start:
             merge(s, spare)
 
 
 @kernel
-def _summarize(out: StatesOut, y: Floats, p: Floats, w: Floats, start: int, stop: int) -> None:
-    set_rows(out[0], out[1], y, p, w, start, stop)
-
-
-def summarize(y: Floats, p: Floats, w: Floats = UNWEIGHTED) -> States:
-    """One state for all the rows."""
-
-    def summarize_range(start: int, stop: int) -> States:
-        out = empty_states(2)
-        _summarize(out, y, p, w, start, stop)
-        return out[:1]
-
-    total, *others = map_ranges(summarize_range, len(y))
-    for other in others:
-        merge_into(total, other)
-    return total
+def add_rows(states: StatesOut, y: Floats, p: Floats, w: Floats) -> None:
+    """Merge the rows into `states[0]`. The next two states are scratch."""
+    if len(y):
+        set_rows(states[1], states[2], y, p, w, 0, len(y))
+        merge(states[0], states[1])
 
 
 @kernel

@@ -95,6 +95,16 @@ def text_buffers(text: pa.Array) -> tuple[Ints, Bytes]:
     return np.require(edges, np.int64, "A"), np.frombuffer(data, np.uint8) if data else NO_BYTES
 
 
+def take(column: pa.Array, rows: Ints) -> pa.Array:
+    """`column.take`, which Arrow lacks for string views."""
+    if column.type not in (pa.string_view(), pa.binary_view()) or not len(column):
+        return column.take(to_arrow(rows))
+    _, views, *data = column.buffers()
+    picked = np.frombuffer(views, np.int64, 2 * len(column), 16 * column.offset).reshape(-1, 2).take(rows, axis=0)
+    validity = _bitmap(valid_of(column)[rows]) if column.null_count else None
+    return pa.Array.from_buffers(column.type, len(rows), [validity, pa.py_buffer(picked), *data])
+
+
 def raw_values(text: pa.Array) -> list[bytes | None]:
     values: list[bytes | None] = text.cast(pa.large_binary()).to_pylist()
     return values

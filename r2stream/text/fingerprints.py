@@ -4,6 +4,7 @@ Up to 15 bytes are their own fingerprint. Longer text is hashed: among a billion
 chance that any two collide is about 1e-20. Fingerprints of ids are part of the state file's format.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -113,49 +114,81 @@ def hash_print(a: Any, b: Any) -> Any:
     return (word ^ word >> np.uint64(32)) * _ODD_B
 
 
+@inline
+def _slot_of(table: PrintsOut, a: Any, b: Any) -> Any:
+    """Where this fingerprint is, or would go. A slot holds it, inverted so that none is zero, and its number + 1."""
+    slot = (hash_print(a, b) >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32)
+    while ((table[slot, 0] != ~a) | (table[slot, 1] != ~b)) and table[slot, 2]:
+        slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
+    return slot
+
+
 @kernel
-def _number(prints: Prints, shift: int, table: PrintsOut, codes: CodesOut, first_rows: IntsOut) -> int:
-    """Returns the count of distinct values, or -1 once `first_rows` is full."""
-    count, mask = 0, np.uint64(len(table) - 1)
+def _look_up(prints: Prints, table: PrintsOut, codes: CodesOut) -> int:
+    misses = 0
     for row in range(len(prints)):
         a, b = prints[row, 0], prints[row, 1]
-        slot = hash_print(a, b) >> np.uint64(shift)
-        while (table[slot, 0] != a) | (table[slot, 1] != b) | (table[slot, 2] == 0):
-            if table[slot, 2] == 0:
-                if count == len(first_rows):
-                    return -1
-                first_rows[count], count = row, count + 1
-                table[slot, 0], table[slot, 1], table[slot, 2] = a, b, count
-            else:
-                slot = (slot + np.uint64(1)) & mask
-        codes[row] = table[slot, 2] - np.uint64(1)
+        slot = _slot_of(table, a, b)
+        # Another thread may be filling the slot, so its number counts only with its fingerprint.
+        codes[row] = np.int64(table[slot, 2]) - 1 if (table[slot, 0] == ~a) & (table[slot, 1] == ~b) else -1
+        misses += codes[row] < 0
+    return misses
+
+
+@kernel
+def _insert(prints: Prints, numbers: Codes, table: PrintsOut, new_rows: IntsOut) -> int:
+    """Lists the rows that were not in the table yet."""
+    count = 0
+    for row in range(len(prints)):
+        slot = _slot_of(table, prints[row, 0], prints[row, 1])
+        if not table[slot, 2]:
+            table[slot, 0], table[slot, 1], table[slot, 2] = ~prints[row, 0], ~prints[row, 1], numbers[row] + 1
+            new_rows[count], count = row, count + 1
     return count
 
 
-def number_distinct(prints: Prints) -> tuple[Codes, Ints]:
-    """A code from 0 up for each row, and the first row with each code."""
-    codes = np.empty(len(prints), np.int32)
-    enough_bits = (2 * len(prints)).bit_length() + 1
-    bits = min(13, enough_bits)
-    while True:
-        # A sparse table makes nearly every first probe a hit, which keeps the branch predictable.
-        first_rows = np.empty(1 << (bits - 2), np.int64) if bits > 2 else np.empty(1, np.int64)
-        count = _number(prints, 64 - bits, np.zeros((1 << bits, 3), np.uint64), codes, first_rows)
-        if count >= 0:
-            return codes, first_rows[:count]
-        bits = max(bits + 1, min(bits + 3, enough_bits))
+def _empty_table(entries: int) -> PrintsOut:
+    # While it is small, a sparse table makes nearly every first probe a hit, which the processor predicts.
+    return np.zeros((1 << max(2 * entries, min(32 * entries, 8191), 1).bit_length(), 3), np.uint64)
 
 
-def local_prints(column: pa.Array, name: str) -> Prints:
-    """Fingerprints that tell this column's values apart, by the cheapest way that its type allows."""
-    if column.type == pa.string_view() and len(column) and not column.null_count:
-        views = np.frombuffer(column.buffers()[1], np.uint64, 2 * len(column), 16 * column.offset).reshape(
-            -1, 2
-        )
-        if views.view(np.uint32)[:, 0].max() <= _INLINE_VIEW_BYTES:
-            return views
-    if pa.types.is_integer(column.type):
+def first_rows(prints: Prints) -> Ints:
+    """The first row with each distinct fingerprint."""
+    rows = np.empty(len(prints), np.int64)
+    table = np.zeros((1 << (len(prints) * 3 // 2 + 1).bit_length(), 3), np.uint64)
+    return rows[: _insert(prints, np.zeros(len(prints), np.int32), table, rows)]
+
+
+class PrintIndex:
+    """Numbers for fingerprints. Any thread may look up while one adds."""
+
+    def __init__(self) -> None:
+        self._table, self._count = _empty_table(0), 0
+
+    def look_up(self, prints: Prints) -> tuple[Codes, int]:
+        """Each row's number or -1, and how many are -1."""
+        codes = np.empty(len(prints), np.int32)
+        return codes, _look_up(prints, self._table, codes)
+
+    def add(self, prints: Prints, numbers: Codes) -> None:
+        table, self._count = self._table, self._count + len(prints)
+        if len(table) <= max(2 * self._count, min(32 * self._count, 8191)):
+            old, table = table[table[:, 2] > 0], _empty_table(self._count)
+            prints, numbers = np.concatenate([~old[:, :2], prints]), np.concatenate([old[:, 2] - 1, numbers], dtype=np.int32, casting="unsafe")
+        _insert(prints, numbers, table, np.empty(len(prints), np.int64))
+        self._table = table
+
+
+def cheap_prints(columns: Sequence[pa.Array], names: Sequence[str]) -> tuple[str, Prints]:
+    """Fingerprints by the cheapest way that the types allow, and its name: each way has its own values."""
+    column = columns[0]
+    if len(columns) == 1 and column.type == pa.string_view() and len(column) and not column.null_count:
+        views = np.frombuffer(column.buffers()[1], np.uint64, 2 * len(column), 16 * column.offset).reshape(-1, 2)
+        if not any(column.buffers()[2:]) or views.view(np.uint32)[:, 0].max() <= _INLINE_VIEW_BYTES:
+            return "views", views
+    if len(columns) == 1 and pa.types.is_integer(column.type):
         prints = np.empty((len(column), 2), np.uint64)
-        prints[:, 0], prints[:, 1] = values_of(column, f"u{column.type.byte_width}"), valid_of(column)
-        return prints
-    return fingerprints(as_text(column, name))
+        prints[:, 1] = valid_of(column)
+        prints[:, 0] = values_of(column, f"u{column.type.byte_width}") * prints[:, 1]
+        return str(column.type), prints
+    return "text", fingerprints(*map(as_text, columns, names))

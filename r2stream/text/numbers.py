@@ -19,7 +19,7 @@ from r2stream.text.buffers import (
     text_buffers,
     to_text,
     trim,
-    valid_of,
+    true_of,
     values_of,
 )
 
@@ -146,6 +146,16 @@ def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
     return values
 
 
+@kernel
+def _fill_nulls(values: Floats, validity: Bytes, first_bit: int, out: FloatsOut) -> None:
+    for row in range(len(values)):
+        out[row] = values[row]
+    for byte in range(first_bit >> 3, (first_bit + len(values) + 7) >> 3):
+        for row in range(8 * byte - first_bit, 8 * byte - first_bit + 8 * (validity[byte] != 255)):
+            if 0 <= row < len(values) and not validity[byte] >> (row + first_bit & 7) & 1:
+                out[row] = NULL_VALUE
+
+
 def to_floats(column: pa.Array, name: str, decimal: str | None = None) -> Floats:
     """A null becomes `NULL_VALUE`, and text that is no number becomes NaN.
 
@@ -161,11 +171,19 @@ def to_floats(column: pa.Array, name: str, decimal: str | None = None) -> Floats
     elif pa.types.is_decimal(kind):
         # Arrow's direct cast is not always the nearest float.
         values = _text_to_floats(column.cast(pa.large_string()), None)
-    elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.null()):
-        values = values_of(column.cast(pa.float64(), safe=False), np.float64)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        values = values_of(column, f"{'f' if pa.types.is_floating(kind) else str(kind)[0]}{kind.byte_width}").astype(np.float64)
+    elif kind == pa.bool_():
+        values = true_of(column).astype(np.float64)
+    elif kind == pa.null():
+        return np.full(len(column), NULL_VALUE)
     else:
         raise InputError(f"{name} holds {kind}, not numbers")
-    return np.where(valid_of(column), values, NULL_VALUE) if column.null_count else values
+    if not column.null_count:
+        return values
+    filled = np.empty(len(values))
+    _fill_nulls(values, np.frombuffer(column.buffers()[0], np.uint8), column.offset, filled)
+    return filled
 
 
 def _spelling(mark: str, group: str) -> re.Pattern[str]:
