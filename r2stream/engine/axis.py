@@ -11,17 +11,25 @@ from r2stream.text.durations import DAY_US, HOUR_US, MINUTE_US, SECOND_US, Span
 from r2stream.text.times import MAX_TIME_US, from_local, to_local
 
 MIN_STEP_US = 10_000
+_RUN_ROWS = 256
 _ROLL_UPS_US = (10 * SECOND_US, MINUTE_US, 10 * MINUTE_US, HOUR_US, 6 * HOUR_US, DAY_US)
 
 
 @kernel
 def _floor_divide(times: Ints, step: int, out: IntsOut) -> None:
-    pane, start = 0, 0
-    for row in range(len(times)):
-        if np.uint64(times[row] - start) >= np.uint64(step):  # Most rows are in the pane of the row before.
-            pane = times[row] // step
+    pane = start = 0
+    for first in range(0, len(times), _RUN_ROWS):
+        own, own_out, is_same = times[first : first + _RUN_ROWS], out[first:], True
+        for row in range(len(own)):  # Rows in time order are mostly in the pane of those before.
+            own_out[row], is_same = pane, is_same & (np.uint64(own[row] - start) < np.uint64(step))
+        if not is_same:
+            for row in range(len(own)):
+                # A float quotient is off by at most one, and unlike an integer one is vectorised.
+                guess = np.int64(np.floor(own[row] / step))
+                rest = own[row] - guess * step
+                own_out[row] = guess + (rest >= step) - (rest < 0)
+            pane = own_out[len(own) - 1]
             start = pane * step
-        out[row] = pane
 
 
 @kernel

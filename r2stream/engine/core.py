@@ -27,7 +27,7 @@ from r2stream.stats.threads import map_in_order
 from r2stream.store.database import Database
 from r2stream.store.pane_table import PaneTable
 from r2stream.store.worst_rows import WorstRow, add_worst, forget_worst
-from r2stream.text.times import NO_TIME
+from r2stream.text.times import MAX_TIME_US, NO_TIME
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Engine:
                 yield (first := self.prepare(fields, probe))
                 # Rows spread thinly over many panes need large batches to share their states.
                 is_thin = first.panes is not None and len(first.panes.keys) > probe.size // 16
-                yield from map_in_order(partial(self.prepare, fields), reader.rest(BATCH_ROWS * (20 if is_thin else 2)))
+                yield from map_in_order(partial(self.prepare, fields), reader.rest(BATCH_ROWS * (20 if is_thin else 1)))
         except pa.ArrowException as error:
             raise InputError(f"the batch cannot be read as Arrow: {error}") from None
 
@@ -157,12 +157,9 @@ class Engine:
         rows = prepared.rows
         oldest_us = self.axis.start_of(self.horizon) if self.horizon > -MAX_PANE else NO_TIME
         oldest_us = max(oldest_us, self.join.notes.horizon_us) if self.join else oldest_us
-        if (
-            prepared.side != LABELS
-            and rows.times is not None
-            and len(rows.times)
-            and rows.times.min() < oldest_us
-        ):
+        if prepared.side == LABELS or rows.times is None or oldest_us <= -MAX_TIME_US:
+            return
+        if rows.times.min(initial=oldest_us) < oldest_us:
             too_old = rows.times < oldest_us
             rows.rejected.append(Rejected("too_old", rows.batch, rows.records_of(too_old.nonzero()[0])))
             prepared.rows, prepared.panes = rows.only(~too_old), None

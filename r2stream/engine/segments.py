@@ -13,7 +13,7 @@ import pyarrow as pa
 from r2stream.errors import InputError
 from r2stream.stats.jit import Codes, CodesOut, Ints, kernel
 from r2stream.text.buffers import Mask, raw_values, take, text_array, text_buffers, values_of
-from r2stream.text.fingerprints import PrintIndex, as_text, cheap_prints, first_rows
+from r2stream.text.fingerprints import PrintIndex, Prints, as_text, cheap_prints, first_rows
 
 Name = tuple[str | None, ...]
 NOT_TEXT = -1
@@ -93,20 +93,24 @@ class Segments:
         with self._lock:
             index = self._indexes[way]
         codes, misses = index.look_up(prints)
-        # A few rows usually bring all the new names, and it is cheaper to look again than to sift them all.
-        for most in (_FIRST_SIFT_ROWS, None):
-            if not misses:
-                break
-            with self._lock:
-                rows = np.flatnonzero((codes < 0) & is_used())[:most]
-                rows = rows[first_rows(prints.take(rows, axis=0))]
-                rows = rows[index.look_up(prints.take(rows, axis=0))[0] < 0]
-                values = [_values_at(column, rows, field) for field, column in zip(self.by, columns, strict=True)]
-                is_text = np.logical_and.reduce([fits for _, fits in values])
-                names = zip(*(compress(texts, is_text.tolist()) for texts, _ in values), strict=True)
-                index.add(prints.take(rows[is_text], axis=0), self.number(names))
-            codes, misses = index.look_up(prints)
+        if not misses:
+            return codes
+        # A few rows usually bring most new names, and it is cheaper to look again than to sift them all.
+        missing, most = np.flatnonzero((codes < 0) & is_used()), max(_FIRST_SIFT_ROWS, 16 * len(self.names))
+        while len(missing):
+            sifted = missing[:most]
+            self._learn(index, columns, prints, sifted[first_rows(prints.take(sifted, axis=0))])
+            codes[missing] = found = index.look_up(prints if len(missing) == len(prints) else prints.take(missing, axis=0))[0]
+            missing, most = missing[most:][found[most:] < 0], most * 16
         return codes
+
+    def _learn(self, index: PrintIndex, columns: Sequence[pa.Array], prints: Prints, rows: Ints) -> None:
+        with self._lock:
+            rows = rows[index.look_up(prints.take(rows, axis=0))[0] < 0]
+            values = [_values_at(column, rows, field) for field, column in zip(self.by, columns, strict=True)]
+            is_text = np.logical_and.reduce([fits for _, fits in values])
+            names = zip(*(compress(texts, is_text.tolist()) for texts, _ in values), strict=True)
+            index.add(prints.take(rows[is_text], axis=0), self.number(names))
 
     def ranks(self) -> Ints:
         """Each segment's place in the order of names, which does not depend on the order of rows."""

@@ -61,9 +61,13 @@ def _shared_code_checksum() -> int:
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any], nogil: bool) -> None:
+        super().__init__(function)
+        self._nogil = nogil
+
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         # numba watches only the kernel's own file, not the files of the helpers compiled into it.
-        return (*super()._index_key(signature, codegen), _shared_code_checksum(), numba.config.BOUNDSCHECK)
+        return (*super()._index_key(signature, codegen), _shared_code_checksum(), numba.config.BOUNDSCHECK, self._nogil)
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         # The stock method first imports the whole compiler, which cached code does not need.
@@ -91,7 +95,7 @@ class kernel(Generic[P, R]):
     def _compile(self, *, nogil: bool) -> Any:
         dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(self._function)
         with contextlib.suppress(RuntimeError):  # No folder is writable.
-            dispatcher._cache = _Cache(self._function)
+            dispatcher._cache = _Cache(self._function, nogil)
         dispatcher.compile(self._signature)
         dispatcher.disable_compile()
         return dispatcher
@@ -132,6 +136,16 @@ def add_any_order(_context: Any, total: Any, term: Any) -> Any:
         return builder.fadd(*arguments, flags=("reassoc",))
 
     return numba.float64(numba.float64, numba.float64), emit
+
+
+@instruction
+def fused_multiply_add(_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), emit
 
 
 @inline

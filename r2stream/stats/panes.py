@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from r2stream.stats.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel
+from r2stream.stats.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel, prefetch
 from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
-from r2stream.stats.summarize import set_rows
+from r2stream.stats.summarize import BLOCK_ROWS, set_rows
 from r2stream.stats.threads import map_ranges
 
 # A key is pane << SEGMENT_BITS | segment, so keys sort by time.
@@ -131,21 +131,38 @@ def _count_slots(
     panes: Ints, segments: Codes, low: int, width: int, slots: CodesOut, counts: CodesOut
 ) -> None:
     for row in range(len(panes)):
-        slots[row] = (panes[row] - low) * width + segments[row]
-    for row in range(len(panes)):
-        counts[np.uint32(slots[row])] += 1
+        slots[row] = slot = (panes[row] - low) * width + segments[row]
+        counts[np.uintp(slot)] += 1
 
 
 @kernel
 def _scatter(slots: Codes, cursors: CodesOut, y: Floats, p: Floats, w: Floats, out: FloatsOut) -> None:
-    rows = len(slots)
-    for row in range(rows):
+    """Each row's values go side by side, so that a slot is one stream of writes and not three."""
+    width = np.uintp(3 if len(w) else 2)
+    for row in range(len(slots)):
         slot = np.uint32(slots[row])
-        target = np.uintp(cursors[slot])
+        target = np.uintp(np.uint32(cursors[slot])) * width
         cursors[slot] += 1
-        out[target], out[target + np.uintp(rows)] = y[row], p[row]
+        prefetch(out, np.int64(target) + 8)
+        out[target], out[target + np.uintp(1)] = y[row], p[row]
         if len(w):
-            out[target + np.uintp(2 * rows)] = w[row]
+            out[target + np.uintp(2)] = w[row]
+
+
+@kernel
+def _summarize_scattered(edges: Ints, rows: Floats, weighted: bool, block: FloatsOut, out: StatesOut) -> None:
+    y, p, w = block[:BLOCK_ROWS], block[BLOCK_ROWS:], block[2 * BLOCK_ROWS : (2 + weighted) * BLOCK_ROWS]
+    for group in range(len(edges) - 1):
+        for start in range(edges[group], edges[group + 1], BLOCK_ROWS):
+            count, own = min(edges[group + 1] - start, BLOCK_ROWS), rows[(2 + weighted) * start :]
+            for row in range(count if weighted else 0):
+                y[row], p[row], w[row] = own[3 * row], own[3 * row + 1], own[3 * row + 2]
+            for row in range(0 if weighted else count):
+                y[row], p[row] = own[2 * row], own[2 * row + 1]
+            is_first = start == edges[group]
+            set_rows(out[group if is_first else group + 1], out[group + 1], y, p, w, 0, count)
+            if not is_first:
+                merge(out[group], out[group + 1])
 
 
 @kernel
@@ -171,7 +188,9 @@ def reduce_rows(panes: Ints, segments: Codes, y: Floats, p: Floats, w: Floats) -
                 counts[used] = edges[:-1]
                 grouped = np.empty(2 * rows + len(w))
                 _scatter(slots, counts, y, p, w, grouped)
-                y, p, w = grouped[:rows], grouped[rows : 2 * rows], grouped[2 * rows :]
+                states = np.empty(len(keys) + 1, STATE)
+                _summarize_scattered(edges, grouped, len(w) > 0, np.empty(3 * BLOCK_ROWS), states)
+                return Panes(keys, states[:-1])
         else:
             keys = pane_keys(panes, segments)
             order = keys.argsort()

@@ -8,6 +8,8 @@ from functools import cache
 from itertools import chain, islice
 from typing import TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -19,6 +21,9 @@ _MIN_ROWS_PER_WORKER = 100_000
 
 @cache
 def pool() -> ThreadPoolExecutor:
+    # Freeing one large block raises glibc's thresholds, so that it reuses each batch's temporary arrays
+    # and does not fault them in again.
+    np.empty(30 << 20, np.uint8)
     return ThreadPoolExecutor(WORKERS, thread_name_prefix="r2stream")
 
 

@@ -21,21 +21,19 @@ class KeptBlocks:
         self._ends: list[int] = []
         self._changed: set[int] = set()
 
-    def load(self, dtype: np.dtype[Any]) -> NDArray[np.void]:
-        sql = self._database.sql
-        data = np.empty(
-            sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[0] // dtype.itemsize,
-            dtype,
-        )
-        flat, filled = data.view(np.uint8), 0
-        for block_id, checksum, block in sql.execute("SELECT * FROM kept ORDER BY id"):
-            if not isinstance(block, bytes) or len(block) % dtype.itemsize or crc32c(block) != checksum:
+    def count(self, dtype: np.dtype[Any]) -> int:
+        size: int = self._database.sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[0]
+        return size // dtype.itemsize
+
+    def load(self, rows: NDArray[np.void]) -> None:
+        flat, filled = rows.view(np.uint8), 0
+        for block_id, checksum, block in self._database.sql.execute("SELECT * FROM kept ORDER BY id"):
+            if not isinstance(block, bytes) or len(block) % rows.itemsize or crc32c(block) != checksum:
                 raise self._database.damaged("a block of kept rows fails its checksum")
             flat[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
             filled += len(block)
             self._ids.append(block_id)
-            self._ends.append(filled // dtype.itemsize)
-        return data
+            self._ends.append(filled // rows.itemsize)
 
     def changed(self, rows: Ints | None = None) -> None:
         """These rows, or all, were modified in place."""

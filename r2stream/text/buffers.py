@@ -145,6 +145,7 @@ def _trailing_zeros(_context: Any, word: Any) -> Any:
 
 
 _LOW_BITS = np.uint64(0x0101_0101_0101_0101)
+_POWERS_OF_TEN = 10 ** np.arange(9)
 _HIGH_BITS = np.uint64(0x8080_8080_8080_8080)
 
 
@@ -190,6 +191,46 @@ def copy_bytes(data: Bytes, start: int, stop: int, out: BytesOut, filled: int) -
 @inline
 def is_digit(byte: int) -> bool:
     return (byte >= 48) & (byte <= 57)
+
+
+@inline
+def _first_non_digit(word: Any) -> int:
+    """From 0 to 8, which means that there is none."""
+    strays = ((word + _LOW_BITS * np.uint64(127 - 57)) | (word - _LOW_BITS * np.uint64(48))) & _HIGH_BITS
+    return int(_trailing_zeros(strays)) >> 3
+
+
+@inline
+def skip_digits(data: Bytes, position: int, stop: int) -> int:
+    while position + 8 <= stop:
+        count = _first_non_digit(load_word(data, position))
+        position += count
+        if count < 8:
+            return position
+    while position < stop and is_digit(at(data, position)):
+        position += 1
+    return position
+
+
+@inline
+def read_digits(data: Bytes, position: int, stop: int, value: int) -> tuple[int, int]:
+    """Append the digits at `position` to `value`, which wraps past 18 of them. Also returns where they end."""
+    while position + 8 <= len(data):
+        word = load_word(data, position)
+        count = min(_first_non_digit(word), stop - position)
+        if count <= 0:
+            return value, position
+        # Move the digits to the top, then add neighbours: pairs, fours, and all eight.
+        word = (word & _LOW_BITS * np.uint64(15)) << np.uint64(64 - 8 * count)
+        word = (word * np.uint64(10) + (word >> np.uint64(8))) & np.uint64(0x00FF_00FF_00FF_00FF)
+        word = (word * np.uint64(100) + (word >> np.uint64(16))) & np.uint64(0x0000_FFFF_0000_FFFF)
+        word = (word * np.uint64(10_000) + (word >> np.uint64(32))) & np.uint64(0xFFFF_FFFF)
+        value, position = value * at(_POWERS_OF_TEN, count) + np.int64(word), position + count
+        if count < 8:
+            return value, position
+    while position < stop and is_digit(at(data, position)):
+        value, position = value * 10 + (at(data, position) - 48), position + 1
+    return value, position
 
 
 @inline

@@ -6,14 +6,15 @@ Arrow's parsers take one spelling a column, and fail the whole column on one bad
 import numpy as np
 
 from r2stream.stats.jit import Bytes, BytesOut, Ints, IntsOut, at, helper, inline, kernel
-from r2stream.text.buffers import is_digit, trim
+from r2stream.text.buffers import is_digit, read_digits, skip_digits, trim
 
 # What a value turned out to be.
 UNREADABLE, INTEGER, DECIMAL, LOCAL, ZONED = range(5)
 # The order of a date that is all digits and does not start with a four-digit year.
 UNKNOWN_ORDER, DAY_FIRST, MONTH_FIRST, YEAR_FIRST = range(4)
 
-_COLON, _POINT, _COMMA, _PLUS, _MINUS, _SLASH, _SPACE, _BRACKET = b":.,+-/ ["
+_COLON, _POINT, _COMMA, _PLUS, _MINUS, _SLASH, _SPACE, _BRACKET, _UPPER_T, _UPPER_Z = b":.,+-/ [TZ"
+_MICROS_PER_DIGIT = 10 ** np.arange(6, -1, -1)
 
 
 def _key(word: str) -> int:
@@ -34,11 +35,13 @@ _DAYS_BEFORE_MONTH = np.cumsum(_MONTH_DAYS) - _MONTH_DAYS
 
 @inline
 def _digits(data: Bytes, position: int, stop: int) -> tuple[int, int]:
-    value = 0
-    while position < stop and is_digit(at(data, position)):
-        value = value * 10 + (at(data, position) - 48)
-        position += 1
-    return value, position
+    return read_digits(data, position, stop, 0)
+
+
+@inline
+def _two_digits(data: Bytes, position: int) -> int:
+    tens, ones = at(data, position), at(data, position + 1)
+    return int((tens - 48) * 10 + (ones - 48)) if is_digit(tens) & is_digit(ones) else -1_000_000
 
 
 @inline
@@ -60,17 +63,30 @@ def _epoch_day(year: int, month: int, day: int) -> tuple[int, bool]:
 @inline
 def _clock(data: Bytes, position: int, stop: int) -> tuple[int, int]:
     """Microseconds in ":MM", ":MM:SS" or ":MM:SS.fff", or -1; and where that ends."""
-    minute, end = _digits(data, position + 1, stop)
-    fits, second, micros = end - position == 3 and minute < 60, 0, 0
-    if _is_before_digit(data, end, stop, _COLON):
-        position = end
-        second, end = _digits(data, position + 1, stop)
-        fits = fits and end - position == 3 and second <= 60
+    minute, second, micros, end = _two_digits(data, position + 1) if position + 3 <= stop else -1, 0, 0, position + 3
+    if end + 3 <= stop and at(data, end) == _COLON:
+        second, end = _two_digits(data, end + 1), end + 3
         if _is_before_digit(data, end, stop, _POINT) or _is_before_digit(data, end, stop, _COMMA):
-            end, unit = end + 1, 100_000
-            while end < stop and is_digit(at(data, end)):
-                micros, unit, end = micros + (at(data, end) - 48) * unit, unit // 10, end + 1
+            micros, last = _digits(data, end + 1, min(end + 7, stop))
+            micros, end = micros * at(_MICROS_PER_DIGIT, last - end - 1), skip_digits(data, last, stop)
+    fits = 0 <= minute < 60 and 0 <= second <= 60 and not (end < stop and is_digit(at(data, end)))
     return (minute * 60 + min(second, 59)) * 1_000_000 + micros if fits else -1, end
+
+
+@inline
+def _read_iso(data: Bytes, start: int, stop: int) -> tuple[int, int]:
+    """A short cut for 2024-01-31T08:00…, with or without a Z."""
+    has_form = stop - start >= 16 and (at(data, start + 4) == _MINUS) & (at(data, start + 7) == _MINUS) & (
+        at(data, start + 13) == _COLON
+    ) & ((at(data, start + 10) == _UPPER_T) | (at(data, start + 10) == _SPACE))
+    if not has_form:
+        return 0, UNREADABLE
+    year, hour = _two_digits(data, start) * 100 + _two_digits(data, start + 2), _two_digits(data, start + 11)
+    days, exists = _epoch_day(year, _two_digits(data, start + 5), _two_digits(data, start + 8))
+    clock_us, end = _clock(data, start + 13, stop)
+    is_utc = end + 1 == stop and at(data, end) == _UPPER_Z
+    fits = exists and 0 <= hour < 24 and clock_us >= 0 and (end == stop or is_utc)
+    return (days * 24 + hour) * 3_600_000_000 + clock_us, (ZONED if is_utc else LOCAL) if fits else UNREADABLE
 
 
 @inline
@@ -163,6 +179,9 @@ def scan_times(offsets: Ints, data: Bytes, order: int, values: IntsOut, kinds: B
     """Each value as microseconds (`LOCAL`, `ZONED`) or as it stands (`INTEGER`)."""
     for row in range(len(values)):
         start, stop = trim(data, offsets[row], offsets[row + 1])
+        values[row], kinds[row] = _read_iso(data, start, stop)
+        if kinds[row] != UNREADABLE:
+            continue
         first_digit = start + (start < stop and at(data, start) == _MINUS)
         value, end = _digits(data, first_digit, stop)
         if end == stop and order != YEAR_FIRST:

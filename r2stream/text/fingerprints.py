@@ -12,10 +12,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Bytes, Codes, CodesOut, Ints, IntsOut, array_type, at, inline, kernel
+from r2stream.stats.jit import Bytes, Codes, CodesOut, Ints, IntsOut, array_type, at, helper, inline, kernel, prefetch
 from r2stream.text.buffers import is_text, load_word, text_buffers, valid_of, values_of
 
 Prints = Annotated[NDArray[np.uint64], array_type("u8", dimensions=2)]
+Words = Annotated[NDArray[np.uint64], array_type("u8")]
 PrintsOut = Annotated[NDArray[np.uint64], array_type("u8", writable=True, dimensions=2)]
 
 _ODD_A, _ODD_B, _ODD_C = map(np.uint64, (0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93, 0xA076_1D64_78BD_642F))
@@ -23,6 +24,8 @@ _HASHED = np.uint64(1 << 63)
 _NULL = np.uint64(1 << 62)
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _INLINE_VIEW_BYTES = 12
+_LOOK_UP_ROWS = 256
+_CACHED_SLOTS = 16_384
 
 
 @inline
@@ -115,23 +118,36 @@ def hash_print(a: Any, b: Any) -> Any:
 
 
 @inline
+def _home(slots: int, a: Any, b: Any) -> Any:
+    return (hash_print(a, b) >> np.uint64(32)) * np.uint64(slots) >> np.uint64(32)
+
+
+@helper
 def _slot_of(table: PrintsOut, a: Any, b: Any) -> Any:
     """Where this fingerprint is, or would go. A slot holds it, inverted so that none is zero, and its number + 1."""
-    slot = (hash_print(a, b) >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32)
+    slot = _home(len(table), a, b)
     while ((table[slot, 0] != ~a) | (table[slot, 1] != ~b)) and table[slot, 2]:
         slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
     return slot
 
 
 @kernel
-def _look_up(prints: Prints, table: PrintsOut, codes: CodesOut) -> int:
+def _look_up(words: Words, table: PrintsOut, flat_table: Words, codes: CodesOut) -> int:
+    """`words` is the fingerprints, flat: with fixed strides the hashing is vectorised."""
     misses = 0
-    for row in range(len(prints)):
-        a, b = prints[row, 0], prints[row, 1]
-        slot = _slot_of(table, a, b)
-        # Another thread may be filling the slot, so its number counts only with its fingerprint.
-        codes[row] = np.int64(table[slot, 2]) - 1 if (table[slot, 0] == ~a) & (table[slot, 1] == ~b) else -1
-        misses += codes[row] < 0
+    for start in range(0, len(codes), _LOOK_UP_ROWS):
+        own, own_codes = words[2 * start :], codes[start : start + _LOOK_UP_ROWS]
+        for row in range(len(own_codes)):
+            own_codes[row] = 3 * _home(len(table), own[2 * row], own[2 * row + 1])
+        for row in range(len(own_codes) if len(table) > _CACHED_SLOTS else 0):
+            prefetch(flat_table, own_codes[row])
+        for row in range(len(own_codes)):
+            a, b, slot = ~own[2 * row], ~own[2 * row + 1], np.int64(np.uint32(own_codes[row]))
+            if (flat_table[slot] != a) | (flat_table[slot + 1] != b):
+                slot = 3 * np.int64(np.uint32(_slot_of(table, ~a, ~b)))
+            # Another thread may be filling the slot, so its number counts only with its fingerprint.
+            code = np.int64(flat_table[slot + 2]) - 1 if (flat_table[slot] == a) & (flat_table[slot + 1] == b) else -1
+            own_codes[row], misses = code, misses + (code < 0)
     return misses
 
 
@@ -149,7 +165,7 @@ def _insert(prints: Prints, numbers: Codes, table: PrintsOut, new_rows: IntsOut)
 
 def _empty_table(entries: int) -> PrintsOut:
     # While it is small, a sparse table makes nearly every first probe a hit, which the processor predicts.
-    return np.zeros((1 << max(2 * entries, min(32 * entries, 8191), 1).bit_length(), 3), np.uint64)
+    return np.zeros((1 << max(3 * entries, min(64 * entries, _CACHED_SLOTS - 1), 1).bit_length(), 3), np.uint64)
 
 
 def first_rows(prints: Prints) -> Ints:
@@ -167,12 +183,12 @@ class PrintIndex:
 
     def look_up(self, prints: Prints) -> tuple[Codes, int]:
         """Each row's number or -1, and how many are -1."""
-        codes = np.empty(len(prints), np.int32)
-        return codes, _look_up(prints, self._table, codes)
+        codes, table = np.empty(len(prints), np.int32), self._table
+        return codes, _look_up(prints.reshape(-1), table, table.reshape(-1), codes)
 
     def add(self, prints: Prints, numbers: Codes) -> None:
         table, self._count = self._table, self._count + len(prints)
-        if len(table) <= max(2 * self._count, min(32 * self._count, 8191)):
+        if len(table) <= max(3 * self._count, min(64 * self._count, _CACHED_SLOTS - 1)):
             old, table = table[table[:, 2] > 0], _empty_table(self._count)
             prints, numbers = np.concatenate([~old[:, :2], prints]), np.concatenate([old[:, 2] - 1, numbers], dtype=np.int32, casting="unsafe")
         _insert(prints, numbers, table, np.empty(len(prints), np.int64))

@@ -18,6 +18,7 @@ from r2stream.text.buffers import (
     copy_bytes,
     find_byte,
     is_digit,
+    skip_digits,
     skip_spaces,
     text_array,
     text_buffers,
@@ -69,10 +70,8 @@ def _skip_string(data: Bytes, position: int, stop: int) -> int:
 
 @inline
 def _skip_digits(data: Bytes, position: int, stop: int) -> int:
-    start = position
-    while position < stop and is_digit(at(data, position)):
-        position += 1
-    return position if position > start else -MALFORMED
+    end = skip_digits(data, position, stop)
+    return end if end > position else -MALFORMED
 
 
 @inline

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, at, helper, inline, kernel
+from r2stream.stats.jit import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, at, fused_multiply_add, helper, inline, kernel
 from r2stream.stats.state import NULL_VALUE
 from r2stream.text.buffers import (
     COPY_SLACK,
@@ -16,6 +16,7 @@ from r2stream.text.buffers import (
     is_digit,
     is_text,
     raw_values,
+    read_digits,
     text_buffers,
     to_text,
     trim,
@@ -77,6 +78,16 @@ def _respell(
     return filled if digits and position == stop else -1
 
 
+@inline
+def _quotient(whole: int, power: float) -> float:
+    """The float nearest to `whole / power`, or NaN in the rare case that it is too close to call."""
+    rounded = float(whole)
+    first = rounded / power
+    correction = (fused_multiply_add(-first, power, rounded) + (whole - int(rounded))) / power
+    low, high = first + correction * (1 - 1e-9), first + correction * (1 + 1e-9)
+    return low if low == high else np.nan
+
+
 @kernel
 def _read_numbers(
     offsets: Ints,
@@ -87,7 +98,7 @@ def _read_numbers(
     long_offsets: IntsOut,
     long: BytesOut,
 ) -> None:
-    """Read short decimals, which one division rounds rightly. Respell the rest into `long`, for Arrow.
+    """Read plain decimals of up to 18 digits. Respell the rest into `long`, for Arrow.
 
     The value of a long number is its sign, and that of anything else but a number is NaN.
     """
@@ -102,22 +113,14 @@ def _read_numbers(
             sign, start = -1.0 if at(data, start) == _MINUS else 1.0, start + 1
         elif stop - start > 3 and (data[start], data[start + 1], data[start + 2]) == _UNICODE_MINUS:
             sign, start = -1.0, start + 3
-        whole, mark_at, position = 0, -1, start
-        while position < stop:
-            byte = at(data, position)
-            if is_digit(byte):
-                whole = whole * 10 + (byte - 48)
-            elif byte == mark and mark_at < 0:
-                mark_at = position
-            else:
-                break
-            position += 1
-        digits = stop - start - (mark_at >= 0)
-        plain = position == stop and digits > 0
-        if plain and digits <= 18 and whole < 2**53:
-            values[row] = sign * whole / _POWERS_OF_TEN[stop - mark_at - 1 if mark_at >= 0 else 0]
-        elif plain and mark == _POINT:
-            values[row], filled = sign, copy_bytes(data, start, stop, long, filled)
+        whole, mark_at = read_digits(data, start, stop, 0)
+        has_mark, position = mark_at < stop and at(data, mark_at) == mark, mark_at
+        if has_mark:
+            whole, position = read_digits(data, mark_at + 1, stop, whole)
+        is_short = position == stop and 0 < stop - start - has_mark <= 18
+        value = _quotient(whole, at(_POWERS_OF_TEN, stop - mark_at - has_mark)) if is_short else np.nan
+        if value == value:
+            values[row] = sign * value
         else:
             end = _respell(data, start, stop, mark, grouped, long, filled)
             values[row], filled = np.nan if end < 0 else sign, max(end, filled)
@@ -137,9 +140,8 @@ def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
     long = np.empty(offsets[-1] - offsets[0] + COPY_SLACK, np.uint8)
     _read_numbers(offsets, data, ord(decimal or "."), decimal is not None, values, long_offsets, long)
     if long_offsets[-1]:
-        is_long = long_offsets[1:] > long_offsets[:-1]
-        magnitudes = values_of(to_text(long_offsets, long, is_long).cast(pa.float64()), np.float64)
-        values *= np.where(is_long, magnitudes, 1.0)
+        rows = np.flatnonzero(long_offsets[1:] > long_offsets[:-1])
+        values[rows] *= values_of(to_text(np.append(0, long_offsets[rows + 1]), long).cast(pa.float64()), np.float64)
     odd = np.flatnonzero(np.isnan(values))
     for row in odd[offsets[odd + 1] > offsets[odd]].tolist():
         values[row] = _word_value(data[offsets[row] : offsets[row + 1]].tobytes() or b"null")

@@ -61,6 +61,14 @@ def _scale_epochs(values: Ints, unit_ns: int, out: IntsOut) -> None:
             out[row] = value * (unit // 1000) if abs(scaled) <= MAX_TIME_US * 1000.0 else NO_TIME
 
 
+@kernel
+def _all_in_range(times_us: Ints) -> bool:
+    fits = True
+    for row in range(len(times_us)):
+        fits &= (times_us[row] >= -MAX_TIME_US) & (times_us[row] <= MAX_TIME_US)
+    return fits
+
+
 def scale_epochs(values: Ints, unit: str | None) -> Ints:
     out = np.empty(len(values), np.int64)
     _scale_epochs(values, _UNIT_NS.get(unit or "", 0), out)
@@ -125,7 +133,7 @@ class TimeReader:
             return self.read(column.cast(pa.timestamp("ms")), name)
         if pa.types.is_timestamp(kind):
             times = values_of(column, np.int64)
-            if kind.unit != "us" or (len(times) and max(-int(times.min()), times.max()) > MAX_TIME_US):
+            if kind.unit != "us" or not _all_in_range(times):
                 times = scale_epochs(times, kind.unit)
             if kind.tz is None and self._timezone != "UTC":
                 times = self._localize(times, valid_of(column))

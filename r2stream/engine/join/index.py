@@ -87,10 +87,19 @@ def _link(rows: KeptRows, heads: CodesOut, index: int) -> None:
 
 
 @inline
+def _fetch_row(rows: KeptRows, index: int) -> None:
+    """A row may lie across two cache lines, and the second holds the start of the next row."""
+    prefetch(rows, index)
+    prefetch(rows, index + 1)
+
+
+@inline
 def _look_ahead(rows: KeptRows, heads: CodesOut, ids: Prints, row: int) -> None:
-    if row + 2 * _AHEAD < len(ids):
-        prefetch(heads, _bucket(heads, ids[row + 2 * _AHEAD, 0], ids[row + 2 * _AHEAD, 1]))
-        prefetch(rows, heads[_bucket(heads, ids[row + _AHEAD, 0], ids[row + _AHEAD, 1])])
+    """Fetch the head, first row and second row of later ids' chains, each in time for the next."""
+    if row + 3 * _AHEAD < len(ids):
+        prefetch(heads, _bucket(heads, ids[row + 3 * _AHEAD, 0], ids[row + 3 * _AHEAD, 1]))
+        _fetch_row(rows, heads[_bucket(heads, ids[row + 2 * _AHEAD, 0], ids[row + 2 * _AHEAD, 1])])
+        _fetch_row(rows, rows[max(heads[_bucket(heads, ids[row + _AHEAD, 0], ids[row + _AHEAD, 1])], 0)].next)
 
 
 @inline
@@ -130,8 +139,8 @@ def _note(events: IntsOut, count: int, kind: int, kept: int, arriving: int) -> i
 @kernel
 def link_all(rows: KeptRows, count: int, heads: CodesOut) -> None:
     for index in range(count):
-        if index + 2 * _AHEAD < count:
-            prefetch(heads, _bucket(heads, rows[index + 2 * _AHEAD].id0, rows[index + 2 * _AHEAD].id1))
+        if index + 3 * _AHEAD < count:
+            prefetch(heads, _bucket(heads, rows[index + 3 * _AHEAD].id0, rows[index + 3 * _AHEAD].id1))
         _link(rows, heads, index)
 
 
@@ -278,9 +287,12 @@ def look_up(
 ) -> None:
     """For these predictions: the label or NaN, how long the first label took, and the `REPEAT` flags."""
     for slot in range(len(wanted)):
-        if slot + 2 * _AHEAD < len(wanted):
-            prefetch(rows, wanted[slot + 2 * _AHEAD])
-            prefetch(heads, _bucket(heads, rows[wanted[slot + _AHEAD]].id0, rows[wanted[slot + _AHEAD]].id1))
+        if slot + 3 * _AHEAD < len(wanted):
+            _fetch_row(rows, wanted[slot + 3 * _AHEAD])
+            later, next_up = rows[wanted[slot + 2 * _AHEAD]], rows[wanted[slot + _AHEAD]]
+            prefetch(heads, _bucket(heads, later.id0, later.id1))
+            _fetch_row(rows, later.next)
+            _fetch_row(rows, heads[_bucket(heads, next_up.id0, next_up.id1)])
         own = rows[wanted[slot]]
         index = _first(rows, heads, own)
         best = _best_label(rows, index, own.time, delay)

@@ -17,6 +17,11 @@ _MAX_ROWS = 2**31 - 2
 _SCAN_ROWS = 1 << 20
 
 
+def _room_for(count: int) -> int:
+    """Room costs no memory until it is written, but moving does. So a large array seldom has to."""
+    return 4 * count + 1024 if count < 1_000_000 else min(max(2 * count, 32_000_000), _MAX_ROWS)
+
+
 class Predictions(NamedTuple):
     times: Ints
     segments: Codes
@@ -42,9 +47,15 @@ class Kept:
     def __init__(self, database: Database | None, delay_us: int, window_us: int) -> None:
         self._delay_us, self._window_us = delay_us, window_us
         self._blocks = KeptBlocks(database) if database else None
-        self._rows = self._blocks.load(index.ROW) if self._blocks else np.empty(0, index.ROW)
-        self.count = len(self._rows)
+        self.count = self._blocks.count(index.ROW) if self._blocks else 0
+        self._rows = np.empty(_room_for(self.count), index.ROW)
+        if self._blocks:
+            self._blocks.load(self._rows)
         self._relink(self.count)
+
+    def _move_to(self, room: int) -> None:
+        rows, self._rows = self._rows[: self.count], np.empty(room, index.ROW)
+        self._rows[: self.count].view(np.uint8)[:] = rows.view(np.uint8)
 
     def _relink(self, room: int) -> None:
         self._heads = np.empty(0, np.int32)  # Free the old table first.
@@ -56,10 +67,9 @@ class Kept:
         if needed > _MAX_ROWS:
             raise InputError(f"the join would keep more than {_MAX_ROWS:,} rows. Use a shorter --max-delay")
         if needed > len(self._rows):
-            # In place and in small steps: a doubling copy would need three times the memory.
-            self._rows.resize(needed + min(needed, needed // 16 + 65_536), refcheck=False)
-        if needed > len(self._heads):
-            self._relink(needed * (4 if needed < 2_000_000 else 1))
+            self._move_to(_room_for(needed))
+        if needed > len(self._heads) * (0.5 if needed < 4_000_000 else 1):
+            self._relink(needed * (4 if needed < 4_000_000 else 1))
         outcomes, parts, start = np.empty(arriving, np.uint8), [np.empty(0, np.int64)], 0
         while start < arriving:
             events = np.empty(3 * (2 * arriving + 3 * index.MAX_ROWS_PER_ID), np.int64)
@@ -147,8 +157,8 @@ class Kept:
             self.count = index.drop(self._rows, gone)
             if self._blocks:
                 self._blocks.dropped(gone)
-            if len(self._rows) > 2 * self.count:
-                self._rows.resize(self.count, refcheck=False)
+            if self.count < len(gone) // 2:
+                self._move_to(_room_for(self.count))
             self._relink(self.count)
         return counts
 
