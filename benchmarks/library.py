@@ -160,7 +160,8 @@ def polars_tumbling(rows, time):
 
 
 def duckdb_tumbling(rows):
-    sql = "SELECT 1 - avg((y_true - y_pred) ** 2) / var_pop(y_true) r2 FROM rows GROUP BY model, date_trunc('minute', ts::timestamp)"
+    sql = """SELECT 1 - avg((y_true - y_pred) ** 2) / var_pop(y_true) r2 FROM rows
+        GROUP BY model, date_trunc('minute', ts::timestamp)"""
     return duckdb.sql(sql).to_arrow_table()["r2"]
 
 

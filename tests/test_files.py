@@ -9,6 +9,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -240,6 +241,7 @@ def test_follow_waits_for_whole_lines_new_files_and_rotation(tmp_path):
         return sum(found["n"] for found in by_window(run.results).values())
 
     log.write_bytes(text[:-5])
+    os.utime(log, (time.time() + 60,) * 2)  # Still fresh, however long the start takes.
     with Running("run", tmp_path, "--follow", "--time", "ts", "--window", "1d", "--by", "model") as run:
         run.until(lambda: counted() == 99)
         with log.open("ab") as file:
@@ -257,8 +259,10 @@ def test_follow_waits_for_whole_lines_new_files_and_rotation(tmp_path):
 def test_a_terminal_gets_a_table_without_users_escapes(tmp_path):
     source = write_lines(tmp_path / "in.jsonl", stream(50, seconds=60, models=["\x1b[2Jevil"]))
     ours, theirs = pty.openpty()
-    subprocess.run([COMMAND, "run", source, *HOPPING], stdout=theirs, stderr=theirs, check=True)
-    shown = os.read(ours, 1 << 16).decode()
+    with subprocess.Popen([COMMAND, "run", source, *HOPPING], stdout=theirs, stderr=theirs):
+        shown = ""
+        while "rows read" not in shown:
+            shown += os.read(ours, 1 << 16).decode(errors="replace")
     assert "window_end" in shown
     assert "\\x1b[2Jevil" in shown
     assert "\x1b[2J" not in shown
@@ -286,5 +290,6 @@ def test_config_file(tmp_path):
 
 
 def test_importing_and_help_load_nothing_heavy():
-    code = "import sys, r2stream, r2stream.cli.commands; print(*{'numba', 'numpy', 'pyarrow', 'river'} & set(sys.modules))"
+    code = "import sys, r2stream, r2stream.cli.commands;"
+    code += "print(*{'numba', 'numpy', 'pyarrow', 'river'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b"\n"

@@ -49,7 +49,8 @@ def joined(predictions, labels, delay_s=DELAY_S):
     database.register("labels", pa.Table.from_pylist(labels))
     return database.sql(f"""
         SELECT model, (ts // 300 + 1) * 300, arg_max(y_true, "at"), any_value(y_pred)
-        FROM predictions p LEFT JOIN labels l ON p.id::text = l.id AND abs("at" - ts) <= {delay_s} AND y_true IS NOT NULL
+        FROM predictions p LEFT JOIN labels l ON p.id::text = l.id
+            AND abs("at" - ts) <= {delay_s} AND y_true IS NOT NULL
         GROUP BY p.id, model, ts""").fetchall()
 
 

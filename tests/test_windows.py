@@ -79,7 +79,8 @@ def test_many_rows_on_several_threads_match_duckdb():
             "y_pred": y * 0.7,
         }
     )
-    query = "SELECT count(*), 1 - avg((y_true - y_pred) ** 2) / var_pop(y_true) FROM rows GROUP BY ts // 60, model ORDER BY ts // 60, model"
+    query = """SELECT count(*), 1 - avg((y_true - y_pred) ** 2) / var_pop(y_true) FROM rows
+        GROUP BY ts // 60, model ORDER BY ts // 60, model"""
     n, r2 = duckdb.sql(query).fetchnumpy().values()
     results = windowed_r2(rows, "ts", "1m", by="model")
     assert results["n"].to_pylist() == n.tolist()

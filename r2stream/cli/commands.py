@@ -34,7 +34,13 @@ def run(**given: Any) -> None:
     run_monitor(_request(given))
 
 
-@app.command(params=[*flags.FIELDS, flag("--rows", "N", "How many to show.", type=click.IntRange(1), default=10), *flags.READING])
+@app.command(
+    params=[
+        *flags.FIELDS,
+        flag("--rows", "N", "How many to show.", type=click.IntRange(1), default=10),
+        *flags.READING,
+    ]
+)
 def peek(rows: int, **given: Any) -> None:
     """Show how the first records are read, or why not."""
     from r2stream.cli.peek import peek_at
@@ -51,7 +57,9 @@ def peek(rows: int, **given: Any) -> None:
         *(*flags.RANGE, flags.OUT, flags.KAFKA, flags.CONFIG),
     ]
 )
-def query(window: str | None, by: tuple[str, ...], pooled: bool, since: str | None, until: str | None, **given: Any) -> None:
+def query(
+    window: str | None, by: tuple[str, ...], pooled: bool, since: str | None, until: str | None, **given: Any
+) -> None:
     """Read windows from a state file."""
     from r2stream.cli.reading import write_query
 
@@ -113,3 +121,15 @@ def demo(out: str | None, **given: Any) -> None:
     from r2stream.cli.demo import run_demo
 
     run_demo(_request(given), out)
+
+
+@app.command("compile")
+def compile_kernels() -> None:
+    """Compile ahead of first use, as for an image."""
+    from r2stream.cli.console import say
+    from r2stream.engine import connectors, monitor  # noqa: F401 - importing a module declares its kernels
+    from r2stream.stats.jit import compile_imported
+
+    for url in ("-", "kafka://"):
+        connectors.load_source(url)
+    say(f"{compile_imported()} kernels are ready")

@@ -45,7 +45,7 @@ class _Market:
     def __init__(self, started_s: float) -> None:
         self._started_s, self._random = started_s, random.Random(0)
         self._clock_s = started_s - _HISTORY_S
-        self._due: list[tuple[float, str, dict[str, float], float]] = []
+        self._due: list[tuple[float, str, dict[Any, float], float]] = []
         self._models = {
             name: linear_model.LinearRegression(optim.SGD(0.002), intercept_lr=0.0)
             for name in ("champion", "challenger")
@@ -55,7 +55,7 @@ class _Market:
             for model in self._models.values():
                 model.learn_one(features, price)
 
-    def _order(self) -> tuple[str, dict[str, float], float]:
+    def _order(self) -> tuple[str, dict[Any, float], float]:
         city = self._random.choice(list(_BASE_FARES))
         distance, weight = self._random.gauss(0, 1), self._random.gauss(0, 1)
         age_s = self._clock_s - self._started_s

@@ -27,7 +27,10 @@ def _load_config(context: click.Context, _flag: click.Parameter, path: str | Non
     import tomllib
 
     try:
-        config = {name.replace("-", "_"): value for name, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items()}
+        config = {
+            name.replace("-", "_"): value
+            for name, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items()
+        }
     except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     context.obj = {"kafka": config.pop("kafka", {}), "token": config.pop("token", None)}
@@ -36,7 +39,9 @@ def _load_config(context: click.Context, _flag: click.Parameter, path: str | Non
     known = {parameter.name: parameter for parameter in RUN}
     for name, value in config.items():
         if name not in known:
-            raise InputError(f'unknown setting "{name}" in {path}. Settings are named like the flags of `r2stream run`')
+            raise InputError(
+                f'unknown setting "{name}" in {path}. Settings are named like the flags of `r2stream run`'
+            )
         is_list = known[name].multiple or known[name].nargs == -1
         if isinstance(value, dict) or (isinstance(value, list) and not is_list):
             raise InputError(f'"{name}" in {path} takes {"a list" if is_list else "one value"}')
@@ -46,12 +51,22 @@ def _load_config(context: click.Context, _flag: click.Parameter, path: str | Non
     context.default_map = {} if context.command.name == "query" else config
 
 
-CONFIG = flag("--config", "FILE.toml", "Take defaults from a file.", callback=_load_config, is_eager=True, expose_value=False)
+CONFIG = flag(
+    "--config",
+    "FILE.toml",
+    "Take defaults from a file.",
+    callback=_load_config,
+    is_eager=True,
+    expose_value=False,
+)
 STATE_FILE = click.Argument(["state"])
 KAFKA = repeated("--kafka", "NAME=VALUE", "A kafka-python setting. Put secrets in the environment.")
 OUT = repeated("--out", "SINK", "- (the default), FILE.jsonl|csv|parquet, or kafka://HOST:PORT/TOPIC.")
 NO_TOKEN = switch("--no-token", "Serve beyond this machine without R2STREAM_TOKEN.")
-RANGE = [flag("--since", "T", "From this time or row number."), flag("--until", "T", "Up to this time or row number.")]
+RANGE = [
+    flag("--since", "T", "From this time or row number."),
+    flag("--until", "T", "Up to this time or row number."),
+]
 
 
 def serve_flags(default: str | None = None) -> list[click.Parameter]:

@@ -48,7 +48,8 @@ def write_explanation(state: str, where: Sequence[str], **bounds: str | None) ->
     print(f"\n{printable(found['sentence'])}")
     for title, name in (("Change in mean squared error", "segments"), ("Largest errors", "worst_rows")):
         rows = [
-            {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()}
+            row.pop("select")
+            | {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()}
             for row in found[name]
         ]
         if rows:

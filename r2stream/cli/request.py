@@ -32,7 +32,7 @@ class Request:
     def of(cls, flags: Mapping[str, Any], config: Mapping[str, Any] | None) -> "Request":
         """`config` has what a config file may hold and a flag may not."""
         config = config or {}
-        given = {
+        given: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in flags.items()
             if value not in (None, (), [])

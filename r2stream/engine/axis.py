@@ -21,7 +21,7 @@ def _floor_divide(times: Ints, step: int, out: IntsOut) -> None:
     for first in range(0, len(times), _RUN_ROWS):
         own, own_out, is_same = times[first : first + _RUN_ROWS], out[first:], True
         for row in range(len(own)):  # Rows in time order are mostly in the pane of those before.
-            own_out[row], is_same = pane, is_same & (np.uint64(own[row] - start) < np.uint64(step))
+            own_out[row], is_same = pane, is_same & bool(np.uint64(own[row] - start) < np.uint64(step))
         if not is_same:
             for row in range(len(own)):
                 # A float quotient is off by at most one, and unlike an integer one is vectorised.

@@ -137,7 +137,14 @@ class TableReader:
 
     def _batch(self, records: pa.RecordBatch) -> Batch:
         self._rows_read += records.num_rows
-        return batch_of(records, self._wanted, "the batch", self._rows_read - records.num_rows, self._spelling, self._names)
+        return batch_of(
+            records,
+            self._wanted,
+            "the batch",
+            self._rows_read - records.num_rows,
+            self._spelling,
+            self._names,
+        )
 
     def probe(self) -> Batch | None:
         """The first rows, or all of a small input."""

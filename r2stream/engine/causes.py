@@ -61,7 +61,7 @@ def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
 def log_loss_error(r2_low: Floats | float, r2_high: Floats | float) -> Floats:
     """The standard error of log(1 − R²) that an interval implies."""
     with np.errstate(all="ignore"):
-        return np.log(np.divide(1 - r2_low, 1 - r2_high)) / (2 * 1.96)  # type: ignore[no-any-return]
+        return np.log(np.divide(1 - r2_low, 1 - r2_high)) / (2 * 1.96)
 
 
 def _log_ratio(top: float, bottom: float) -> float:
@@ -77,9 +77,11 @@ def split_change(now: Panes, before: Panes, *, every_segment: bool = False) -> S
     mix = (shares - old_shares) * (old_errors.sum(axis=0) - old_mse)
     new, old = (report_of(pooled_state(totals, every_segment=every_segment)) for totals in (now, before))
     growth, narrowing = 2 * _log_ratio(new.rmse, old.rmse), 2 * _log_ratio(old.target_std, new.target_std)
-    doubt = math.hypot(*(log_loss_error(report.r2_low, report.r2_high) for report in (new, old)))
-    # One wild row widens the interval as much as it moves the score, so a threefold change always counts.
-    is_significant = abs(growth + narrowing) > (min(1.96 * doubt, math.log(3)) if doubt == doubt else 0)
+    # One wild row widens the interval as much as it moves the score, so the better period sets the spread.
+    better = new if growth + narrowing < 0 else old
+    row_spread = log_loss_error(better.r2_low, better.r2_high) * math.sqrt(better.n)
+    doubt = row_spread * math.sqrt(1 / max(new.n, 1) + 1 / max(old.n, 1))
+    is_significant = bool(abs(growth + narrowing) > (1.96 * doubt if doubt == doubt else 0))
     return Split(
         new,
         old,

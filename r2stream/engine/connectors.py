@@ -106,11 +106,15 @@ def _connector(kind: str, url: str) -> Any:
     return found[scheme_of(url)].load()
 
 
+def load_source(url: str) -> Callable[[Sequence[str], Options], Source]:
+    return cast(Callable[[Sequence[str], Options], Source], _connector("source", url))
+
+
 def open_sources(urls: Sequence[str], options: Options, stack: ExitStack) -> list[Source]:
     """One source for each scheme, given all of its addresses, so that it can spot repeats. `stack` closes them."""
     schemes = dict.fromkeys(map(scheme_of, urls))
     groups = [[url for url in urls if scheme_of(url) == scheme] for scheme in schemes]
-    return [stack.enter_context(closing(_connector("source", group[0])(group, options))) for group in groups]
+    return [stack.enter_context(closing(load_source(group[0])(group, options))) for group in groups]
 
 
 def open_sides(

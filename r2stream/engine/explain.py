@@ -11,15 +11,18 @@ from r2stream.engine.history import History
 from r2stream.engine.segments import Name, show_name
 from r2stream.errors import InputError
 from r2stream.stats.figures import Report
-from r2stream.stats.panes import MAX_PANE, Panes
+from r2stream.stats.panes import MAX_PANE, Panes, regroup
 from r2stream.store.worst_rows import read_worst
 from r2stream.text.buffers import Mask
+from r2stream.text.durations import Span
 
 REFERENCE_WINDOWS = 24
 _SHOWN_SEGMENTS = 8
 _SHOWN_ROWS = 5
 # A segment, or one row, is named when it accounts for this much of the change.
 _MOST = 0.6
+# With fewer, noise can pass for bias.
+_MIN_ROWS_PER_SEGMENT = 20
 
 
 class Period(NamedTuple):
@@ -27,6 +30,8 @@ class Period(NamedTuple):
 
     low: int
     high: int
+    # Segments have their own row numbers. This is then the pane that each one's newest counts as.
+    newest: int | None = None
 
 
 def newest_settled_end(history: History, chosen: Mask) -> int:
@@ -64,11 +69,17 @@ def periods(
     )
     if low >= high or reference_low >= reference_high:
         raise InputError("each period must start before it ends")
-    return Period(low, high), Period(reference_low, reference_high)
+    is_relative = history.axis.in_rows and (since, until, reference_since, reference_until) == (None,) * 4
+    newest = high - 1 if is_relative else None
+    return Period(low, high, newest), Period(reference_low, reference_high, newest)
 
 
 def totals_of(history: History, period: Period) -> Panes:
-    return history.panes.total(max(period.low, history.horizon), period.high)
+    if period.newest is None:
+        return history.panes.total(max(period.low, history.horizon), period.high)
+    ends = history.outbox.current + (period.high - 1 - period.newest)
+    windows = history.windows_ending(ends, period.high - period.low)
+    return regroup(windows.segments, windows.states)
 
 
 def _culprit(
@@ -161,7 +172,8 @@ def diagnose(
         spread = f"its standard deviation went from {old.target_std:.3g} to {new.target_std:.3g}"
         return reading(
             "target",
-            f"{opening}, mainly because the target's spread {'narrowed' if fell else 'widened'}: {spread}, while {error}.",
+            f"{opening}, mainly because the target's spread {'narrowed' if fell else 'widened'}: "
+            f"{spread}, while {error}.",
         )
     culprit = _culprit(split, by, names)
     segment, within = culprit or (None, np.ones(len(split.segments), np.bool_))
@@ -190,6 +202,29 @@ def diagnose(
     return reading(cause, f"{opening}: {error}. {place} {words}.", segment)
 
 
+def _late_onset(
+    history: History, period: Period, before: Panes, chosen: Mask, whole: Split
+) -> dict[str, Any]:
+    """A bias or scale that began part-way through a period looks like noise. Its last part tells them apart."""
+    assert history.axis.step
+    length, rmse = period.high - period.low, whole.now.rmse
+    while length > 1:
+        length = (length + 1) // 2
+        last = totals_of(history, period._replace(low=period.high - length))
+        last = last.where(chosen[last.keys])
+        split, reading = diagnose(last, before, history.segments.by, history.segments.names)
+        if not (split.now.rmse > rmse and split.now.n >= _MIN_ROWS_PER_SEGMENT * len(last.keys)):
+            break
+        if reading["cause"] in ("bias", "scale"):
+            amount, in_rows = history.axis.step
+            span = f"{Span(length * amount, in_rows)}{' rows' * in_rows}"
+            return reading | {
+                "sentence": f"The change began part-way through. In the last {span}, {reading['sentence']}"
+            }
+        rmse = split.now.rmse
+    return {}
+
+
 def explain_periods(
     history: History, period: Period, reference: Period, chosen: Mask, totals: Sequence[Panes] | None = None
 ) -> dict[str, Any]:
@@ -199,9 +234,13 @@ def explain_periods(
         each.where(chosen[each.keys])
         for each in totals or (totals_of(history, period), totals_of(history, reference))
     )
-    worst = read_worst(history.database, *period, _SHOWN_ROWS, None if chosen.all() else now.keys.tolist())
+    worst = read_worst(
+        history.database, period.low, period.high, _SHOWN_ROWS, None if chosen.all() else now.keys.tolist()
+    )
     unweighted_error = worst[0].error if worst and not history.settings.weight else 0.0
     split, reading = diagnose(now, before, by, names, unweighted_error, every_segment=bool(chosen.all()))
+    if reading["cause"] == "noise":
+        reading |= _late_onset(history, period, before, chosen, split)
 
     def described(span: Period, report: Report) -> dict[str, Any]:
         figures = {
@@ -218,14 +257,14 @@ def explain_periods(
         "target_narrowing": split.target_narrowing,
         "mse_change": dict(zip(PARTS, split.parts.sum(axis=1).tolist(), strict=True)),
         "segments": [
-            {"segment": show_name(by, names[split.segments[column]]) or "all rows"}
+            {"select": dict(zip(by, names[split.segments[column]], strict=True))}
             | dict(zip(PARTS, split.parts[:, column].tolist(), strict=True))
             for column in largest
         ],
         "worst_rows": [
             {
                 "place": row.place,
-                "segment": show_name(by, names[row.segment]),
+                "select": dict(zip(by, names[row.segment], strict=True)),
                 "time": history.edge(row.pane),
                 "y_true": row.y_true,
                 "y_pred": row.y_pred,

@@ -94,11 +94,11 @@ class History:
         """By segment: the last pane of the newest window that is not provisional."""
         return np.minimum(self.outbox.current, self.provisional_from - 1)
 
-    def windows_ending(self, ends: Ints) -> Panes:
+    def windows_ending(self, ends: Ints, length: int) -> Panes:
         """One window a segment, where it has rows and was not pruned, keyed by its last pane."""
-        segments = np.flatnonzero(ends - self.length + 1 >= max(self.horizon, 1 - MAX_PANE))
+        segments = np.flatnonzero(ends - length + 1 >= max(self.horizon, 1 - MAX_PANE))
         starts = segment_major(segments, ends[segments])
-        slices = [NO_PANES, *marked_windows(self.panes, Marks(starts, starts + 1), self.length)]
+        slices = [NO_PANES, *marked_windows(self.panes, Marks(starts, starts + 1), length)]
         return regroup(*(np.concatenate(column) for column in zip(*slices, strict=True)))
 
     def edge(self, pane: int) -> str | int | None:

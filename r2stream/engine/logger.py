@@ -102,7 +102,7 @@ class Logger:
     ) -> None:
         self._targets = [
             target if "://" in target else os.path.abspath(target)
-            for target in map(os.fspath, (predictions, labels))
+            for target in (os.fspath(predictions), os.fspath(labels))
         ]
         self._max_queued, self._kafka = max_queued, kafka or {}
         self._is_closed = False

@@ -7,13 +7,13 @@ from r2stream.engine.batch import Batch
 from r2stream.stats.jit import Ints
 from r2stream.text import json_scan
 from r2stream.text.buffers import is_text, to_arrow, valid_of, values_of
+from r2stream.text.fingerprints import as_text
 from r2stream.text.names import Step, match_name, parse_path
 
 
 def top_level_names(path: str) -> tuple[str, ...]:
     """A field may have dots in its own name, so the whole path is tried first."""
-    head = parse_path(path)[0]
-    return (path, str(head))
+    return (path, *(name for each in path.split("|") for name in (each, str(parse_path(each)[0]))))
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -64,10 +64,25 @@ def _follow(column: pa.Array, steps: tuple[Step, ...]) -> pa.Array | None:
     return column
 
 
-def column_at(batch: Batch, path: str) -> pa.Array | None:
+def _plain_column(batch: Batch, path: str) -> pa.Array | None:
     whole = batch.columns.get(path)
     head, *steps = parse_path(path)
     if (whole is not None and whole.null_count < len(whole)) or str(head) not in batch.columns:
         return whole
     nested = _follow(batch.columns[str(head)], tuple(steps))
     return whole if nested is None else nested
+
+
+def column_at(batch: Batch, path: str) -> pa.Array | None:
+    """Of alternatives, "a|b", each record gives the first that is not null."""
+    whole = _plain_column(batch, path)
+    if "|" not in path or (whole is not None and whole.null_count < len(whole)):
+        return whole
+    found = [column for each in path.split("|") if (column := _plain_column(batch, each)) is not None]
+    if len(found) < 2:
+        return found[0] if found else whole
+    import pyarrow.compute as pc
+
+    if len({column.type for column in found}) > 1 or is_text(found[0].type):
+        found = [as_text(column, f'"{path}"').cast(pa.large_binary()) for column in found]
+    return pc.coalesce(*found)

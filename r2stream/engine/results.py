@@ -32,7 +32,9 @@ def column_name(field: str) -> str:
 def coverage_of(states: States) -> Floats:
     """The share of usable predictions that have a label."""
     usable = states["predictions"] - states["skipped"].sum(axis=1)
-    return np.divide(states["n"], usable, out=np.full(len(states), np.nan), where=usable > 0)
+    coverage = np.full(len(states), np.nan)
+    np.divide(states["n"], usable, out=coverage, where=usable > 0)
+    return coverage
 
 
 def pool(windows: Panes, groups: Ints) -> tuple[Panes, Floats]:

@@ -66,7 +66,9 @@ class Segments:
             numbers = range(len(self.names), len(self.names) + len(new))
             self._numbers.update(zip(new, numbers, strict=True))
             self.names.extend(new)
-            return np.fromiter(numbers if len(new) == len(names) else map(self._numbers.get, names), np.int32, len(names))
+            return np.fromiter(
+                numbers if len(new) == len(names) else map(self._numbers.get, names), np.int32, len(names)
+            )
 
     def _too_many(self, names: list[Name]) -> InputError:
         distinct = {field: len({name[index] for name in names}) for index, field in enumerate(self.by)}
@@ -84,8 +86,16 @@ class Segments:
             self.types.setdefault(field, getattr(column.type, "value_type", column.type))
         first = columns[0]
         if len(columns) == 1 and pa.types.is_dictionary(first.type) and not first.null_count:
-            codes = values_of(first.indices if first.type.index_type == pa.int32() else first.indices.cast(pa.int32()), np.int32)
-            return translate(codes, self._encode([first.dictionary], lambda: np.bincount(codes, minlength=len(first.dictionary)) > 0))
+            codes = values_of(
+                first.indices if first.type.index_type == pa.int32() else first.indices.cast(pa.int32()),
+                np.int32,
+            )
+            return translate(
+                codes,
+                self._encode(
+                    [first.dictionary], lambda: np.bincount(codes, minlength=len(first.dictionary)) > 0
+                ),
+            )
         return self._encode(columns, lambda: True)
 
     def _encode(self, columns: Sequence[pa.Array], is_used: Callable[[], Any]) -> Codes:
@@ -100,7 +110,9 @@ class Segments:
         while len(missing):
             sifted = missing[:most]
             self._learn(index, columns, prints, sifted[first_rows(prints.take(sifted, axis=0))])
-            codes[missing] = found = index.look_up(prints if len(missing) == len(prints) else prints.take(missing, axis=0))[0]
+            codes[missing] = found = index.look_up(
+                prints if len(missing) == len(prints) else prints.take(missing, axis=0)
+            )[0]
             missing, most = missing[most:][found[most:] < 0], most * 16
         return codes
 
@@ -131,8 +143,13 @@ class Segments:
         known = len(self._columns[0]) if self._columns else 0
         if self.by and (not self._columns or known < len(self.names)):
             new = self.names[known:]
-            added = [text_array(list(map(itemgetter(index), new))).cast(pa.string()) for index in range(len(self.by))]
-            self._columns = list(map(pa.concat_arrays, zip(self._columns, added, strict=True))) if known else added
+            added = [
+                text_array(list(map(itemgetter(index), new))).cast(pa.string())
+                for index in range(len(self.by))
+            ]
+            self._columns = (
+                list(map(pa.concat_arrays, zip(self._columns, added, strict=True))) if known else added
+            )
         return self._columns
 
 
@@ -145,4 +162,6 @@ def _values_at(column: pa.Array, rows: Ints, field: str) -> tuple[list[str | Non
     except pa.ArrowInvalid:
         raws = raw_values(text)
         values = [None if raw is None else raw.decode(errors="replace") for raw in raws]
-        return values, fits & np.array([value is None or value.encode() == raw for value, raw in zip(values, raws, strict=True)])
+        return values, fits & np.array(
+            [value is None or value.encode() == raw for value, raw in zip(values, raws, strict=True)]
+        )

@@ -75,7 +75,8 @@ class Marks(NamedTuple):
 
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
-    return np.arange(counts.sum()) + (starts - (counts.cumsum() - counts)).repeat(counts)
+    shifts: Ints = (starts - (counts.cumsum() - counts)).repeat(counts)
+    return np.arange(len(shifts)) + shifts
 
 
 def marked_windows(reader: PaneReader, marks: Marks, length: int) -> Iterator[Panes]:
@@ -88,11 +89,11 @@ def marked_windows(reader: PaneReader, marks: Marks, length: int) -> Iterator[Pa
     breaks = np.flatnonzero(lows[1:] > np.maximum.accumulate(highs)[:-1] + max(length, 1000)) + 1
     for group in zip(*(np.split(column, breaks) for column in (segments, lows, highs)), strict=True):
         if len(group[0]):
-            yield from _windows_of_group(reader, *group, length)
+            yield from _windows_of_group(reader, length, *group)
 
 
 def _windows_of_group(
-    reader: PaneReader, segments: Ints, lows: Ints, highs: Ints, length: int
+    reader: PaneReader, length: int, segments: Ints, lows: Ints, highs: Ints
 ) -> Iterator[Panes]:
     low, stop = int(lows[0]), int(highs.max())
     if stop - low == 1:

@@ -86,7 +86,7 @@ class Accumulator(ABC):
         """`fold(memory, window, staged)` takes in the staged pairs, resets their weights and returns R²."""
         if n_features is not None and not (isinstance(n_features, Integral) and 0 <= n_features < 2**53):
             raise InputError(f"n_features must be a whole number from 0 up, not {n_features!r}")
-        self._settings = settings | {
+        self._settings: dict[str, Any] = settings | {
             "n_features": None if n_features is None else int(n_features),
             "multioutput": check_multioutput(multioutput),
         }
@@ -103,7 +103,7 @@ class Accumulator(ABC):
         self._p: Any
         self._w: Any
         self._t: Any
-        self._y, self._p, self._w, self._t = map(memoryview, stage)
+        self._y, self._p, self._w, self._t = (row.data for row in stage)
 
     @abstractmethod
     def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None: ...
@@ -245,7 +245,7 @@ class Accumulator(ABC):
         if outputs != len(self._parts()):
             if not self._is_unused():
                 raise InputError(f"earlier rows had {len(self._parts())} outputs, but these have {outputs}")
-            single = self._settings | {"multioutput": _AVERAGES[0]}
+            single: dict[str, Any] = self._settings | {"multioutput": _AVERAGES[0]}
             self._outputs = [type(self)(**single) for _ in range(outputs)]
             # A stage that looks full sends every `update` down the general path.
             self._staged, self._is_plain = STAGE_ROWS, False

@@ -41,7 +41,10 @@ def add_columns(states: States, y: Column, p: Column, w: Column) -> None:
             add_rows(own, widen(y[rows]), widen(p[rows]), widen(w[rows]))
         return own[:1]
 
-    is_wide = all(type(column) is np.ndarray and column.dtype is _FLOAT64 and column.flags.c_contiguous for column in (y, p, w))
+    is_wide = all(
+        type(column) is np.ndarray and column.dtype is _FLOAT64 and column.flags.c_contiguous
+        for column in (y, p, w)
+    )
     step = len(y) if is_wide else _SLICE_ROWS
     for part in map_ranges(add_range, len(y)):
         merge_into(states, part)
@@ -118,11 +121,15 @@ def as_outputs(y_true: Any, y_pred: Any) -> list[tuple[Column, Column]]:
     if len(shapes[0]) == 1 and shapes[0] == shapes[1]:
         return [(y, p)]
     if not all(1 <= len(shape) <= 2 for shape in shapes):
-        raise InputError("y_true and y_pred must have shape (n,) or (n, outputs), not {} and {}".format(*shapes))
+        raise InputError(
+            "y_true and y_pred must have shape (n,) or (n, outputs), not {} and {}".format(*shapes)
+        )
     y_columns, p_columns = (list(numbers.T) if len(_shape(numbers)) == 2 else [numbers] for numbers in (y, p))
     if len(y) != len(p) or len(y_columns) != len(p_columns) or not y_columns:
         differ = "rows" if len(y) != len(p) else "outputs"
-        raise InputError("y_true and y_pred have different numbers of {}: shapes {} and {}".format(differ, *shapes))
+        raise InputError(
+            "y_true and y_pred have different numbers of {}: shapes {} and {}".format(differ, *shapes)
+        )
     return list(zip(y_columns, p_columns, strict=True))
 
 
@@ -135,5 +142,7 @@ def as_weights(w: Any, rows: int) -> Column:
     if _shape(weights) not in ((rows,), (rows, 1)):
         # scikit-learn's words, which programs that swap in `r2_score` may match.
         lengths = [rows, rows, int(np.prod(_shape(weights)))]
-        raise InputError(f"Found input variables with inconsistent numbers of samples: {lengths} (y_true, y_pred, weight)")
+        raise InputError(
+            f"Found input variables with inconsistent numbers of samples: {lengths} (y_true, y_pred, weight)"
+        )
     return weights if len(_shape(weights)) == 1 else weights[:, 0]

@@ -158,7 +158,9 @@ class RollingR2(Accumulator):
         self._memory[_FIRST : _END + 1] = 0, 0, len(rows)  # The next fold restacks.
 
     def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
-        y, p, w = (widen(column if self._timed else column[-int(self._memory[_SPAN]) :]) for column in (y, p, w))
+        y, p, w = (
+            widen(column if self._timed else column[-int(self._memory[_SPAN]) :]) for column in (y, p, w)
+        )
         span = self._memory[_SPAN]
         inside = np.flatnonzero(t_us > t_us.max() - span) if self._timed else slice(None)
         new = np.ones((_CORE, len(y[inside])))

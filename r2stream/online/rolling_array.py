@@ -53,13 +53,23 @@ def _terms(y: float, p: float, w: float, guess: float) -> tuple[float, float, fl
 @inline
 def _load(sums: FloatsOut, slot: int) -> tuple[float, float, float, float]:
     own = np.uintp(slot)
-    return sums[own], sums[own + np.uintp(_STRIDE)], sums[own + np.uintp(2 * _STRIDE)], sums[own + np.uintp(3 * _STRIDE)]
+    return (
+        sums[own],
+        sums[own + np.uintp(_STRIDE)],
+        sums[own + np.uintp(2 * _STRIDE)],
+        sums[own + np.uintp(3 * _STRIDE)],
+    )
 
 
 @inline
 def _store(sums: FloatsOut, slot: int, values: Any) -> None:
     own = np.uintp(slot)
-    sums[own], sums[own + np.uintp(_STRIDE)], sums[own + np.uintp(2 * _STRIDE)], sums[own + np.uintp(3 * _STRIDE)] = values
+    (
+        sums[own],
+        sums[own + np.uintp(_STRIDE)],
+        sums[own + np.uintp(2 * _STRIDE)],
+        sums[own + np.uintp(3 * _STRIDE)],
+    ) = values
 
 
 @inline
@@ -68,13 +78,20 @@ def _plus(a: Any, b: Any) -> tuple[float, float, float, float]:
 
 
 @helper
-def _store_terms(y: Floats, p: Floats, w: Floats, start: int, count: int, guess: float, sums: FloatsOut) -> None:
+def _store_terms(
+    y: Floats, p: Floats, w: Floats, start: int, count: int, guess: float, sums: FloatsOut
+) -> None:
     """Rows before the array's start are empty."""
     missing = min(max(-start, 0), count)
     for slot in range(missing):
         _store(sums, slot, (0.0, 0.0, 0.0, 0.0))
     low, high = max(start, 0), max(start + count, 0)
-    own_y, own_p, own_w, own_sums = y[low:high], p[low:high], w[low:high] if len(w) else ONES[: high - low], sums[missing:]
+    own_y, own_p, own_w, own_sums = (
+        y[low:high],
+        p[low:high],
+        w[low:high] if len(w) else ONES[: high - low],
+        sums[missing:],
+    )
     for row in range(len(own_y)):
         _store(own_sums, row, _terms(own_y[row], own_p[row], own_w[row], guess))
 
@@ -84,13 +101,24 @@ def _nearby_mean(y: Floats) -> float:
     total = count = 0.0
     for row in range(len(y)):
         fits = abs(y[row]) <= MAX_VALUE
-        total, count = add_any_order(total, y[row] if fits else 0.0), add_any_order(count, 1.0 if fits else 0.0)
+        total, count = (
+            add_any_order(total, y[row] if fits else 0.0),
+            add_any_order(count, 1.0 if fits else 0.0),
+        )
     return total / max(count, 1.0)
 
 
 @inline
 def _roll_by_sums(
-    y: Floats, p: Floats, w: Floats, size: int, tile: int, start: int, middle: Core, sums: FloatsOut, out: FloatsOut
+    y: Floats,
+    p: Floats,
+    w: Floats,
+    size: int,
+    tile: int,
+    start: int,
+    middle: Core,
+    sums: FloatsOut,
+    out: FloatsOut,
 ) -> bool:
     """For the rows of `out`, which has several tiles only if there is no middle. Returns whether any needs redoing."""
     guess = middle[3] if middle[0] > len(out) else _nearby_mean(y[start : start + len(out)])
@@ -110,7 +138,9 @@ def _roll_by_sums(
             tail = _plus(tail, leaving)
     least_kept, redo = _ROUNDING_PER_TERM * (tile + size % tile + 8) / _TOLERANCE, False
     for row in range(len(out)):
-        weight, first_moment, second_moment, ss_res = _plus(_load(sums, _HEADS + row), _load(sums, _TAILS + row))
+        weight, first_moment, second_moment, ss_res = _plus(
+            _load(sums, _HEADS + row), _load(sums, _TAILS + row)
+        )
         ss_tot = second_moment - first_moment * (first_moment / weight)
         r2 = 1.0 - ss_res / ss_tot
         holds = (ss_tot >= least_kept * second_moment) & (ss_tot >= MIN_SS_TOT) & (r2 > -np.inf)
@@ -120,7 +150,15 @@ def _roll_by_sums(
 
 @helper
 def _roll_by_merging(
-    y: Floats, p: Floats, w: Floats, size: int, tile: int, start: int, middle: Core, tails: FloatGrid, out: FloatsOut
+    y: Floats,
+    p: Floats,
+    w: Floats,
+    size: int,
+    tile: int,
+    start: int,
+    middle: Core,
+    tails: FloatGrid,
+    out: FloatsOut,
 ) -> None:
     """For the rows of `out`, which is one tile."""
     core, oldest, middle_start = middle, start - size + 1, start - (size // tile - 1) * tile
@@ -159,7 +197,9 @@ def _roll(
                 for r2 in own[first : first + tile]:
                     redo |= r2 == _REDO
                 if redo:
-                    _roll_by_merging(y, p, w, size, tile, start + first, middle, tails, own[first : first + tile])
+                    _roll_by_merging(
+                        y, p, w, size, tile, start + first, middle, tails, own[first : first + tile]
+                    )
 
 
 @kernel
@@ -191,11 +231,26 @@ def rolling_r2(y_true: Any, y_pred: Any, size: int = 1000, w: Any = None) -> Flo
     block, middles = BLOCK_ROWS // tile * tile, empty_states(0)
     if size > BLOCK_ROWS:
         # The rows that whole tiles leave over are added one by one, so pick the tile that leaves fewest.
-        block = tile = min(range(min(BLOCK_ROWS, size // 2), BLOCK_ROWS // 3, -1), key=lambda tile: size % tile)
+        block = tile = min(
+            range(min(BLOCK_ROWS, size // 2), BLOCK_ROWS // 3, -1), key=lambda tile: size % tile
+        )
         middles = _middles(y, p, weights, tile, size // tile - 1)
 
     def roll(low: int, high: int) -> None:
-        _roll(y, p, weights, size, tile, block, low, high, middles, np.empty(8 * _STRIDE), np.empty((tile, CORE_FLOATS)), out)
+        _roll(
+            y,
+            p,
+            weights,
+            size,
+            tile,
+            block,
+            low,
+            high,
+            middles,
+            np.empty(8 * _STRIDE),
+            np.empty((tile, CORE_FLOATS)),
+            out,
+        )
 
     map_ranges(roll, -(-len(y) // block), block)
     return out

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from prometheus_client import generate_latest
@@ -56,7 +57,7 @@ class _Snapshot(Collector):
         # The most recently active, and among those the first seen, so that the set of series is steady.
         omitted = np.argsort(-ends // history.length, kind="stable")[MAX_SEGMENTS:]
         ends[omitted] = history.horizon - 1
-        windows = history.windows_ending(ends)
+        windows = history.windows_ending(ends, history.length)
         labels = _label_names(history.segments.by)
         rows = {
             tuple("(none)" if value is None else value for value in history.segments.names[segment]): row
@@ -93,9 +94,10 @@ class _Snapshot(Collector):
             "r2stream_waiting_rows", "Rows waiting for the other side of the join.", labels=["side"]
         )
         rejected = CounterMetricFamily("r2stream_rejected_rows", "Rows skipped.", labels=["side", "cause"])
+        by_kind: dict[str, Any] = {"read": read, "waiting": waiting, "rejected": rejected}
         for name, count in found["counts"].items():
             side, kind, *cause = name.split(".")
-            family = {"read": read, "waiting": waiting, "rejected": rejected}.get(kind, outcomes)
+            family = by_kind.get(kind, outcomes)
             family.add_metric([side, kind] if family is outcomes else [side, *cause], count)
         firing = GaugeMetricFamily("r2stream_alerts_firing", "Alerts that are firing.", labels=["rule"])
         by_rule = Counter(event["rule"] for event in found["alerts"]["firing"])

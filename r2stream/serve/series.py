@@ -25,7 +25,7 @@ class Grid(NamedTuple):
     # The window, in stretches.
     length: int
     first: int
-    count: int
+    windows: int
 
 
 def plan(history: History, span: Period, length: int, points: int) -> Grid:
@@ -47,7 +47,7 @@ def read_stretches(history: History, grid: Grid) -> Panes:
     factor = grid.stride // grid.level
     return coarsen(
         history.panes.read(
-            (grid.first - grid.length + 1) * factor, (grid.first + grid.count) * factor, grid.level
+            (grid.first - grid.length + 1) * factor, (grid.first + grid.windows) * factor, grid.level
         ),
         factor,
     )
@@ -57,7 +57,7 @@ def windows_on(grid: Grid, stretches: Panes, groups: Ints) -> Panes:
     """`groups` gives each segment's line, or -1 to leave it out."""
     pooled = pool(stretches.where(groups[stretches.segments] >= 0), groups)[0]
     lines = np.arange(groups.max(initial=-1) + 1)[:, np.newaxis]
-    return slide(pooled, segment_major(lines, grid.first + np.arange(grid.count)).ravel(), grid.length)
+    return slide(pooled, segment_major(lines, grid.first + np.arange(grid.windows)).ravel(), grid.length)
 
 
 def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = _SHOWN) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = _S
     figures = figures_of(windows.states) | {"coverage": coverage_of(windows.states)}
     found = {}
     for name in names:
-        found[name] = np.full((lines, grid.count), np.nan)
+        found[name] = np.full((lines, grid.windows), np.nan)
         found[name][windows.segments, windows.panes - grid.first] = figures[name]
     return found
 
@@ -75,7 +75,7 @@ def series(
 ) -> dict[str, Any]:
     assert history.axis.step
     grid = plan(history, span, length, points)
-    stretches, ends = read_stretches(history, grid), (grid.first + 1 + np.arange(grid.count)) * grid.stride
+    stretches, ends = read_stretches(history, grid), (grid.first + 1 + np.arange(grid.windows)) * grid.stride
     lines = []
     for selection in selections:
         windows = windows_on(grid, stretches, np.where(history.select(selection), 0, -1))

@@ -88,19 +88,20 @@ def _periods(history: History, query: QueryParams, chosen: Mask) -> tuple[Period
         if "at" in query
         else min(span.high, newest_settled_end(history, chosen))
     )
-    period = Period(high - length, high)
+    newest = high - 1 if history.axis.in_rows and not query.keys() & {"at", "until"} else None
+    period = Period(high - length, high, newest)
     if "reference_since" in query or "reference_until" in query:
         bounds = (query.get("reference_since"), query.get("reference_until"))
         return periods(history, chosen, history.edge(period.low), history.edge(high), *bounds)
     if reference == "start":
         stop = min(span.low + max((span.high - span.low) // 2, length), period.low)
-        return period, Period(min(span.low, stop - length), stop)
+        return period, Period(min(span.low, stop - length), stop, newest)
     back = (
         length
         if reference == "previous"
         else -(-parse_span(reference, "reference").amount // history.axis.step.amount)
     )
-    return period, Period(max(period.low - back, -MAX_PANE), max(period.high - back, -MAX_PANE))
+    return period, Period(max(period.low - back, -MAX_PANE), max(period.high - back, -MAX_PANE), newest)
 
 
 def about(history: History, _query: QueryParams) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def _interval(s: State, loss: float) -> tuple[float, float]:
     shared = s.e2_dy2 * per_res * (s.weight * per_tot)
     variance = max(error_tails + target_tails - 2.0 * shared, 0.0) / (rows - 3.0)
     # A small sample has seldom met its tails, so it understates the variance. The constants bring
-    # coverage to 95% in benchmarks/interval_coverage.py.
+    # coverage to 95% in benchmarks/simulations.py.
     reach = (1.96 + 0.9 / math.sqrt(rows)) * math.sqrt(variance)
     lean = 0.8 * (error_tails - target_tails) / rows
     lean = min(max(lean, -0.5 * reach), 0.5 * reach)

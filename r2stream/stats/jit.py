@@ -67,7 +67,12 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         # numba watches only the kernel's own file, not the files of the helpers compiled into it.
-        return (*super()._index_key(signature, codegen), _shared_code_checksum(), numba.config.BOUNDSCHECK, self._nogil)
+        return (
+            *super()._index_key(signature, codegen),
+            _shared_code_checksum(),
+            numba.config.BOUNDSCHECK,
+            self._nogil,
+        )
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         # The stock method first imports the whole compiler, which cached code does not need.
@@ -81,10 +86,14 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
+_kernels: list["kernel[Any, Any]"] = []
+
+
 class kernel(Generic[P, R]):
     """A function that is compiled on its first call from Python, and runs without the GIL."""
 
     def __init__(self, function: Callable[P, R]) -> None:
+        _kernels.append(self)
         self._function = function
         self._signature = tuple(
             _SCALARS.get(hint) or get_args(hint)[1]
@@ -111,6 +120,11 @@ class kernel(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._checked(*args, **kwargs)
+
+
+def compile_imported() -> int:
+    """Fill the cache for every kernel whose module has been imported. Returns their count."""
+    return len([each._checked for each in _kernels])
 
 
 def helper(function: F) -> F:

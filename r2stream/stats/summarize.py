@@ -135,7 +135,7 @@ def _set_block(s: State, y: Floats, p: Floats, w: Floats, plain: bool) -> None:
 
 @helper
 def set_rows(s: State, spare: State, y: Floats, p: Floats, w: Floats, start: int, stop: int) -> None:
-    """Make `s` the state of the rows from `start` to `stop`, of which there is at least one. An empty `w` weighs each 1."""
+    """Make `s` the state of the rows from `start` to `stop`, at least one. An empty `w` weighs each 1."""
     for low in range(start, stop, BLOCK_ROWS):
         high = min(low + BLOCK_ROWS, stop)
         weights = w[low:high] if len(w) else ONES[: high - low]

@@ -22,7 +22,9 @@ class KeptBlocks:
         self._changed: set[int] = set()
 
     def count(self, dtype: np.dtype[Any]) -> int:
-        size: int = self._database.sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[0]
+        size: int = self._database.sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[
+            0
+        ]
         return size // dtype.itemsize
 
     def load(self, rows: NDArray[np.void]) -> None:

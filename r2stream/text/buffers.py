@@ -100,7 +100,9 @@ def take(column: pa.Array, rows: Ints) -> pa.Array:
     if column.type not in (pa.string_view(), pa.binary_view()) or not len(column):
         return column.take(to_arrow(rows))
     _, views, *data = column.buffers()
-    picked = np.frombuffer(views, np.int64, 2 * len(column), 16 * column.offset).reshape(-1, 2).take(rows, axis=0)
+    picked = (
+        np.frombuffer(views, np.int64, 2 * len(column), 16 * column.offset).reshape(-1, 2).take(rows, axis=0)
+    )
     validity = _bitmap(valid_of(column)[rows]) if column.null_count else None
     return pa.Array.from_buffers(column.type, len(rows), [validity, pa.py_buffer(picked), *data])
 

@@ -16,8 +16,14 @@ MAX_ROWS = 10**15
 
 _SHORT_UNITS = {"d": DAY_US, "h": HOUR_US, "m": MINUTE_US, "s": SECOND_US, "ms": 1000, "us": 1}
 _LONG_UNITS = {
-    "week": 7 * DAY_US, "day": DAY_US, "hour": HOUR_US, "hr": HOUR_US,
-    "minute": MINUTE_US, "min": MINUTE_US, "second": SECOND_US, "sec": SECOND_US,
+    "week": 7 * DAY_US,
+    "day": DAY_US,
+    "hour": HOUR_US,
+    "hr": HOUR_US,
+    "minute": MINUTE_US,
+    "min": MINUTE_US,
+    "second": SECOND_US,
+    "sec": SECOND_US,
 }
 _UNITS = _SHORT_UNITS | _LONG_UNITS | {f"{name}s": us for name, us in _LONG_UNITS.items()} | {"w": 7 * DAY_US}
 _PART = r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([a-z]{1,7}) ?"

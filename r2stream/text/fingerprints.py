@@ -12,7 +12,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Bytes, Codes, CodesOut, Ints, IntsOut, array_type, at, helper, inline, kernel, prefetch
+from r2stream.stats.jit import (
+    Bytes,
+    Codes,
+    CodesOut,
+    Ints,
+    IntsOut,
+    array_type,
+    at,
+    helper,
+    inline,
+    kernel,
+    prefetch,
+)
 from r2stream.text.buffers import is_text, load_word, text_buffers, valid_of, values_of
 
 Prints = Annotated[NDArray[np.uint64], array_type("u8", dimensions=2)]
@@ -124,7 +136,7 @@ def _home(slots: int, a: Any, b: Any) -> Any:
 
 @helper
 def _slot_of(table: PrintsOut, a: Any, b: Any) -> Any:
-    """Where this fingerprint is, or would go. A slot holds it, inverted so that none is zero, and its number + 1."""
+    """Where this fingerprint is, or would go. A slot holds it inverted (never zero), and its number + 1."""
     slot = _home(len(table), a, b)
     while ((table[slot, 0] != ~a) | (table[slot, 1] != ~b)) and table[slot, 2]:
         slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
@@ -134,7 +146,7 @@ def _slot_of(table: PrintsOut, a: Any, b: Any) -> Any:
 @kernel
 def _look_up(words: Words, table: PrintsOut, flat_table: Words, codes: CodesOut) -> int:
     """`words` is the fingerprints, flat: with fixed strides the hashing is vectorised."""
-    misses = 0
+    misses: Any = 0
     for start in range(0, len(codes), _LOOK_UP_ROWS):
         own, own_codes = words[2 * start :], codes[start : start + _LOOK_UP_ROWS]
         for row in range(len(own_codes)):
@@ -146,9 +158,13 @@ def _look_up(words: Words, table: PrintsOut, flat_table: Words, codes: CodesOut)
             if (flat_table[slot] != a) | (flat_table[slot + 1] != b):
                 slot = 3 * np.int64(np.uint32(_slot_of(table, ~a, ~b)))
             # Another thread may be filling the slot, so its number counts only with its fingerprint.
-            code = np.int64(flat_table[slot + 2]) - 1 if (flat_table[slot] == a) & (flat_table[slot + 1] == b) else -1
+            code = (
+                np.int64(flat_table[slot + 2]) - 1
+                if (flat_table[slot] == a) & (flat_table[slot + 1] == b)
+                else -1
+            )
             own_codes[row], misses = code, misses + (code < 0)
-    return misses
+    return int(misses)
 
 
 @kernel
@@ -158,14 +174,20 @@ def _insert(prints: Prints, numbers: Codes, table: PrintsOut, new_rows: IntsOut)
     for row in range(len(prints)):
         slot = _slot_of(table, prints[row, 0], prints[row, 1])
         if not table[slot, 2]:
-            table[slot, 0], table[slot, 1], table[slot, 2] = ~prints[row, 0], ~prints[row, 1], numbers[row] + 1
+            table[slot, 0], table[slot, 1], table[slot, 2] = (
+                ~prints[row, 0],
+                ~prints[row, 1],
+                numbers[row] + 1,
+            )
             new_rows[count], count = row, count + 1
     return count
 
 
 def _empty_table(entries: int) -> PrintsOut:
     # While it is small, a sparse table makes nearly every first probe a hit, which the processor predicts.
-    return np.zeros((1 << max(3 * entries, min(64 * entries, _CACHED_SLOTS - 1), 1).bit_length(), 3), np.uint64)
+    return np.zeros(
+        (1 << max(3 * entries, min(64 * entries, _CACHED_SLOTS - 1), 1).bit_length(), 3), np.uint64
+    )
 
 
 def first_rows(prints: Prints) -> Ints:
@@ -190,7 +212,10 @@ class PrintIndex:
         table, self._count = self._table, self._count + len(prints)
         if len(table) <= max(3 * self._count, min(64 * self._count, _CACHED_SLOTS - 1)):
             old, table = table[table[:, 2] > 0], _empty_table(self._count)
-            prints, numbers = np.concatenate([~old[:, :2], prints]), np.concatenate([old[:, 2] - 1, numbers], dtype=np.int32, casting="unsafe")
+            prints, numbers = (
+                np.concatenate([~old[:, :2], prints]),
+                np.concatenate([old[:, 2] - 1, numbers], dtype=np.int32, casting="unsafe"),
+            )
         _insert(prints, numbers, table, np.empty(len(prints), np.int64))
         self._table = table
 
@@ -199,7 +224,9 @@ def cheap_prints(columns: Sequence[pa.Array], names: Sequence[str]) -> tuple[str
     """Fingerprints by the cheapest way that the types allow, and its name: each way has its own values."""
     column = columns[0]
     if len(columns) == 1 and column.type == pa.string_view() and len(column) and not column.null_count:
-        views = np.frombuffer(column.buffers()[1], np.uint64, 2 * len(column), 16 * column.offset).reshape(-1, 2)
+        views = np.frombuffer(column.buffers()[1], np.uint64, 2 * len(column), 16 * column.offset).reshape(
+            -1, 2
+        )
         if not any(column.buffers()[2:]) or views.view(np.uint32)[:, 0].max() <= _INLINE_VIEW_BYTES:
             return "views", views
     if len(columns) == 1 and pa.types.is_integer(column.type):

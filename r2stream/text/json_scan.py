@@ -189,10 +189,10 @@ def _find_members(
             length = name_end - position - 2
             for name in range(len(name_slots)):
                 if name_offsets[name + 1] - name_offsets[name] == length:
-                    slot = np.uintp(name_slots[name])
+                    own = np.uintp(name_slots[name])
                     match = _name_match(data, position + 1, names, name_offsets[name], length)
-                    if match == 2 or (match == 1 and value_starts[slot, row] < 0):
-                        value_starts[slot, row], value_stops[slot, row] = value_start, value_stop
+                    if match == 2 or (match == 1 and value_starts[own, row] < 0):
+                        value_starts[own, row], value_stops[own, row] = value_start, value_stop
             position = skip_spaces(data, value_stop, stop)
             more = position < stop and at(data, position) == _COMMA
             if more:

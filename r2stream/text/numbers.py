@@ -8,7 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, at, fused_multiply_add, helper, inline, kernel
+from r2stream.stats.jit import (
+    Bytes,
+    BytesOut,
+    Floats,
+    FloatsOut,
+    Ints,
+    IntsOut,
+    at,
+    fused_multiply_add,
+    helper,
+    inline,
+    kernel,
+)
 from r2stream.stats.state import NULL_VALUE
 from r2stream.text.buffers import (
     COPY_SLACK,
@@ -141,7 +153,9 @@ def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
     _read_numbers(offsets, data, ord(decimal or "."), decimal is not None, values, long_offsets, long)
     if long_offsets[-1]:
         rows = np.flatnonzero(long_offsets[1:] > long_offsets[:-1])
-        values[rows] *= values_of(to_text(np.append(0, long_offsets[rows + 1]), long).cast(pa.float64()), np.float64)
+        values[rows] *= values_of(
+            to_text(np.append(0, long_offsets[rows + 1]), long).cast(pa.float64()), np.float64
+        )
     odd = np.flatnonzero(np.isnan(values))
     for row in odd[offsets[odd + 1] > offsets[odd]].tolist():
         values[row] = _word_value(data[offsets[row] : offsets[row + 1]].tobytes() or b"null")
@@ -174,7 +188,9 @@ def to_floats(column: pa.Array, name: str, decimal: str | None = None) -> Floats
         # Arrow's direct cast is not always the nearest float.
         values = _text_to_floats(column.cast(pa.large_string()), None)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        values = values_of(column, f"{'f' if pa.types.is_floating(kind) else str(kind)[0]}{kind.byte_width}").astype(np.float64)
+        values = values_of(
+            column, f"{'f' if pa.types.is_floating(kind) else str(kind)[0]}{kind.byte_width}"
+        ).astype(np.float64)
     elif kind == pa.bool_():
         values = true_of(column).astype(np.float64)
     elif kind == pa.null():

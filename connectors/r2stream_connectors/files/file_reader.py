@@ -28,6 +28,8 @@ log = logging.getLogger("r2stream")
 
 # A followed CSV whose last line has no line break is taken as finished once it has been still this long.
 _SETTLE_S = 5.0
+# A buffered writer can pause mid-line for much longer, but only at a multiple of this.
+_WRITE_BUFFER_BYTES = 4096
 _TABLE_END_BYTES = 1 << 16
 
 
@@ -35,6 +37,10 @@ class Part(NamedTuple):
     decode: Callable[[], Batch] | None
     # The share of the file read so far.
     done: float
+
+
+def _decoded(batch: Batch, done: float) -> Part:
+    return Part(lambda: batch, done)
 
 
 def _table_parts(
@@ -54,9 +60,7 @@ def _table_parts(
 def read_pipe(pipe: Pipe, origin: str, wanted: Wanted, options: Options) -> Iterator[Part]:
     stream = unpacked(io.BufferedReader(pipe, BLOCK_BYTES), origin)
     if is_table(stream.peek(HEAD_BYTES)):
-        yield from (
-            Part(lambda batch=batch: batch, 0.0) for batch, _ in _table_parts(stream, None, origin, wanted, 0)
-        )  # type: ignore[misc]
+        yield from (_decoded(batch, 0.0) for batch, _ in _table_parts(stream, None, origin, wanted, 0))
         return
     stream = in_utf8(stream, options.encoding)
     layout, head = read_layout(stream.read1, origin, wanted, may_grow=False)
@@ -135,7 +139,7 @@ class FileReader:
         ):
             mark = replace(mark, count=mark.count + batch.size)
             self._bookmarks.set(path, mark)
-            yield Part(lambda batch=batch: batch, done)  # type: ignore[misc]
+            yield _decoded(batch, done)
         self._bookmarks.set(path, replace(mark, seen=signature(status)))
 
     def _is_just_longer(self, path: str, raw: io.BufferedReader, status: os.stat_result) -> bool:
@@ -208,9 +212,8 @@ class FileReader:
             if isinstance(layout, JsonLines):
                 finished = not (follow or self._by_content) or _is_json(rest)
             else:
-                finished = not follow or (
-                    path not in self._growing and time.time() - status.st_mtime > _SETTLE_S
-                )
+                is_still = path not in self._growing and time.time() - status.st_mtime > _SETTLE_S
+                finished = not follow or (is_still and status.st_size % _WRITE_BUFFER_BYTES > 0)
             left[0] = b"" if finished else rest
             return finished
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -140,7 +140,12 @@ class ParquetSink(_FileSink):
             super().close(complete=complete)
 
 
-_SINKS = {".jsonl": JsonLinesSink, ".ndjson": JsonLinesSink, ".csv": CsvSink, ".parquet": ParquetSink}
+_SINKS: dict[str, Callable[[Path], Sink]] = {
+    ".jsonl": JsonLinesSink,
+    ".ndjson": JsonLinesSink,
+    ".csv": CsvSink,
+    ".parquet": ParquetSink,
+}
 
 
 def open_sink(url: str, _options: Options) -> Sink:
@@ -155,5 +160,4 @@ def open_sink(url: str, _options: Options) -> Sink:
         raise InputError(
             f"cannot tell a format from {url}. Use -, FILE.jsonl, FILE.csv, FILE.parquet or kafka://HOST:PORT/TOPIC"
         )
-    sink: Sink = _SINKS[path.suffix.lower()](path)
-    return sink
+    return _SINKS[path.suffix.lower()](path)

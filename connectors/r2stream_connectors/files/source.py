@@ -105,7 +105,7 @@ class FileSource:
             yield from self._read_files(reader, bookmarks, wanted)
 
     def _changed_files(self, bookmarks: Bookmarks) -> dict[str, tuple[str, os.stat_result]]:
-        changed = {}
+        changed: dict[str, tuple[str, os.stat_result]] = {}
         for origin in (origin for pattern in self._patterns for origin in list_files(pattern)):
             path = os.path.realpath(origin)
             with suppress(FileNotFoundError):

@@ -75,7 +75,7 @@ def unpacked(raw: io.BufferedReader, origin: str) -> io.BufferedReader:
     if magic.startswith(_XZ):
         import lzma
 
-        return io.BufferedReader(lzma.LZMAFile(raw), _BUFFER_BYTES)  # type: ignore[type-var, return-value]
+        return io.BufferedReader(lzma.LZMAFile(raw), _BUFFER_BYTES)
     magic = b"BZh9" + magic[4:] if magic.startswith(b"BZh") else magic
     codec = next((codec for start, codec in _CODECS.items() if magic.startswith(start)), None)
     return raw if codec is None else io.BufferedReader(pa.CompressedInputStream(raw, codec), _BUFFER_BYTES)

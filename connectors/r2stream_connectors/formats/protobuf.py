@@ -1,5 +1,6 @@
 """Protobuf values, through protoc and Google's runtime."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -39,9 +40,8 @@ def _run_protoc(text: str, imports: dict[str, str], folder: Path | None) -> Any:
         ]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
-            raise InputError(
-                f"the Protobuf schema is not valid: {' '.join(done.stderr.replace(_MAIN, 'line').split())}"
-            )
+            faults = re.findall(r"^\S+\.proto:.*", done.stderr.replace(f"{work}/", ""), re.MULTILINE)
+            raise InputError(f"the Protobuf schema is not valid: {' '.join(faults).replace(_MAIN, 'line')}")
         pool = descriptor_pool.DescriptorPool()
         for file in descriptor_pb2.FileDescriptorSet.FromString((work / "out").read_bytes()).file:
             pool.Add(file)

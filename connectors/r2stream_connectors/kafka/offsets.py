@@ -119,7 +119,8 @@ class Offsets:
                 offset, epoch = begins[partition], NO_EPOCH
             elif offset < begins[partition]:
                 self.lose(
-                    f"{lane_name(*partition)} offsets {offset} to {begins[partition] - 1} aged out before they were read"
+                    f"{lane_name(*partition)} offsets {offset} to {begins[partition] - 1} "
+                    "aged out before they were read"
                 )
                 offset, epoch = begins[partition], NO_EPOCH
             elif offset > ends[partition]:

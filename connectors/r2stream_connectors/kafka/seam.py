@@ -27,6 +27,8 @@ class Fetched(NamedTuple):
 class RawConsumer(KafkaConsumer):  # type: ignore[misc]
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
+        # The client takes this setting, but does not hand it to the part that asks for metadata.
+        self._cluster.config["allow_auto_create_topics"] = self.config["allow_auto_create_topics"]
         assignment = self._subscription
 
         class RawBatches(Fetcher.PartitionRecords):  # type: ignore[misc]

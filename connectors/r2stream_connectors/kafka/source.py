@@ -53,7 +53,8 @@ class KafkaSource:
         self._servers, self._options = addresses[0].servers, options
         if any(address.servers != self._servers for address in addresses):
             raise InputError(
-                "these topics must share one broker address. For several clusters, run one monitor each and `r2stream merge`"
+                "these topics must share one broker address. "
+                "For several clusters, run one monitor each and `r2stream merge`"
             )
         self._topics = list(dict.fromkeys(topic for address in addresses for topic in address.topics))
         if options.start not in ("earliest", "latest"):
@@ -147,7 +148,8 @@ class KafkaSource:
             for fetched in fetches:
                 if fetched.batches is None:
                     raise ConnectorError(
-                        f"{lane_name(*partition)} offset {fetched.from_offset} is corrupt, or in a format from before Kafka 0.11"
+                        f"{lane_name(*partition)} offset {fetched.from_offset} is corrupt, "
+                        "or in a format from before Kafka 0.11"
                     )
                 yield from unpacker.runs(partition, fetched)
 

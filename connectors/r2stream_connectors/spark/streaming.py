@@ -70,7 +70,8 @@ class _Writer:
     def check_query(self, query_id: str | None) -> None:
         if self._query_id not in (None, query_id):
             raise StateError(
-                f"this checkpoint does not belong to {self._database.name}. Use the one it was written with, or a new state file"
+                f"this checkpoint does not belong to {self._database.name}. "
+                "Use the one it was written with, or a new state file"
             )
 
     def write(self, df: DataFrame, batch_id: int) -> None:

@@ -101,10 +101,12 @@ class Watch:
     def _judge_windows(self, history: History, now_us: int, *, has_news: bool) -> None:
         wait_us = (self._engine.join.mature_after_us or 0) if self._engine.join else 0
         settled_ends = self._live(history, history.settled_ends(), now_us, wait_us, has_news=has_news)
-        settled = history.windows_ending(settled_ends)
+        settled = history.windows_ending(settled_ends, history.length)
         # Invalid predictions are known at once, so they need not wait for labels.
         newest = (
-            history.windows_ending(self._live(history, history.outbox.current, now_us, 0, has_news=has_news))
+            history.windows_ending(
+                self._live(history, history.outbox.current, now_us, 0, has_news=has_news), history.length
+            )
             if history.join
             else settled
         )

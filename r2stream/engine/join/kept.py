@@ -8,6 +8,7 @@ import numpy as np
 from r2stream.engine.join import index
 from r2stream.errors import InputError
 from r2stream.stats.jit import Bytes, Codes, Floats, Ints
+from r2stream.stats.panes import SEGMENT_MASK
 from r2stream.stats.threads import map_ranges
 from r2stream.store.database import Database
 from r2stream.store.kept_blocks import KeptBlocks
@@ -139,7 +140,7 @@ class Kept:
                 self._rows, start, min(start + _SCAN_ROWS, self.count), low_us, high_us, found
             )
             places = found[:count].copy()
-            yield places, self._rows["time"][places], self._rows["tag"][places] & index.SEGMENT_MASK
+            yield places, self._rows["time"][places], self._rows["tag"][places] & SEGMENT_MASK
 
     def sample(self, size: int) -> Predictions:
         places = (

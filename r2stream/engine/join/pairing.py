@@ -210,7 +210,7 @@ class Join:
                 found.y[bad], found.repeats[bad] = found.p[bad], 0
                 counts = ~np.isnan(found.y)
                 counts[bad] = True
-                found = Predictions(*(column[counts] for column in found))
+                found = Predictions._make(column[counts] for column in found)
                 rebuilt.add(self._pair_panes(self._axis.panes_of(found.times), found))
         return rebuilt.take()
 
@@ -271,8 +271,10 @@ class Join:
             return None
         shown = {side: ", ".join(f'"{text}"' for text in examples[side]) for side in (PREDICTIONS, LABELS)}
         advice = (
-            f"{self.notes.out_of_reach:,} ids match, but their times are further apart than --max-delay; check --label-time"
+            f"{self.notes.out_of_reach:,} ids match, but their times are further apart than --max-delay; "
+            "check --label-time"
             if self.notes.out_of_reach
             else "Check --id and --label-id"
         )
-        return f"no label has joined a prediction. Prediction ids: {shown[PREDICTIONS]}. Label ids: {shown[LABELS]}. {advice}"
+        ids = f"Prediction ids: {shown[PREDICTIONS]}. Label ids: {shown[LABELS]}"
+        return f"no label has joined a prediction. {ids}. {advice}"

@@ -1,5 +1,5 @@
 // The charts.
-import { amount, byId, count, localTime, percent, score, selectionName } from "./dom.js";
+import { amount, byId, count, localTime, percent, score, segmentName, selectionName } from "./dom.js";
 
 export const COLORS = ["#3b74f0", "#e8790c", "#12a07b", "#c44fc0", "#8a6fe8", "#b08b12", "#0e9fc2", "#e0506e"];
 const CONFIG = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
@@ -103,15 +103,15 @@ export function drawCauses({ error_growth, target_narrowing, segments }) {
     type: "bar", orientation: "h", x: changes, y: ["from the error ", "from the target's spread "], hoverinfo: "skip",
     text: changes.map((change) => `×${Math.exp(change).toPrecision(3)}`), textposition: "outside", cliponaxis: false,
     marker: { color: changes.map((change) => css(change > 0 ? "bad" : "good")) },
-  }], layout({ height: 64, xaxis: { range: [Math.min(...changes) < 0 ? -reach : 0, reach], showticklabels: false, showgrid: false }, yaxis: { autorange: "reversed" } }), CONFIG);
+  }], layout({ height: 64, xaxis: { range: [Math.min(...changes) < 0 ? -reach : 0, reach], showticklabels: false, showgrid: false }, yaxis: { autorange: "reversed", showgrid: false } }), CONFIG);
   const rows = segments.map((_, index) => index), room = innerWidth < 560 ? 20 : 36;
-  const names = segments.map(({ segment }) => `${plain(segment.length > room ? `…${segment.slice(1 - room)}` : segment)} `);
-  Plotly.react("causes", ["bias", "scale", "noise", "mix"].map((part, number) => ({
+  const values = segments.map(({ select }) => segmentName(select));
+  const names = values.map((name) => `${plain(name.length > room ? `${name.slice(0, room - 1)}…` : name)} `);
+  Plotly.react("causes", ["bias", "scale", "noise", "mix"].map((part) => ({
     type: "bar", orientation: "h", name: part, y: rows, x: segments.map((segment) => segment[part]),
-    marker: { color: COLORS[[1, 3, 0, 2][number]] }, hovertemplate: `${part}: %{x:.3g}<extra></extra>`,
+    marker: { color: css(part) }, hovertemplate: `${part}: %{x:.3g}<extra></extra>`,
   })), layout({
-    height: 64 + 21 * segments.length, barmode: "relative", showlegend: true, margin: { l: 8, r: 8, t: 26, b: 8 },
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", traceorder: "normal" },
+    height: 40 + 21 * segments.length, barmode: "relative",
     yaxis: { autorange: "reversed", tickvals: rows, ticktext: names, showgrid: false, zeroline: false },
   }), CONFIG);
 }

@@ -54,3 +54,5 @@ export function periodText({ start, end }) {
 
 export const selectionName = (selection) =>
   Object.entries(selection).map(([field, value]) => `${field}=${value ?? "(none)"}`).join(", ") || "all rows";
+
+export const segmentName = (selection) => Object.values(selection).map((value) => value ?? "(none)").join(" · ") || "all rows";

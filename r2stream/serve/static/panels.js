@@ -1,6 +1,6 @@
 // The panels that are text and tables.
 import { drawCauses, scoreRange, sparkline } from "./charts.js";
-import { amount, byId, count, duration, element, fill, localTime, percent, periodText, score, table } from "./dom.js";
+import { amount, byId, count, duration, element, fill, localTime, percent, periodText, score, segmentName, table } from "./dom.js";
 
 const MAX_BANNERS = 3;
 const note = (text) => element("p", { className: "note" }, text);
@@ -15,7 +15,7 @@ export function showExplanation(found, problem) {
   const rows = found?.worst_rows ?? [];
   fill("worst", rows, () => table([
     ["Row", "name", (row) => element("span", { title: `${row.place}, ${localTime(row.time) ?? ""}` }, row.place)],
-    ["Segment", "name wide", (row) => row.segment],
+    ["Segment", "name wide", (row) => segmentName(row.select)],
     ["True", "", (row) => amount(row.y_true)],
     ["Predicted", "", (row) => amount(row.y_pred)],
   ], rows));
@@ -36,10 +36,9 @@ export function showSegments(found, compared, onFilter, onCompare) {
   const box = (row) => element("input", {
     type: "checkbox", ariaLabel: `Compare ${row.name}`, checked: compared.includes(JSON.stringify(row.select)), onchange: () => onCompare(row.select),
   });
-  const name = (row) => Object.values(row.select).map((value) => value ?? "(none)").join(" · ") || row.name;
   fill("segment-table", [rows, compared], () => table([
     ["", "", box],
-    ["Segment", "name", (row) => element("button", { title: row.name, onclick: () => onFilter(row.select) }, name(row))],
+    ["Segment", "name", (row) => element("button", { title: row.name, onclick: () => onFilter(row.select) }, segmentName(row.select))],
     ["R²", "", (row) => (row.r2 == null ? element("span", { className: "warn" }, row.status.replaceAll("_", " ")) : score(row.r2))],
     ["Change", "wide", change],
     ["Trend", "", (row) => sparkline(row.sparkline, range)],

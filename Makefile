@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without bytecode on disk, every start of the command compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-serve bench-spark simulate soak
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.base: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable '.[$*]'
+	touch $@
+
+example: .venv/.base
+	$(BIN)/r2stream run examples/deliveries.csv --time ts --by city --window 1d
+
+demo: .venv/.base
+	$(BIN)/r2stream demo
+
+test: .venv/.dev
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
+
+test-all: test test-slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+kafka: .venv/.base
+	$(BIN)/python -m tests.support.broker
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.files
+
+bench-kafka bench-join bench-serve bench-spark: bench-%: .venv/.bench
+	$(BIN)/python -m benchmarks.$*
+
+simulate: .venv/.dev
+	$(BIN)/python -m benchmarks.simulations
+
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak

@@ -1,0 +1,171 @@
+"""What serving systems write. Each recipe's flags are read from docs/payloads.md."""
+
+import json
+import re
+import shlex
+from io import BytesIO
+from pathlib import Path
+
+import fastavro
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+
+from r2stream import Monitor, windowed_r2
+from tests.support.command import Running, r2stream, write_lines
+from tests.support.oracle import assert_r2, assert_windows, exact_r2, stream, windows_of
+from tests.support.registry import registry, serializer_for
+
+RECORDS = stream(200)
+PAIRS = list(enumerate(zip(RECORDS[::2], RECORDS[1::2], strict=True)))
+HOPPING = ["--time", "ts", "--by", "model", "--window", "5m", "--step", "1m", "--drain"]
+
+
+def check_recipe(title, **places):
+    """Run the command under that heading, with `places` in place of its sources."""
+    section = (Path(__file__).parents[1] / "docs/payloads.md").read_text().split(f"## {title}\n")[1]
+    words = shlex.split(re.search(r"```sh.*\n([^`]*)", section)[1].replace("\\\n", ""))
+    names = [word.rstrip("/").split("/")[-1].split(".")[0] for word in words]
+    done = r2stream(
+        *(places.get(name, word) for name, word in zip(names, words, strict=True) if word != "r2stream"),
+        "--drain",
+    )
+    assert done.results[-1]["n"] == len(RECORDS), done.stderr
+    assert_r2(done.results[-1]["r2"], exact_r2([(each["y_true"], each["y_pred"]) for each in RECORDS]))
+
+
+def outcomes(topics):
+    labels = [{"id": f"r{number}", "y_true": [each["y_true"] for each in pair]} for number, pair in PAIRS]
+    return topics.url(topics.filled(labels))
+
+
+def test_kserve_v1(topics):
+    topic, producer = topics.create(), topics.producer()
+    for number, pair in PAIRS:
+        bodies = {
+            "request": {"instances": [[1], [2]]},
+            "response": {"predictions": [each["y_pred"] for each in pair]},
+        }
+        for kind, body in bodies.items():
+            headers = {"ce_id": f"r{number}", "ce_type": f"org.kubeflow.serving.inference.{kind}"}
+            producer.produce(topic, json.dumps(body), headers=headers)
+    producer.flush()
+    check_recipe("KServe v1", inferences=topics.url(topic), outcomes=outcomes(topics))
+
+
+def test_kserve_v2(topics):
+    responses = [
+        {
+            "id": f"r{number}",
+            "outputs": [{"name": "p", "shape": [2, 1], "data": [each["y_pred"] for each in pair]}],
+        }
+        for number, pair in PAIRS
+    ]
+    check_recipe("KServe v2", inferences=topics.url(topics.filled(responses)), outcomes=outcomes(topics))
+
+
+def test_sagemaker(tmp_path):
+    captured, truth = [], []
+    for number, each in enumerate(RECORDS):
+        # Only some callers set an inference id.
+        ids = (
+            {"eventId": f"e{number}", "inferenceId": f"r{number}"}
+            if number % 3
+            else {"eventId": f"r{number}"}
+        )
+        output = {"endpointOutput": {"data": f"{each['y_pred']}\n", "encoding": "CSV"}}
+        captured.append(
+            {"captureData": output, "eventMetadata": ids | {"inferenceTime": "2024-05-01T10:00:00Z"}}
+        )
+        truth.append(
+            {"groundTruthData": {"data": str(each["y_true"])}, "eventMetadata": {"eventId": f"r{number}"}}
+        )
+    paths = [write_lines(tmp_path / f"{len(str(rows))}.jsonl", rows) for rows in (captured, truth)]
+    check_recipe("SageMaker", capture=paths[0], groundtruth=paths[1])
+
+
+def test_databricks(tmp_path):
+    table = [
+        {"client_request_id": f"{number:03}", "timestamp_ms": 1_714_557_600_000, "status_code": 200}
+        | {"response": json.dumps({"predictions": [each["y_pred"]]})}
+        for number, each in enumerate(RECORDS)
+    ]
+    failed = table[0] | {"status_code": 500, "response": "upstream error"}
+    pq.write_table(pa.Table.from_pylist([failed, *table]), tmp_path / "table.parquet")
+    lines = [f"{number:03},{each['y_true']}\n" for number, each in enumerate(RECORDS)]
+    (tmp_path / "labels.csv").write_text("client_request_id,y_true\n" + "".join(lines))
+    check_recipe("Databricks", inference_table=tmp_path / "table.parquet", labels=tmp_path / "labels.csv")
+
+
+def test_a_parallel_array_of_ids(tmp_path):
+    batches = [
+        {"items": [{"id": 2 * number + place, "price": each["y_pred"]} for place, each in enumerate(pair)]}
+        for number, pair in PAIRS
+    ]
+    labels = [{"id": str(number), "y_true": each["y_true"]} for number, each in enumerate(RECORDS)]
+    paths = [write_lines(tmp_path / f"{len(rows)}.jsonl", rows) for rows in (batches, labels)]
+    check_recipe("Several predictions in one record", batches=paths[0], labels=paths[1])
+
+
+def test_lists_of_unequal_length_cost_only_their_record():
+    rows = {"y_true": [[1, 2], [3], [4, 6]], "y_pred": [[1, 2], [3, 3], [4, 5]]}
+    with Monitor() as monitor:
+        assert monitor.update(rows)["n"].to_pylist() == [4]
+        assert monitor.counts["rows.rejected.unequal_lists"] == 1
+    nested = {"out": [{"p": [[1.0], [2.0]]}], "y_true": [[1, 3]]}
+    assert windowed_r2(nested, y_pred="out.p")["r2"].to_pylist() == [0.5]
+
+
+def avro_schema(*more):
+    types = {"model": "string", "ts": "long", "y_true": ["null", "double"], "y_pred": "double"}
+    fields = [*more, *({"name": name, "type": kind} for name, kind in types.items())]
+    return json.dumps({"type": "record", "name": "Row", "fields": fields})
+
+
+PROTO = """syntax = "proto3";
+import "google/protobuf/timestamp.proto";
+message Other { int32 unused = 1; }
+message Row { string model = 1; google.protobuf.Timestamp ts = 2; optional double y_true = 3; double y_pred = 4; }
+"""
+CONTEXT = SerializationContext("topic", MessageField.VALUE)
+
+
+def test_confluents_avro_and_protobuf_on_one_topic_through_an_outage(topics):
+    records = [RECORDS[0] | {"y_true": None}, RECORDS[1] | {"y_true": None, "y_pred": 0.0}, *RECORDS]
+    records += [RECORDS[2] | {"y_pred": 0.0}] * 3  # Protobuf leaves a zero out.
+    with registry(PROTO) as server:
+        later = avro_schema({"name": "tags", "type": {"type": "array", "items": "string"}, "default": []})
+        old, new = (AvroSerializer(server.client, text) for text in (avro_schema(), later))
+        kind, proto = serializer_for(PROTO, "Row", server.client)
+        writers = [old, lambda row, to: proto(kind(**row | {"ts": {"seconds": row["ts"]}}), to), new]
+        values = [writers[number % 3](record, CONTEXT) for number, record in enumerate(records)]
+        topic = topics.filled([*values, values[0][:-3], b"\0\0\0\0\x63unknown"])
+        server.is_down = True
+        with Running("run", topics.url(topic), *HOPPING, env={"R2STREAM_REGISTRY": server.url}) as run:
+            run.until(lambda: "Waiting for it" in run.stderr)
+            server.is_down, server.asked = False, []
+            assert run.wait() == 0
+    assert_windows(run.results, windows_of(records, 300, 60))
+    assert sorted(server.asked) == [1, 2, 3, 99]
+    assert all(
+        f"{count} {cause}" in run.stderr
+        for count, cause in ((2, "null"), (1, "malformed"), (1, "unknown_schema"))
+    )
+
+
+@pytest.mark.parametrize("name", ["row.avsc", "row.proto"])
+def test_a_schema_from_a_file(topics, tmp_path, name):
+    def avro(record):
+        fastavro.schemaless_writer(body := BytesIO(), json.loads(avro_schema()), record)
+        return b"\0\0\0\0\1" + body.getvalue()
+
+    def protobuf(record):
+        return b"\0\0\0\0\1\2\2" + kind(**record | {"ts": {"seconds": record["ts"]}}).SerializeToString()
+
+    kind = serializer_for(PROTO, "Row", None)[0]
+    (tmp_path / name).write_text(avro_schema() if name == "row.avsc" else PROTO, "utf-8-sig")
+    topic = topics.filled(list(map(avro if name == "row.avsc" else protobuf, RECORDS)))
+    done = r2stream("run", topics.url(topic), *HOPPING, "--schema", tmp_path / name)
+    assert_windows(done.results, windows_of(RECORDS, 300, 60))
