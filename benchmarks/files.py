@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from benchmarks.harness import COMMAND, best_of, frame, header, process, row, selected
+from benchmarks.harness import COMMAND, WINDOWS, best_of, frame, header, process, row, selected, uuids
 
-WINDOWS = ["--time", "ts", "--by", "model", "--window", "1m"]
 POLARS = """
 import sys, polars as pl
 path, out, *labels = sys.argv[1:]
@@ -30,16 +29,6 @@ rows = f"'{path}' JOIN '{labels[0]}' USING (id)" if labels else f"'{path}'"
 duckdb.sql(f'''COPY (SELECT model, epoch_ms(ts) // 60000 t, 1 - avg((y_true - y_pred) ** 2) / var_pop(y_true) r2
     FROM {rows} GROUP BY ALL ORDER BY t, model) TO '{out}' ''')
 """
-
-
-def uuids(count, seed=0):
-    digits = (
-        np.frombuffer(np.random.default_rng(seed).bytes(18 * count).hex().encode(), np.uint8)
-        .reshape(count, 36)
-        .copy()
-    )
-    digits[:, [8, 13, 18, 23]] = ord("-")
-    return pl.Series("id", digits.view("S36").ravel()).cast(pl.String)
 
 
 def contest(name, count, folder, ours, *paths, peers=("polars", "DuckDB"), target=1):

@@ -1,6 +1,5 @@
 """Timing, test data and the table that every benchmark prints."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 COMMAND = str(Path(sys.executable).with_name("r2stream"))
+WINDOWS = ["--time", "ts", "--by", "model", "--window", "1m"]
 START_S = 1_700_000_040
 
 
@@ -36,14 +37,8 @@ def race(contenders, rounds=7, budget_s=4.0):
 
 
 def rate(count, seconds):
-    per_second = count / seconds
-    return (
-        f"{per_second / 1e6:,.3g}M/s"
-        if 1e6 <= per_second < 999e6
-        else f"{per_second / 1e6:,.0f}M/s"
-        if per_second >= 1e6
-        else f"{per_second / 1e3:,.3g}k/s"
-    )
+    per_second = float(f"{count / seconds:.3g}")
+    return f"{per_second / 1e6:,g}M/s" if per_second >= 1e6 else f"{per_second / 1e3:g}k/s"
 
 
 def header():
@@ -86,7 +81,6 @@ def process(*command):
             ["/usr/bin/time", "-f%M", "-o", usage.name, *map(str, command)],
             capture_output=True,
             text=True,
-            env=os.environ,
         )
         seconds = time.perf_counter() - started
         assert done.returncode == 0, done.stderr[-3000:]
@@ -107,8 +101,6 @@ def pairs(count, seed=0):
 
 def frame(count, segments=100, seconds=None, shuffled=False, seed=0):
     """Rows at 1,000 a second unless `seconds` is given."""
-    import polars as pl
-
     rng, (y, p) = np.random.default_rng(seed + 1), pairs(count, seed)
     times_us = START_S * 10**6 + np.arange(count) * ((seconds or count / 1000) * 1e6 / count)
     rows = pl.DataFrame(
@@ -122,3 +114,13 @@ def frame(count, segments=100, seconds=None, shuffled=False, seed=0):
         }
     )
     return rows.sample(fraction=1, shuffle=True, seed=seed) if shuffled else rows
+
+
+def uuids(count, seed=0):
+    digits = (
+        np.frombuffer(np.random.default_rng(seed).bytes(18 * count).hex().encode(), np.uint8)
+        .reshape(count, 36)
+        .copy()
+    )
+    digits[:, [8, 13, 18, 23]] = ord("-")
+    return pl.Series("id", digits.view("S36").ravel()).cast(pl.String)

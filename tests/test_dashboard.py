@@ -65,8 +65,7 @@ def test_filter_compare_and_zoom_are_kept_in_the_url(page, state):
 def test_users_text_stays_text_and_a_wild_window_does_not_flatten_the_chart(page, state):
     rows = recent_rows(bias=0)
     rows["y_pred"][len(rows["ts"]) // 2] = 1e4
-    fill(state, {name: column[rows["ts"] % 3600 >= 600] for name, column in rows.items()})
-    fill(state, {name: column[len(column) // 2 :][:1] for name, column in rows.items()})
+    fill(state, {name: np.delete(column, range(3000, 6000)) for name, column in rows.items()})
     fill(state, {"ts": ["never"], "city": [HOSTILE], "y_true": [1], "y_pred": [1]})
     with served(state) as client:
         page.set_viewport_size({"width": 380, "height": 800})

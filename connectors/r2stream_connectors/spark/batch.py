@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark import AccumulatorParam
 from pyspark.sql import DataFrame
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import BooleanType, DateType, NumericType
 
 from r2stream.engine.batch import even_batches
@@ -77,7 +77,7 @@ def windowed_r2(
             states = data[offsets[0] : offsets[-1]].copy().view(STATE)
             engine.add_panes(regroup(pane_keys(values_of(records["pane"], np.int64), segments), states))
         for windows in engine.every_window():
-            yield from engine.results().table(windows).cast(to_arrow_schema(result_schema)).to_batches()
+            yield from engine.results().table(windows).to_batches()
 
     # A hopping window needs its segment's neighbouring panes in the same task.
     together = [*keys, "pane"] if settings.steps_per_window == 1 else keys
