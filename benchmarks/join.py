@@ -74,7 +74,8 @@ def with_20m_waiting(topics):
     send_pairs(topics, messages(PAIRS, 10), names)
     runs = best_of(2, {name: partial(from_copy, name) for name in restarts})
     busy = [runs[name].seconds - restarts[name].seconds for name in runs]
-    note = f", {max(filling.megabytes, runs['full.db'].megabytes):,.0f} MB, restart {restarts['full.db'].seconds:.1f} s"
+    note = f"; {filling.megabytes:,.0f} MB on reaching 20M, {runs['full.db'].megabytes:,.0f} MB after"
+    note += f"; restart {restarts['full.db'].seconds:.1f} s"
     row(
         "2M pairs with 20M predictions waiting, less the restart",
         PAIRS,

@@ -36,7 +36,7 @@ def send(topics, values, keys, topic=None, **config):
     producer = topics.producer(**{"linger_ms": 50, "enable.idempotence": False} | config)
     for number, (value, key) in enumerate(zip(values, keys, strict=True)):
         producer.produce(topic, value, key)
-        if number % 50_000 == 49_999:
+        if number % (50_000 if len(value) < 50_000 else 500) == 0:
             producer.flush()
     assert producer.flush(300) == 0
     return topic

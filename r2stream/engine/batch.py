@@ -62,8 +62,15 @@ def pick_columns(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, i
     return {name: index for name in wanted if (index := match_name(name, names)) is not None}
 
 
-def record_text(record: Any) -> str:
-    return msgspec.json.encode(record, enc_hook=str).decode()
+def row_text(records: pa.Table | pa.RecordBatch, row: int) -> str:
+    values = {}
+    for name, column in zip(records.schema.names, records.slice(row, 1).columns, strict=True):
+        try:
+            column.validate(full=True)
+            values[name] = column.to_pylist()[0]
+        except (pa.ArrowException, ValueError, OverflowError):
+            values[name] = "(unreadable)"
+    return msgspec.json.encode(values, enc_hook=str).decode()
 
 
 def batch_of(
@@ -81,7 +88,7 @@ def batch_of(
         columns={name: records.column(index) for name, index in picked.items()},
         origin=origin,
         place=lambda row: f"{origin} row {first_row + row + 1}",
-        raw=lambda row: record_text(records.slice(row, 1).to_pylist()[0]),
+        raw=lambda row: row_text(records, row),
         names=lambda: names or records.schema.names,
         spelling=spelling,
     )

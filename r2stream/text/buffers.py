@@ -95,6 +95,13 @@ def text_buffers(text: pa.Array) -> tuple[Ints, Bytes]:
     return np.require(edges, np.int64, "A"), np.frombuffer(data, np.uint8) if data else NO_BYTES
 
 
+def check_buffers(column: pa.Array) -> None:
+    """Raises if offsets from outside point out of bounds, since kernels trust them. Text need not be UTF-8."""
+    binary = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}.get(column.type)
+    column.validate()
+    (column.view(binary) if binary else column).validate(full=True)
+
+
 def take(column: pa.Array, rows: Ints) -> pa.Array:
     """`column.take`, which Arrow lacks for string views."""
     if column.type not in (pa.string_view(), pa.binary_view()) or not len(column):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from r2stream.engine.batch import BATCH_ROWS, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
 from r2stream.errors import InputError
 from r2stream.text import json_scan
-from r2stream.text.buffers import text_array, text_buffers
+from r2stream.text.buffers import check_buffers, text_array, text_buffers
 from r2stream_connectors.files.layouts import BOM
 from r2stream_connectors.formats.json_values import json_batch
 
@@ -90,10 +90,9 @@ def read_table(
         start, row = row, row + records.num_rows
         if row > skip:
             records = records.slice(max(skip - start, 0))
-            if names is None:  # IPC buffers are used as they are, and kernels trust their offsets.
-                records.select(
-                    list(pick_columns(wanted.names, tuple(records.schema.names)).values())
-                ).validate(full=True)
+            if names is None:  # Arrow IPC is read without a copy or a check.
+                for index in pick_columns(wanted.names, tuple(records.schema.names)).values():
+                    check_buffers(records.column(index))
             yield (
                 batch_of(records, wanted, origin, max(start, skip), spelling, names),
                 row / rows if rows else 0.0,

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from r2stream.engine.batch import pick_columns, record_text
+from r2stream.engine.batch import pick_columns, row_text
 from r2stream.engine.connectors import Options
 from r2stream.stats.jit import Bytes, Ints
-from r2stream.text.buffers import Mask
+from r2stream.text.buffers import Mask, check_buffers
 from r2stream_connectors.formats.json_values import decode_json, json_names, span_text
 from r2stream_connectors.formats.schemas import Schemas
 
@@ -89,9 +89,10 @@ class ValueDecoder:
         if read is None:
             return None
         try:
-            table = read(pa.py_buffer(body.copy())).read_all()  # The copy is aligned.
-            table.validate(full=True)
-            pick_columns(self._names, tuple(table.column_names))
+            table = read(pa.py_buffer(body)).read_all()
+            for index in pick_columns(self._names, tuple(table.column_names)).values():
+                for chunk in table.column(index).chunks:
+                    check_buffers(chunk)
         except (pa.ArrowException, OSError, ValueError):
             return None
         return table
@@ -110,7 +111,7 @@ class ValueDecoder:
             columns,
             messages,
             {},
-            lambda row: record_text(table.slice(row, 1).to_pylist()[0]),
+            lambda row: row_text(table, row),
             lambda: table.column_names,
         )
 

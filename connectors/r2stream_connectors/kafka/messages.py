@@ -28,21 +28,21 @@ def values_of(records: Records) -> Values:
     return Values(records.data, records.table[wire.VALUE], records.table[wire.VALUE + 1])
 
 
-def _envelope(records: Records, table: Ints, wanted: Wanted) -> dict[str, pa.Array]:
-    def text(row: int) -> pa.Array:
-        return gather_text(
-            records.data, np.ascontiguousarray(table[row]), np.ascontiguousarray(table[row + 1])
-        )
+def _envelope(records: Records, messages: Ints | slice, wanted: Wanted) -> dict[str, pa.Array]:
+    def part(row: int) -> Ints:
+        return np.ascontiguousarray(records.table[row][messages])
 
-    owners, times_ms = table[wire.BATCH], table[wire.TIME]
+    def text(row: int) -> pa.Array:
+        return gather_text(records.data, part(row), part(row + 1))
+
     makers: dict[str, Callable[[], pa.Array]] = {
         _KEY: lambda: text(wire.KEY),
-        RECORD_TIME: lambda: to_arrow(times_ms, times_ms >= 0, pa.timestamp("ms", "UTC")),
+        RECORD_TIME: lambda: to_arrow(times_ms := part(wire.TIME), times_ms >= 0, pa.timestamp("ms", "UTC")),
         _TOPIC: lambda: text_array([partition.topic for partition in records.partitions]).take(
-            to_arrow(owners)
+            to_arrow(part(wire.BATCH))
         ),
         _PARTITION: lambda: to_arrow(
-            np.array([partition.partition for partition in records.partitions])[owners]
+            np.array([partition.partition for partition in records.partitions])[part(wire.BATCH)]
         ),
     }
     columns = {name: make() for name, make in makers.items() if name in wanted.names}
@@ -52,23 +52,28 @@ def _envelope(records: Records, table: Ints, wanted: Wanted) -> dict[str, pa.Arr
 
 
 def _batch(records: Records, decoded: Decoded, wanted: Wanted, origin: str, spelling: Spelling) -> Batch:
-    table = records.table if decoded.messages is None else records.table[:, decoded.messages]
+    table, messages = records.table, decoded.messages
     lanes = [lane_name(*partition) for partition in records.partitions]
-    envelope = _envelope(records, table, wanted)
+    lane_ends = table[wire.BATCH].searchsorted(np.arange(len(lanes)), "right")
+    lane_ends = lane_ends if messages is None else messages.searchsorted(lane_ends)
+    envelope = _envelope(records, slice(None) if messages is None else messages, wanted)
     present = [name for name, column in envelope.items() if column.null_count < len(column)]
+
+    def place(record: int) -> str:
+        message = record if messages is None else messages[record]
+        return f"{lanes[table[wire.BATCH, message]]} offset {table[wire.OFFSET, message]}"
+
     return Batch(
-        size=table.shape[1],
+        size=int(lane_ends[-1]),
         columns=decoded.columns | envelope,
         origin=origin,
-        place=lambda record: f"{lanes[table[wire.BATCH, record]]} offset {table[wire.OFFSET, record]}",
+        place=place,
         raw=decoded.raw,
         names=lambda: decoded.names() + present,
         has_schema=False,
         faults=decoded.faults,
         spelling=spelling,
-        lanes=list(
-            zip(lanes, table[wire.BATCH].searchsorted(np.arange(len(lanes)), "right").tolist(), strict=True)
-        ),
+        lanes=list(zip(lanes, lane_ends.tolist(), strict=True)),
     )
 
 

@@ -5,6 +5,7 @@ back the raw batches from an ordinary `poll()`, so the library still does connec
 metadata and retries, but makes no object for each record.
 """
 
+from ssl import SSLWantReadError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from kafka.consumer.fetcher import Fetcher
 from r2stream.stats.jit import Bytes, Ints
 from r2stream_connectors.kafka import wire
 
+# More than a TLS record, so that none is left half read.
+_READ_BYTES = 1 << 16
+
 
 class Fetched(NamedTuple):
     data: Bytes
@@ -22,6 +26,37 @@ class Fetched(NamedTuple):
     from_offset: int
     # The producer and first offset of each aborted transaction.
     aborted: list[tuple[int, int]]
+
+
+def _read_in_bulk(transport: Any, parser: Any) -> None:
+    """The client reads 4 kB at a time, retaking the GIL for each, and copies a response five times."""
+    read_or_explain, decode = transport._sock_recv, parser._process_response
+
+    def read() -> tuple[Any, Any]:
+        try:
+            if parser._receiving:  # All but a response's last byte, which the parser must see arrive.
+                frame = parser._rbuffer
+                with memoryview(frame)[:-1] as room:
+                    while frame.tell() < len(room) and (
+                        count := transport._sock.recv_into(room[frame.tell() :])
+                    ):
+                        frame.seek(frame.tell() + count)
+            data = transport._sock.recv(_READ_BYTES)
+        except (BlockingIOError, SSLWantReadError):
+            return b"", None
+        except OSError:
+            data = b""
+        return (data, None) if data else read_or_explain()
+
+    transport._sock_recv, parser._process_response = read, lambda frame: decode(_Frame(frame))
+
+
+class _Frame:
+    def __init__(self, frame: Any) -> None:
+        self._frame, self.seek, self.tell = frame, frame.seek, frame.tell
+
+    def read(self, size: int | None = None) -> Any:
+        return memoryview(self._frame)[self.tell() :] if size is None else self._frame.read(size)
 
 
 class RawConsumer(KafkaConsumer):  # type: ignore[misc]
@@ -53,6 +88,13 @@ class RawConsumer(KafkaConsumer):  # type: ignore[misc]
                 return [Fetched(self._data, batches, self.fetch_offset, aborted)]
 
         self._fetcher.PartitionRecords = RawBatches
+
+    def fetch(self, timeout_ms: int) -> dict[TopicPartition, list[Fetched]]:
+        for connection in list(self._manager._conns.values()):
+            transport, parser = connection.transport, connection.parser
+            if transport and parser and "_sock_recv" not in vars(transport):
+                _read_in_bulk(transport, parser)
+        return dict(self.poll(timeout_ms, max_records=100_000))
 
     def seek_with_epoch(self, partition: TopicPartition, offset: int, epoch: int) -> None:
         """With the epoch, the broker can tell us that the log was truncated under the offset."""

@@ -25,7 +25,7 @@ log = logging.getLogger("r2stream")
 
 _DEFAULTS = {
     "metadata_max_age_ms": 5000,
-    "max_partition_fetch_bytes": 4 << 20,
+    "max_partition_fetch_bytes": 8 << 20,
     "fetch_max_bytes": 8 << 20,
     "receive_buffer_bytes": 4 << 20,
 }
@@ -144,7 +144,7 @@ class KafkaSource:
                 self._commit_to_group()
 
     def _poll(self, unpacker: Unpacker) -> Iterator[Run]:
-        for partition, fetches in self._consumer.poll(_POLL_MS, max_records=100_000).items():
+        for partition, fetches in self._consumer.fetch(_POLL_MS).items():
             for fetched in fetches:
                 if fetched.batches is None:
                     raise ConnectorError(

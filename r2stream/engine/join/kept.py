@@ -16,6 +16,7 @@ from r2stream.text.fingerprints import Prints
 
 _MAX_ROWS = 2**31 - 2
 _SCAN_ROWS = 1 << 20
+_SMALL_ROWS = 4_000_000
 
 
 def _room_for(count: int) -> int:
@@ -60,7 +61,9 @@ class Kept:
 
     def _relink(self, room: int) -> None:
         self._heads = np.empty(0, np.int32)  # Free the old table first.
-        self._heads = np.full(min(max(2 * room, 1024), _MAX_ROWS), index.END, np.int32)
+        # Longer chains are the price of memory, once the table is large.
+        buckets = 2 * room if room < 4 * _SMALL_ROWS else room * 5 // 4
+        self._heads = np.full(min(max(buckets, 1024), _MAX_ROWS), index.END, np.int32)
         index.link_all(self._rows, self.count, self._heads)
 
     def _insert(self, arriving: int, insert: Callable[[int, Bytes, Ints], tuple[int, int, int]]) -> Arrival:
@@ -69,8 +72,8 @@ class Kept:
             raise InputError(f"the join would keep more than {_MAX_ROWS:,} rows. Use a shorter --max-delay")
         if needed > len(self._rows):
             self._move_to(_room_for(needed))
-        if needed > len(self._heads) * (0.5 if needed < 4_000_000 else 1):
-            self._relink(needed * (4 if needed < 4_000_000 else 1))
+        if needed > len(self._heads) * (0.5 if needed < _SMALL_ROWS else 1):
+            self._relink(needed * (4 if needed < _SMALL_ROWS else 1))
         outcomes, parts, start = np.empty(arriving, np.uint8), [np.empty(0, np.int64)], 0
         while start < arriving:
             events = np.empty(3 * (2 * arriving + 3 * index.MAX_ROWS_PER_ID), np.int64)
