@@ -121,6 +121,7 @@ def records(**options):
 FLAGS = ["--time", "ts", "--by", "city", "--window", "5m", "--step", "1m", "--alert", "r2<0.8"]
 
 
+@pytest.mark.slow
 def test_a_webhook_that_is_down_holds_nothing_up_and_hears_after_a_restart(tmp_path, state):
     rows, failures = records(), [503] * 1000
     log = write_lines(tmp_path / "log.jsonl", rows)

@@ -243,6 +243,7 @@ def test_start_latest_is_remembered(topics, state):
     assert_windows(r2stream(*command).results, EXPECTED)
 
 
+@pytest.mark.slow
 def test_kill_at_random_moments_counts_each_row_once(topics, state):
     records, source, out = stream(8000), topics.create(3), topics.create()
     command = ["run", topics.url(source), *HOPPING, "--state", state, "--out", topics.url(out)]
@@ -301,6 +302,7 @@ def test_tls_and_sasl_keep_the_password_out_of_sight(topics, broker, state, mech
     assert PASSWORD.encode() not in state.read_bytes() + done.stderr.encode()
 
 
+@pytest.mark.slow
 def test_failures_at_start_are_one_line(topics, broker):
     cases = [
         (f"kafka://127.0.0.1:{free_port()}/t", {}, "cannot connect to Kafka"),
