@@ -61,11 +61,7 @@ def views(state):
                 each: client.get(f"{view}?{each}").raise_for_status().elapsed.total_seconds()
                 for each in RANGES
             }
-            print(
-                f"| `/{view}` | {1000 * max(answers.values()):.0f} ms |",
-                max(answers, key=answers.get),
-                flush=True,
-            )
+            print(f"| `/{view}` | {1000 * max(answers.values()):.0f} ms |", flush=True)
 
 
 def cost_to_reading(state):
@@ -108,7 +104,7 @@ def cost_to_reading(state):
             copy.unlink()
     print(
         f"\nReading: {best[False]:,.0f}/s alone and {best[True]:,.0f}/s watched,"
-        f" {1 - best[True] / best[False]:.0%} less."
+        f" a change of {best[True] / best[False] - 1:+.0%}."
     )
 
 

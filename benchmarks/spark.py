@@ -13,18 +13,18 @@ from r2stream_connectors.spark import windowed_r2
 from tests.support.spark import session
 
 COUNT = 20_000_000
+CLUSTER = {"spark.ui.enabled": True, "spark.executor.memory": "4g", "spark.sql.shuffle.partitions": 2}
+LARGE_BATCHES = {
+    "spark.sql.execution.arrow.maxBytesPerBatch": 2**31 - 1,
+    "spark.sql.execution.arrow.maxRecordsPerBatch": 65_536,
+}
 
 
 def total(results):
     return results.agg(F.sum("r2")).first()[0]
 
 
-def main(folder):
-    spark = session(
-        "local-cluster[2,1,4096]",
-        **{"spark.ui.enabled": True, "spark.executor.memory": "4g", "spark.sql.shuffle.partitions": 2},
-    )
-
+def main(spark, folder):
     def stored(count, seconds):
         rows, path = frame(count, seconds=seconds), Path(folder, f"{count}-{seconds}")
         path.mkdir()
@@ -54,16 +54,14 @@ def main(folder):
             )
         ),
     }
-    seconds, results = race(contenders, rounds=3)
-    assert max(results.values()) - min(results.values()) < 1e-6, results
     header()
-    for name, target in zip(list(contenders)[1:], (0.67, 3), strict=True):
-        row(
-            "20M rows of Parquet, 10,000 windows",
-            COUNT,
-            {each: seconds[each] for each in ("r2stream", name)},
-            target,
-        )
+    for title, settings in (("Spark's defaults", {}), ("the documented settings", LARGE_BATCHES)):
+        for name, value in settings.items():
+            spark.conf.set(name, value)
+        seconds, results = race(contenders, rounds=3)
+        assert max(results.values()) - min(results.values()) < 1e-6, results
+        for name, target in zip(list(contenders)[1:], (0.67, 3), strict=True):
+            row(f"20M rows, {title}", COUNT, {each: seconds[each] for each in ("r2stream", name)}, target)
     print("\n| Rows | Panes | Shuffled |\n|---|---|---|")
     for count, span_s in ((2_000_000, 6000), (COUNT // 2, 6000), (2_000_000, 60_000)):
         before = shuffled_bytes()
@@ -72,5 +70,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(scratch)
+    with tempfile.TemporaryDirectory() as scratch, session("local-cluster[2,1,4096]", **CLUSTER) as running:
+        main(running, scratch)

@@ -134,6 +134,16 @@ def test_bad_csv_rows_cost_only_themselves_across_blocks(tmp_path):
     assert "400,006 rows read: 400,000 counted, 6 skipped\n  3 malformed" in done.stderr
 
 
+def test_a_spreadsheets_total_is_not_a_row_but_a_segment_of_that_name_is():
+    rows = (
+        b'Region,y_true,y_pred\nWest,"$1,000.50","$1,000.50"\nEast\0,$3.00,$3.00\nTotal,"$1,003.50",$7.00\n'
+    )
+    for content in (rows, rows.strip()):
+        done = r2stream("run", "-", stdin=content)
+        assert (done.results[0]["n"], done.results[0]["r2"]) == (2, 1.0) and "1 total_row" in done.stderr
+    assert r2stream("run", "-", stdin=rows.replace(b"West", b"Total")).results[0]["n"] == 3
+
+
 def test_bad_json_rows():
     bad = [
         b'{"y_true": 1,',
@@ -170,6 +180,7 @@ def test_bad_json_rows():
         (b"y_true,y_pred,ts\n1,2,01/02/2024\n", ["--time", "ts"], "--time-format dmy"),
         ("y_true,y_pred,city\n1,2,Köln\n".encode("cp1252"), ["--by", "city"], "--encoding"),
         (as_csv().decode().encode("utf-16"), [], "--encoding utf-16"),
+        (b"// Exported\n" + FILES["json array"], [], "text above its JSON array"),
         (b"PK\x03\x04....", [], "Save it as CSV"),
         (FILES["parquet"][:-20], [], "cannot read data"),
         (FILES["gzip"][:-200], [], "cannot read data"),

@@ -8,7 +8,7 @@ import pytest
 from r2stream import InputError, Monitor, StateError
 from tests.support.command import Running, counts, r2stream, write_lines
 from tests.support.crashes import crash_repeatedly
-from tests.support.oracle import START_S, assert_r2, assert_windows, by_window, exact_r2
+from tests.support.oracle import START_S, assert_r2, assert_windows, by_window, exact_r2, stream
 
 DELAY_S = 600
 JOIN = {
@@ -319,3 +319,14 @@ def test_kill_at_random_moments_with_a_join(topics, state):
     ]
     crash_repeatedly(topics, [*command, "--state", state, "--out", topics.url(out)], state, messages)
     check(topics.results(out), counts(state), predictions, labels)
+
+
+def test_a_run_says_why_nothing_settles(tmp_path):
+    records = [record | {"id": number} for number, record in enumerate(stream(400))]
+    flags = ["--id", "id", "--time", "ts", "--label-time", "ts", "--max-delay", "14d", "--window", "5m"]
+    labels = write_lines(tmp_path / "labels.jsonl", records[::2])
+    with Running(
+        "run", write_lines(tmp_path / "a.jsonl", records), "--labels", labels, *flags, "--follow"
+    ) as run:
+        run.until(lambda: "Set --mature-after" in run.stderr)
+    assert all(result["provisional"] for result in run.results)

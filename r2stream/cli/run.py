@@ -116,6 +116,8 @@ def run_monitor(request: Request) -> None:
             server = stack.enter_context(
                 Server(state, request.serve, request.token, no_token=request.no_token)
             )
+        if continuous:
+            say(f"reading {', '.join(request.sources + request.labels)} until stopped")
         before = engine.tally.counts.copy()
         _pump_all(pump, Delivery(engine, sinks), rejects, watch, can_stream=can_stream)
         is_finite = not (pump.continuous and can_stream)

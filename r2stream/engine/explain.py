@@ -67,8 +67,17 @@ def periods(
         "--reference-since",
         reference_high - max(REFERENCE_WINDOWS * history.length, high - low),
     )
-    if low >= high or reference_low >= reference_high:
-        raise InputError("each period must start before it ends")
+    for name, start, stop in (("period", low, high), ("reference", reference_low, reference_high)):
+        if start >= stop:
+            raise InputError(
+                f"the {name} must start before it ends, not run from {history.edge(start)} to {history.edge(stop)}"
+            )
+    if (
+        reference_since is None
+        and history.axis.is_time
+        and (extent := history.panes.extent(reference_low, reference_high))
+    ):
+        reference_low = extent[0]
     is_relative = history.axis.in_rows and (since, until, reference_since, reference_until) == (None,) * 4
     newest = high - 1 if is_relative else None
     return Period(low, high, newest), Period(reference_low, reference_high, newest)

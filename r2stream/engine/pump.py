@@ -192,6 +192,8 @@ class Pump:
         )
         if has_looked and (reason := join.why_nothing_joins()):
             found["nothing_joins"] = reason
+        if has_looked and self.continuous and (reason := join.why_nothing_settles()):
+            found["nothing_settles"] = reason
         delay_us = self._engine.settings.duration_us("max_delay")
         for side, other in ((LABELS, PREDICTIONS), (PREDICTIONS, LABELS)):
             own_us = max(

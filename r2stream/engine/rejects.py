@@ -24,6 +24,7 @@ MEANINGS = {
     "unequal_lists": "its lists differ in length",
     "too_old": "it is older than what --retain or --max-delay still keeps",
     "malformed": "the record cannot be parsed",
+    "total_row": "it is the total at the foot of a spreadsheet",
     "too_deep": "its JSON nests more than 64 levels",
     "unknown_schema": "no schema is known for it; see --registry and --schema",
     "tombstone": "the message has no value",

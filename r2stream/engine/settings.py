@@ -36,7 +36,7 @@ def _conditions(conditions: Conditions) -> tuple[str, ...]:
         }
         conditions = [f"{name}={text}" for name, text in texts.items()]
     for condition in _names(conditions):
-        if "=" not in condition:
+        if "=" not in condition[1:] or condition[0] == "=":
             raise InputError(f'--where takes FIELD=VALUE, not "{condition}"')
     return tuple(sorted(_names(conditions)))
 
@@ -143,7 +143,9 @@ class Settings:
         needs_id = next(
             (name for name in (*_FIXED_FOR_LABELS, "max_delay", "mature_after") if getattr(self, name)), ""
         )
+        names = (self.y_true, self.y_pred, self.weight, self.time, self.label_time)
         problems = {
+            "a field's name is empty": "" in (*names, *self.by, *self.id, *self.label_id),
             "--step needs --window": self.step and not self.window,
             f"--window {self.window} needs --time to name the field that holds each row's time": axis.is_time
             and not self.time,

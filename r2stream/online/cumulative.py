@@ -2,10 +2,13 @@
 
 from typing import Self
 
+import numpy as np
+
 from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.inputs import Column, add_columns
 from r2stream.stats.jit import Floats, FloatsOut, inline, kernel
 from r2stream.stats.state import (
+    STATE_FLOATS,
     States,
     StatesOut,
     as_floats,
@@ -16,6 +19,12 @@ from r2stream.stats.state import (
     merge_into,
 )
 from r2stream.stats.summarize import set_row, set_rows
+
+
+def load_state(states: StatesOut, dumped: Floats) -> None:
+    as_floats(states)[0] = dumped.reshape(STATE_FLOATS)
+    if not (np.isfinite(dumped).all() and 0 <= states["n"][0] < 2**63 and states["weight"][0] >= 0):
+        raise ValueError("no rows have such sums")
 
 
 @inline
@@ -69,4 +78,4 @@ class OnlineR2(Accumulator):
         return as_floats(self._state()).ravel()
 
     def _load(self, dumped: Floats) -> None:
-        as_floats(self._state())[:] = dumped.reshape(as_floats(self._state()).shape)
+        load_state(self._window, dumped)

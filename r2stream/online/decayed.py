@@ -11,12 +11,11 @@ import numpy as np
 
 from r2stream.errors import InputError
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
-from r2stream.online.cumulative import fold_stage
+from r2stream.online.cumulative import fold_stage, load_state
 from r2stream.online.inputs import Column, add_columns, widen
 from r2stream.stats.jit import Floats, FloatsOut, helper, kernel
 from r2stream.stats.state import (
     MAX_WEIGHT,
-    STATE_FLOATS,
     States,
     StatesOut,
     as_floats,
@@ -141,6 +140,9 @@ class DecayedR2(Accumulator):
         return np.concatenate([as_floats(self._window)[0], self._memory[_NEWEST:]])
 
     def _load(self, dumped: Floats) -> None:
-        as_floats(self._window)[0], self._memory[_NEWEST:] = np.split(
-            dumped.reshape(STATE_FLOATS + 2), [STATE_FLOATS]
-        )
+        load_state(self._window, dumped[:-2])
+        newest, landmark = self._memory[_NEWEST:] = dumped[-2:]
+        if not (abs(newest) < 2**63 or newest == -np.inf) or landmark != np.ceil(
+            newest / self._memory[_HALF_LIFE]
+        ):
+            raise ValueError("their clock is impossible")

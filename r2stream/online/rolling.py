@@ -192,6 +192,8 @@ class RollingR2(Accumulator):
     def _load(self, dumped: Floats) -> None:
         rows = dumped.reshape(-1, _CORE)
         if self._timed:
+            if not np.isfinite(rows[:, _T]).all():
+                raise ValueError("a row has no time")
             rows = rows[np.argsort(rows[:, _T], kind="stable")]
         else:
             rows[:, _T] = np.arange(1, len(rows) + 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from crc32c import crc32c
 
 from r2stream.errors import StateError
 
@@ -28,6 +29,12 @@ _SCHEMA = (
 )
 
 StatePath = str | os.PathLike[str]
+
+
+def _seal(value: Any) -> bytes:
+    """SQLite does not notice a changed byte inside a value, so each carries a checksum."""
+    encoded = msgspec.msgpack.encode(value)
+    return crc32c(encoded).to_bytes(4, "little") + encoded
 
 
 class Database:
@@ -100,6 +107,11 @@ class Database:
             f"{self.name} is damaged or is not an r2stream state file ({detail}). Restore a backup"
         )
 
+    def _unseal(self, sealed: object) -> Any:
+        if not isinstance(sealed, bytes) or sealed[:4] != crc32c(sealed[4:]).to_bytes(4, "little"):
+            raise self.damaged("a stored value fails its checksum")
+        return msgspec.msgpack.decode(sealed[4:])
+
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
@@ -135,36 +147,31 @@ class Database:
     def load(self, name: str, default: Any = None) -> Any:
         with self.transaction():
             row = self.sql.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
-            return default if row is None else msgspec.msgpack.decode(row[0])
+            return default if row is None else self._unseal(row[0])
 
     def save(self, **notes: Any) -> None:
         for name, value in notes.items():
-            encoded = msgspec.msgpack.encode(value)
+            encoded = _seal(value)
             if self._saved.get(name) != encoded:
                 self.sql.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, encoded))
                 self._saved[name] = encoded
 
     def load_positions(self) -> dict[str, Any]:
         with self.transaction():
-            return {
-                name: msgspec.msgpack.decode(value)
-                for name, value in self.sql.execute("SELECT * FROM positions")
-            }
+            return {name: self._unseal(value) for name, value in self.sql.execute("SELECT * FROM positions")}
 
     def save_positions(self, positions: Mapping[str, Any]) -> None:
-        rows = [(name, msgspec.msgpack.encode(value)) for name, value in positions.items()]
+        rows = [(name, _seal(value)) for name, value in positions.items()]
         self.sql.executemany("INSERT OR REPLACE INTO positions VALUES (?, ?)", rows)
 
     def load_segments(self, start: int = 0) -> list[tuple[str | None, ...]]:
         with self.transaction():
             rows = self.sql.execute("SELECT name FROM segments WHERE id >= ? ORDER BY id", (start,))
-            return [tuple(msgspec.msgpack.decode(name)) for (name,) in rows]
+            return [tuple(self._unseal(name)) for (name,) in rows]
 
     def save_segments(self, start: int, names: Iterable[tuple[str | None, ...]]) -> None:
         self.sql.execute("DELETE FROM segments WHERE id >= ?", (start,))
-        self.sql.executemany(
-            "INSERT INTO segments VALUES (?, ?)", enumerate(map(msgspec.msgpack.encode, names), start)
-        )
+        self.sql.executemany("INSERT INTO segments VALUES (?, ?)", enumerate(map(_seal, names), start))
 
     def close(self) -> None:
         self.sql.close()

@@ -79,8 +79,22 @@ def _clock(data: Bytes, position: int, stop: int) -> tuple[int, int]:
 
 
 @inline
+def _offset(data: Bytes, position: int, stop: int) -> tuple[int, int]:
+    """Minutes in "+1", "+01", "+0100" or "+01:00"; and where that ends, or -1."""
+    value, end = _digits(data, position + 1, stop)
+    length = end - position - 1
+    hours, minutes = (value // 100, value % 100) if length == 4 else (value, 0)
+    if length == 2 and _is_before_digit(data, end, stop, _COLON):
+        minutes, end = _digits(data, end + 1, stop)
+    fits = (
+        (length == 1 or length == 2 or length == 4) and 0 <= minutes < 60 and hours * 60 + minutes <= 18 * 60
+    )
+    return (hours * 60 + minutes) * (1 if at(data, position) == _PLUS else -1), end if fits else -1
+
+
+@inline
 def _read_iso(data: Bytes, start: int, stop: int) -> tuple[int, int]:
-    """A short cut for 2024-01-31T08:00…, with or without a Z."""
+    """A short cut for 2024-01-31T08:00…, with or without a Z or an offset."""
     has_form = stop - start >= 16 and (at(data, start + 4) == _MINUS) & (at(data, start + 7) == _MINUS) & (
         at(data, start + 13) == _COLON
     ) & ((at(data, start + 10) == _UPPER_T) | (at(data, start + 10) == _SPACE))
@@ -89,9 +103,14 @@ def _read_iso(data: Bytes, start: int, stop: int) -> tuple[int, int]:
     year, hour = _two_digits(data, start) * 100 + _two_digits(data, start + 2), _two_digits(data, start + 11)
     days, exists = _epoch_day(year, _two_digits(data, start + 5), _two_digits(data, start + 8))
     clock_us, end = _clock(data, start + 13, stop)
-    is_utc = end + 1 == stop and at(data, end) == _UPPER_Z
-    fits = exists and 0 <= hour < 24 and clock_us >= 0 and (end == stop or is_utc)
-    return (days * 24 + hour) * 3_600_000_000 + clock_us, (ZONED if is_utc else LOCAL) if fits else UNREADABLE
+    kind, zone_minutes = LOCAL, 0
+    if end < stop and at(data, end) == _UPPER_Z:
+        kind, end = ZONED, end + 1
+    elif end < stop and (at(data, end) == _PLUS or at(data, end) == _MINUS):
+        zone_minutes, end = _offset(data, end, stop)
+        kind = ZONED
+    fits = exists and 0 <= hour < 24 and clock_us >= 0 and end == stop
+    return ((days * 24 + hour) * 60 - zone_minutes) * 60_000_000 + clock_us, kind if fits else UNREADABLE
 
 
 @inline
@@ -136,18 +155,10 @@ def _read_date(data: Bytes, position: int, stop: int, order: int) -> tuple[int, 
                 return 0, UNREADABLE
             position = end
         elif hour >= 0 and (byte == _PLUS or byte == _MINUS):
-            value, end = _digits(data, position + 1, stop)
-            if end - position == 3 and _is_before_digit(data, end, stop, _COLON):
-                minutes, end = _digits(data, end + 1, stop)
-                value = value * 100 + minutes
-            elif end - position == 3 or end - position == 2:
-                value *= 100
-            elif end - position != 5:
+            zone_minutes, position = _offset(data, position, stop)
+            if position < 0:
                 return 0, UNREADABLE
-            if not (0 <= value <= 1800 and value % 100 < 60):
-                return 0, UNREADABLE
-            zone_minutes = (value // 100 * 60 + value % 100) * (1 if byte == _PLUS else -1)
-            kind, position = ZONED, end
+            kind = ZONED
         elif byte == _MINUS or byte == _SPACE or byte == _SLASH or byte == _POINT or byte == _COMMA:
             position += 1
         elif 97 <= byte | 32 <= 122:

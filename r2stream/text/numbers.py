@@ -29,16 +29,25 @@ from r2stream.text.buffers import (
     is_text,
     raw_values,
     read_digits,
+    take,
     text_buffers,
     to_text,
     trim,
     true_of,
+    valid_of,
     values_of,
 )
 
 _POINT, _COMMA, _PLUS, _MINUS, _LOWER_E = b".,+-e"
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])
 _NULL_WORDS = {b"null", b"none", b"na", b"n/a", b"#n/a", b"<na>", b"\\n", b"-"}
+_DRESS = (
+    (r"^\s*([-+−(]?)\p{Sc}\p{Zs}*", r"\1"),
+    (r"\p{Zs}*\p{Sc}(\)?)\s*$", r"\1"),
+    (r"^\s*\((.*)\)\s*$", r"-\1"),
+    (r"\p{Zs}*%\s*$", "e-2"),
+)
+_IS_DRESS = np.array([byte > 127 or byte in b"$%(" for byte in range(256)])
 _UNICODE_MINUS = tuple("−".encode())
 
 
@@ -146,7 +155,20 @@ def _word_value(word: bytes) -> float:
     return float(word) if re.fullmatch(rb"[+-]?inf(inity)?", word) else np.nan
 
 
-def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
+def _undressed(text: pa.Array) -> pa.Array:
+    """Without a spreadsheet's formatting: "($5)" is -5, and "12%" is 0.12. `text` itself if it has none."""
+    offsets, data = text_buffers(text)
+    if not _IS_DRESS.take(data[offsets[0] : offsets[-1]]).any():
+        return text
+    import pyarrow.compute as pc
+
+    text = to_text(offsets, data, valid_of(text))
+    for pattern, plain in _DRESS:
+        text = pc.replace_substring_regex(text, pattern, plain)
+    return text
+
+
+def _read_plain(text: pa.Array, decimal: str | None) -> Floats:
     offsets, data = text_buffers(text)
     values, long_offsets = np.empty(len(text)), np.empty(len(offsets), np.int64)
     long = np.empty(offsets[-1] - offsets[0] + COPY_SLACK, np.uint8)
@@ -156,7 +178,18 @@ def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
         values[rows] *= values_of(
             to_text(np.append(0, long_offsets[rows + 1]), long).cast(pa.float64()), np.float64
         )
+    return values
+
+
+def _text_to_floats(text: pa.Array, decimal: str | None) -> Floats:
+    values = _read_plain(text, decimal)
     odd = np.flatnonzero(np.isnan(values))
+    if not len(odd):
+        return values
+    if (bare := _undressed(words := take(text, odd))) is not words:
+        values[odd] = _read_plain(bare, decimal)
+        odd = odd[np.isnan(values[odd])]
+    offsets, data = text_buffers(text)
     for row in odd[offsets[odd + 1] > offsets[odd]].tolist():
         values[row] = _word_value(data[offsets[row] : offsets[row + 1]].tobytes() or b"null")
     return values
@@ -217,7 +250,7 @@ def find_decimal_mark(columns: Iterable[pa.Array], where: str, *, point_is_likel
     """The mark that the first values with a separator prove. None if no value has one."""
     proofs: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    for column in columns:
+    for column in map(_undressed, columns):
         offsets, data = text_buffers(column)
         used = data[offsets[0] : offsets[-1]]
         marks = np.flatnonzero(

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -17,6 +18,9 @@ from r2stream_connectors.formats.json_values import json_batch, span_text
 BOM = b"\xef\xbb\xbf"
 HEADER_SEARCH_LINES = 100
 _DELIMITERS = ",;\t|"
+_TOTAL = re.compile(
+    r'[\s",;|]*((grand )?totals?|sum|summe|gesamt|totale|totaal):?[" ]*[,;\t|]', re.IGNORECASE
+)
 
 
 class Layout(Protocol):
@@ -78,6 +82,7 @@ class Delimited:
         self._slots = np.full(len(header), -1)
         self._slots[self._used] = range(len(self._used))
         self._spelling = Spelling(is_local=True, point_is_likely=delimiter != ";")
+        self._has_met_total = False
 
     def whole_records(self, block: bytes, stop: int) -> int:
         if block.find(b'"', 0, stop) < 0:
@@ -86,16 +91,26 @@ class Delimited:
         lines, no_slots = int(np.count_nonzero(data == self.newline)), np.full(len(self._header), -1)
         return csv_scan.split(data, lines, self._delimiter, self.newline, no_slots, is_last=False).consumed
 
+    def _ends_with_total(self, raw: Callable[[int], str], last: int) -> bool:
+        """A spreadsheet's closing sum would count as one huge row. A segment of that name has other rows too."""
+        if last < 0 or self._has_met_total or not _TOTAL.match(raw(last)):
+            return False
+        self._has_met_total = True
+        return not any(_TOTAL.match(raw(record)) for record in range(last))
+
     def decode(self, data: Bytes, first_line: int, lines: int) -> Batch:
         found = csv_scan.split(data, lines, self._delimiter, self.newline, self._slots, is_last=True)
+        raw, faults = span_text(data, found.starts, found.stops), {"malformed": found.malformed}
+        if self._ends_with_total(raw, len(found.starts) - 1) and len(found.starts) - 1 not in found.malformed:
+            faults["total_row"] = np.array([len(found.starts) - 1])
         return Batch(
             size=len(found.starts),
             columns={name: found.columns[self._used.index(column)] for name, column in self._picked.items()},
             origin=self.origin,
             place=lambda record: f"{self.origin} line {first_line + found.lines[record] + 1}",
-            raw=span_text(data, found.starts, found.stops),
+            raw=raw,
             names=lambda: [name for name in self._header if name],
-            faults={"malformed": found.malformed} if len(found.malformed) else {},
+            faults={cause: records for cause, records in faults.items() if len(records)},
             spelling=self._spelling,
         )
 
@@ -115,10 +130,12 @@ def _cells(line: bytes, delimiter: str) -> list[str]:
 
 def find_layout(head: bytes, origin: str, wanted: Wanted, *, is_whole: bool) -> Layout | None:
     """None if it takes more of the file to tell. `is_whole` says that no more is coming."""
-    if b"\0" in head[:4096].rstrip(b"\0")[:64]:
+    if b"\0" in head[:4096].rstrip(b"\0")[:64].partition(b"\n")[0]:
         raise InputError(
             f"{origin} is not UTF-8 text, Parquet or Arrow. If a spreadsheet saved it as Unicode, try --encoding utf-16"
         )
+    if re.match(rb'(?:[^{\n]*\n){1,3}\s*\[\s*\{\s*"', head[:4096]):
+        raise InputError(f"{origin} has other text above its JSON array. Remove it")
     newline = b"\r" if b"\r" in head[:-1] and b"\n" not in head else b"\n"
     lines = head.split(newline, HEADER_SEARCH_LINES)
     if not is_whole or len(lines) > HEADER_SEARCH_LINES:

@@ -20,6 +20,7 @@ from r2stream.stats.panes import MAX_PANE, NO_PANES, PaneBuffer, Panes, combine,
 from r2stream.stats.state import empty_states
 from r2stream.stats.summarize import skipped_rows
 from r2stream.store.database import Database
+from r2stream.text.durations import format_duration
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
 _UNBOUNDED_US = 2 * MAX_TIME_US
@@ -264,6 +265,19 @@ class Join:
             unlabelled, orphans = self.kept.expire(horizon_us)
             self._move(PREDICTIONS, "waiting", "expired", unlabelled)
             self._move(LABELS, "waiting", "orphans", orphans)
+
+    def why_nothing_settles(self) -> str | None:
+        notes = self.notes
+        is_unknown = self._mature_after_us is None and notes.late_delay_us is None and self._axis.is_time
+        if not (is_unknown and self._max_delay_us and self._counts[f"{PREDICTIONS}.paired"]):
+            return None
+        # Until a window's length has passed, it is too early to expect a settled one.
+        if not notes.first_us + notes.window_us < notes.clock_us < notes.first_us + self._max_delay_us:
+            return None
+        return (
+            "every window is still provisional, so gauges and score alerts are waiting. Too many labels are missing "
+            f"to learn their delay before {format_duration(self._max_delay_us)} of data. Set --mature-after"
+        )
 
     def why_nothing_joins(self) -> str | None:
         counts, examples = self._counts, self.notes.example_ids
