@@ -26,8 +26,9 @@ def race(contenders, rounds=7, budget_s=4.0):
     best, deadline = dict.fromkeys(contenders, np.inf), time.perf_counter() + budget_s
     for number in range(rounds):
         for name, work in contenders.items():
+            time.sleep(0.05)  # The last contender's threads may still be spinning, or freeing memory.
             calls, started = 0, time.perf_counter()
-            while not calls or time.perf_counter() - started < 0.02:
+            while not calls or time.perf_counter() - started < 0.1:
                 work()
                 calls += 1
             best[name] = min(best[name], (time.perf_counter() - started) / calls)

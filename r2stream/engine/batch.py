@@ -14,7 +14,7 @@ from r2stream.stats.jit import Ints
 from r2stream.text.names import match_name
 from r2stream.text.times import TimeReader
 
-BATCH_ROWS = 1 << 17
+BATCH_ROWS = 1 << 18
 _PROBE_ROWS = 1 << 15
 
 
@@ -157,7 +157,7 @@ class TableReader:
         """The first rows, or all of a small input."""
         parts, rows = [], 0
         while rows < _PROBE_ROWS and (records := next(self._records, None)) is not None:
-            if records.num_rows > 2 * BATCH_ROWS:
+            if records.num_rows > BATCH_ROWS:
                 self._records, records = chain([records[_PROBE_ROWS:]], self._records), records[:_PROBE_ROWS]
             parts.append(records)
             rows += records.num_rows

@@ -106,7 +106,7 @@ class Engine:
                 # Rows spread thinly over many panes need large batches to share their states.
                 is_thin = first.panes is not None and len(first.panes.keys) > probe.size // 16
                 yield from map_in_order(
-                    partial(self.prepare, fields), reader.rest(BATCH_ROWS * (20 if is_thin else 1))
+                    partial(self.prepare, fields), reader.rest(BATCH_ROWS * (10 if is_thin else 1))
                 )
         except pa.ArrowException as error:
             raise InputError(f"the batch cannot be read as Arrow: {error}") from None

@@ -30,7 +30,7 @@ from r2stream.text.buffers import (
 from r2stream.text.fingerprints import PrintIndex, Prints, as_text, fingerprints
 from r2stream.text.names import fold
 from r2stream.text.numbers import find_decimal_mark, to_floats
-from r2stream.text.times import NO_TIME, TimeReader
+from r2stream.text.times import NO_TIME, TimeReader, all_in_range
 
 ROWS, PREDICTIONS, LABELS = "rows", "predictions", "labels"
 
@@ -262,7 +262,7 @@ class Fields:
             time_format = None if self._time == RECORD_TIME else settings.time_format
             spelling.times = TimeReader(settings.timezone, time_format, may_stop=spelling.may_stop)
         times = spelling.times.read(chosen.columns[self._time], f'"{self._time}" of {chosen.batch.origin}')
-        if len(times) and times.min() == NO_TIME:
+        if not all_in_range(times):
             times = times[chosen.reject("bad_time", times == NO_TIME)]
         return times
 

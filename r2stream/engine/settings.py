@@ -1,7 +1,8 @@
 """What a monitor is told, checked once, and what a state file remembers of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from r2stream.engine.axis import Axis
@@ -22,6 +23,10 @@ Conditions = Mapping[str, Any] | Sequence[str] | str | None
 
 def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
+
+
+# Settings hold lengths as text, and a short run asks for them many times.
+_span = lru_cache(256)(parse_span)
 
 
 def _names(names: Names) -> tuple[str, ...]:
@@ -87,11 +92,11 @@ class Settings:
 
     @property
     def axis(self) -> Axis:
-        return Axis(None if self.step is None else parse_span(self.step, "--step"), self.timezone)
+        return Axis(None if self.step is None else _span(self.step, "--step"), self.timezone)
 
     @property
     def steps_per_window(self) -> int:
-        return 1 if self.window is None else steps_in(parse_span(self.window, "--window"), self.axis.step)
+        return 1 if self.window is None else steps_in(_span(self.window, "--window"), self.axis.step)
 
     def resolved(
         self, stored: Mapping[str, Any] | None, state_name: str = "", *, live: bool = False
@@ -170,7 +175,7 @@ class Settings:
                 )
 
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        return dict(vars(self))
 
 
 def steps_in(window: Span, step: Span | None) -> int:

@@ -153,6 +153,17 @@ def add_any_order(_context: Any, total: Any, term: Any) -> Any:
 
 
 @instruction
+def add_product(_context: Any, total: Any, a: Any, b: Any) -> Any:
+    """`add_any_order(total, a * b)`, in one instruction where the processor has it."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        product = builder.fmul(*arguments[1:], flags=("contract",))
+        return builder.fadd(arguments[0], product, flags=("reassoc", "contract"))
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), emit
+
+
+@instruction
 def fused_multiply_add(_context: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once."""
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import Floats, Ints, IntsOut, add_any_order, helper, inline, kernel
+from r2stream.stats.jit import Floats, Ints, IntsOut, add_any_order, add_product, helper, inline, kernel
 from r2stream.stats.state import (
     CAUSES,
     MAX_VALUE,
@@ -29,42 +29,48 @@ _MAX_GUESSES = 9
 
 
 @inline
+def _terms(y: float, p: float, w: float, y_guess: float, p_guess: float, plain: bool) -> tuple[float, ...]:
+    """A row's weight, dy, dp and e, which are all zero if it is not usable."""
+    if plain:
+        return 1.0, y - y_guess, p - p_guess, y - p
+    usable = is_usable(y, p, w)
+    return (
+        w if usable else 0.0,
+        y - y_guess if usable else 0.0,
+        p - p_guess if usable else 0.0,
+        y - p if usable else 0.0,
+    )
+
+
+@inline
 def _sum_about(s: State, y: Floats, p: Floats, w: Floats, plain: bool) -> tuple[float, float, float]:
     """Fill `s` with sums about the means that it holds. Returns the first moments.
 
     Compiled twice: a `plain` pass takes every row to be usable and to weigh 1.
     """
     y_guess, p_guess, e_guess = s.y_mean, s.p_mean, s.e_mean
-    n = weight = weight2 = y1 = p1 = e1 = dy2 = dp2 = de2 = dy_dp = dp_de = 0.0
-    e2 = abs_e = dy3 = dy4 = e4 = e2_dy = e2_dy2 = 0.0
+    y1 = p1 = e1 = dy2 = dp2 = de2 = dy_dp = dp_de = e2 = abs_e = dy3 = dy4 = e4 = e2_dy = e2_dy2 = 0.0
+    n = weight = weight2 = float(len(y)) if plain else 0.0
     per_weight = 1.0 / s.typical_weight
+    # Two loops, so that each one's sums fit in AVX2's 16 registers.
     for row in range(len(y)):
-        y_row, p_row, w_row = y[row], p[row], 1.0 if plain else w[row]
-        usable = plain or is_usable(y_row, p_row, w_row)
-        w_row = w_row if usable else 0.0
-        dy = y_row - y_guess if usable else 0.0
-        dp = p_row - p_guess if usable else 0.0
-        e = y_row - p_row if usable else 0.0
+        w_row, dy, dp, e = _terms(y[row], p[row], w[row], y_guess, p_guess, plain)
         de = e - e_guess
-        w_dy, w_dp, w_de, w_e2 = w_row * dy, w_row * dp, w_row * de, w_row * e * e
-        n = add_any_order(n, 1.0 if usable else 0.0)
-        weight = add_any_order(weight, w_row)
-        weight2 = add_any_order(weight2, w_row * per_weight * w_row)
-        y1 = add_any_order(y1, w_dy)
-        p1 = add_any_order(p1, w_dp)
-        e1 = add_any_order(e1, w_de)
-        dy2 = add_any_order(dy2, w_dy * dy)
-        dp2 = add_any_order(dp2, w_dp * dp)
-        de2 = add_any_order(de2, w_de * de)
-        dy_dp = add_any_order(dy_dp, w_dy * dp)
-        dp_de = add_any_order(dp_de, w_dp * de)
-        e2 = add_any_order(e2, w_e2)
-        abs_e = add_any_order(abs_e, w_row * abs(e))
-        dy3 = add_any_order(dy3, w_dy * (dy * dy))
-        dy4 = add_any_order(dy4, w_dy * dy * (dy * dy))
-        e4 = add_any_order(e4, w_e2 * (e * e))
-        e2_dy = add_any_order(e2_dy, w_e2 * dy)
-        e2_dy2 = add_any_order(e2_dy2, w_e2 * (dy * dy))
+        w_dy, w_dp, w_de = w_row * dy, w_row * dp, w_row * de
+        y1, p1, e1 = add_any_order(y1, w_dy), add_any_order(p1, w_dp), add_any_order(e1, w_de)
+        dy2, dp2, de2 = add_product(dy2, w_dy, dy), add_product(dp2, w_dp, dp), add_product(de2, w_de, de)
+        dy_dp, dp_de = add_product(dy_dp, w_dy, dp), add_product(dp_de, w_dp, de)
+        if not plain:
+            n = add_any_order(n, 1.0 if w_row > 0.0 else 0.0)
+    for row in range(len(y)):
+        w_row, dy, _, e = _terms(y[row], p[row], w[row], y_guess, p_guess, plain)
+        w_dy, w_e2 = w_row * dy, w_row * e * e
+        e2, abs_e = add_any_order(e2, w_e2), add_product(abs_e, w_row, abs(e))
+        dy3, dy4 = add_product(dy3, w_dy, dy * dy), add_product(dy4, w_dy * dy, dy * dy)
+        e4 = add_product(e4, w_e2, e * e)
+        e2_dy, e2_dy2 = add_product(e2_dy, w_e2, dy), add_product(e2_dy2, w_e2, dy * dy)
+        if not plain:
+            weight, weight2 = add_any_order(weight, w_row), add_product(weight2, w_row * per_weight, w_row)
     s.n, s.weight, s.ss_tot, s.ss_res, s.abs_e = n, weight, dy2, e2, abs_e
     s.dp2, s.de2, s.dy_dp, s.dp_de = dp2, de2, dy_dp, dp_de
     s.dy3, s.dy4, s.e4, s.e2_dy, s.e2_dy2 = dy3, dy4, e4, e2_dy, e2_dy2

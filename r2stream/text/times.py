@@ -62,7 +62,7 @@ def _scale_epochs(values: Ints, unit_ns: int, out: IntsOut) -> None:
 
 
 @kernel
-def _all_in_range(times_us: Ints) -> bool:
+def all_in_range(times_us: Ints) -> bool:
     fits = True
     for row in range(len(times_us)):
         fits &= (times_us[row] >= -MAX_TIME_US) & (times_us[row] <= MAX_TIME_US)
@@ -133,7 +133,7 @@ class TimeReader:
             return self.read(column.cast(pa.timestamp("ms")), name)
         if pa.types.is_timestamp(kind):
             times = values_of(column, np.int64)
-            if kind.unit != "us" or not _all_in_range(times):
+            if kind.unit != "us" or not all_in_range(times):
                 times = scale_epochs(times, kind.unit)
             if kind.tz is None and self._timezone != "UTC":
                 times = self._localize(times, valid_of(column))

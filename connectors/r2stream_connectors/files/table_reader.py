@@ -43,7 +43,7 @@ def _parquet(file: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[
     ]
     parquet = pq.ParquetFile(file, read_dictionary=repetitive, buffer_size=1 << 20, pre_buffer=False)
     columns = list(dict.fromkeys(field.name for field in picked.values()))
-    return parquet.iter_batches(2 * BATCH_ROWS, columns=columns), schema.names, parquet.metadata.num_rows
+    return parquet.iter_batches(BATCH_ROWS, columns=columns), schema.names, parquet.metadata.num_rows
 
 
 def _json_array(
@@ -86,7 +86,7 @@ def read_table(
         yield from _json_array(stream, origin, wanted, skip)
         return
     spelling, row = Spelling(), 0
-    for records in even_batches(batches, 2 * BATCH_ROWS) if stream.seekable() or file else batches:
+    for records in even_batches(batches, BATCH_ROWS) if stream.seekable() or file else batches:
         start, row = row, row + records.num_rows
         if row > skip:
             records = records.slice(max(skip - start, 0))
