@@ -1,6 +1,7 @@
 """`r2stream run` on a real broker, which shares the machine, beside other consumers."""
 
 import json
+import os
 import subprocess
 import threading
 import time
@@ -86,6 +87,7 @@ def throughput(topics):
 
 def latency(topics, state):
     """From handing a message to the producer until a result that counts it is on standard output."""
+    os.sync()  # What the earlier benchmarks wrote is no part of this one.
     topic, producer, per_tick = topics.create(4), topics.producer(linger_ms=2), 250
     values = lines(
         messages(per_tick).drop("ts").with_columns(model=pl.format("model-{}", pl.int_range(pl.len()) % 100))
