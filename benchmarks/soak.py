@@ -47,9 +47,10 @@ def labels_of(rows):
     return rows.filter(pl.col("id") % 10 > 0).select("id", "y_true")
 
 
-def live(command, seconds, *, is_killed):
+def live(command, state, seconds, *, is_killed):
     """Memory in MB and open files, once a second."""
     with Running(*command, "--serve", "0") as run:
+        run.until(lambda: counts(state).get("predictions.paired"))
         with subprocess.Popen([sys.executable, "-c", CLIENTS, url_of(run)]) as clients:
             process, samples = psutil.Process(run.process.pid), []
             for _ in range(int(seconds)):
@@ -99,7 +100,9 @@ def main(minutes):
         stop, sent = threading.Event(), []
         producer = threading.Thread(target=produce, args=(topics, names, stop, sent), daemon=True)
         producer.start()
-        lives = [live(command, 60 * minutes * share, is_killed=is_killed) for share, is_killed in LIVES]
+        lives = [
+            live(command, state, 60 * minutes * share, is_killed=is_killed) for share, is_killed in LIVES
+        ]
         stop.set()
         producer.join()
         r2stream(*command, "--drain")

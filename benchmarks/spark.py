@@ -8,8 +8,10 @@ import pandas as pd
 from pyspark.sql import functions as F
 from sklearn.metrics import r2_score
 
-from benchmarks.harness import frame, header, race, row
-from r2stream_connectors.spark import windowed_r2
+from benchmarks.harness import frame, header, race, rate, row
+from benchmarks.topics import lines, messages, running_broker, send
+from r2stream_connectors.spark import windowed_r2, write_state
+from tests.support.command import counts
 from tests.support.spark import session
 
 COUNT = 20_000_000
@@ -69,6 +71,24 @@ def main(spark, folder):
         print(f"| {count:,} | {100 * span_s // 60:,} | {(shuffled_bytes() - before) / 1e6:.1f} MB |")
 
 
+def streaming(spark, folder):
+    with running_broker() as topics:
+        rows = messages(5_000_000)
+        source = {"kafka.bootstrap.servers": topics.broker.address, "startingOffsets": "earliest"}
+        topic = send(topics, lines(rows), rows["model"])
+
+        def read():
+            state = Path(tempfile.mkdtemp(dir=folder), "state.db")
+            df = spark.readStream.format("kafka").options(**source, subscribe=topic).load()
+            settings = {"trigger": {"availableNow": True}, "time": "ts", "by": "model", "window": "1m"}
+            write_state(df, state, state.with_name("checkpoint"), **settings).awaitTermination()
+            assert counts(state)["rows.counted"] == len(rows)
+
+        seconds = race({"": read}, rounds=3)[0][""]
+    print(f"\n`write_state` from Kafka, on two executor cores: {rate(len(rows), seconds)}.")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, session("local-cluster[2,1,4096]", **CLUSTER) as running:
         main(running, scratch)
+        streaming(running, scratch)
