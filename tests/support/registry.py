@@ -47,6 +47,9 @@ def registry(proto_text):
             self.answer(200, {"id": len(schemas)})
 
         def do_GET(self):
+            if not self.path.startswith("/schemas/ids/"):  # Newer clients first ask for associations.
+                self.answer(404, {"error_code": 404, "message": "Not Found"})
+                return
             server.asked.append(number := int(urlsplit(self.path).path.split("/")[-1]))
             if server.is_down:
                 self.answer(503, {})
