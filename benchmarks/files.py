@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.harness import COMMAND, WINDOWS, best_of, frame, header, process, row, selected, uuids
+from tests.support.command import EXAMPLE_JOB
 
 POLARS = """
 import sys, polars as pl
@@ -102,19 +103,7 @@ def main(folder):
                 "`--help`": partial(process, COMMAND, "--help"),
             },
         )
-        small = [
-            "run",
-            Path(__file__).parents[1] / "examples/deliveries.csv",
-            "--time",
-            "ts",
-            "--by",
-            "city",
-            "--window",
-            "1d",
-            "--step",
-            "6h",
-        ]
-        runs["first run, which compiles"] = process("env", f"NUMBA_CACHE_DIR={folder}", COMMAND, *small)
+        runs["first run, which compiles"] = process("env", f"NUMBA_CACHE_DIR={folder}", COMMAND, *EXAMPLE_JOB)
         print("\n" + "; ".join(f"{name}: {run.seconds:.2f} s" for name, run in runs.items()))
 
 

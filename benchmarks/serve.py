@@ -1,6 +1,5 @@
 """How quickly each view answers, and what open dashboards cost the reading."""
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -44,14 +43,10 @@ def month_of_panes(state):
             monitor.update(rows.with_columns(pl.col("ts") + pl.duration(days=day - 30)))
 
 
-def url_of(run):
-    return run.until(lambda: re.search(r"http://\S+", run.stderr))[0]
-
-
 def views(state):
     with (
         Running("serve", state, "--serve", "0") as run,
-        httpx.Client(base_url=url_of(run), timeout=60) as client,
+        httpx.Client(base_url=run.url(), timeout=60) as client,
     ):
         print("| View | Slowest of 7 ranges and windows |\n|---|---|")
         for view in ("api/about", "api/health", "api/series", "api/segments", "api/explain", "metrics"):
@@ -88,7 +83,7 @@ def cost_to_reading(state):
                 copy.with_suffix(".jsonl"),
             ]
             with Running("run", topics.url(topic), *flags) as run:
-                clients = subprocess.Popen([sys.executable, "-c", CLIENTS if is_watched else "", url_of(run)])
+                clients = subprocess.Popen([sys.executable, "-c", CLIENTS if is_watched else "", run.url()])
                 marks = []
                 for least in (35_000_000, 60_000_000):
                     read = run.until(

@@ -13,12 +13,13 @@ import numpy as np
 import polars as pl
 import psutil
 
-from benchmarks.serve import CLIENTS, url_of
+from benchmarks.serve import CLIENTS
 from benchmarks.topics import running_broker
 from tests.support.command import Running, counts, r2stream
 
 PER_TICK, TICK_S, LABEL_DELAY_TICKS = 500, 0.1, 30
 FLAGS = "--id id --max-delay 30s --time ts --by model --window 1m --step 5s --alert r2<0.8 --alert-drift"
+HAS_LABEL = pl.col("id") % 10 > 0
 # Each life's share of the time, and whether it ends by kill -9.
 LIVES = [(0.1, True), (0.05, False), (0.05, True), (0.6, True), (0.1, False), (0.1, True)]
 
@@ -44,14 +45,14 @@ def produce(topics, names, stop, sent):
 
 
 def labels_of(rows):
-    return rows.filter(pl.col("id") % 10 > 0).select("id", "y_true")
+    return rows.filter(HAS_LABEL).select("id", "y_true")
 
 
 def live(command, state, seconds, *, is_killed):
     """Memory in MB and open files, once a second."""
     with Running(*command, "--serve", "0") as run:
         run.until(lambda: counts(state).get("predictions.paired"))
-        with subprocess.Popen([sys.executable, "-c", CLIENTS, url_of(run)]) as clients:
+        with subprocess.Popen([sys.executable, "-c", CLIENTS, run.url()]) as clients:
             process, samples = psutil.Process(run.process.pid), []
             for _ in range(int(seconds)):
                 time.sleep(1)
@@ -65,7 +66,7 @@ def live(command, state, seconds, *, is_killed):
 
 
 def check_results(state, sent):
-    pairs = pl.concat(sent[:-LABEL_DELAY_TICKS]).filter(pl.col("id") % 10 > 0)
+    pairs = pl.concat(sent[:-LABEL_DELAY_TICKS]).filter(HAS_LABEL)
     found, predictions = counts(state), PER_TICK * len(sent)
     assert (found["predictions.read"], found["labels.read"]) == (predictions, len(pairs)), found
     assert found["predictions.paired"] == found["labels.matched"] == len(pairs), found

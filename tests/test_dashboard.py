@@ -104,7 +104,7 @@ def test_locked_empty_live_and_disconnected(page, state):
 @pytest.mark.slow
 def test_the_demo_shows_an_alert_its_segment_and_its_cause(page):
     with Running("demo", "--serve", "0") as demo:
-        page.goto(demo.until(lambda: re.search(r"http://\S+", demo.stderr))[0])
+        page.goto(demo.url())
         expect(page.locator("#firing")).to_contain_text(
             "r2<0.8 for model=champion, city=Lisbon", timeout=60_000
         )

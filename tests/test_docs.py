@@ -19,11 +19,10 @@ from r2stream.cli.flags import RUN
 from r2stream.engine.rejects import MEANINGS
 from r2stream.stats.figures import FIGURES
 from tests.support.broker import Broker, free_port, has_java
-from tests.support.command import Running, counts, eventually, r2stream
+from tests.support.command import ROOT, Running, counts, eventually, r2stream
 from tests.support.needs import need
 from tests.support.topics import Topics
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 IN_SPARK = """from tests.support.spark import session
 with session() as spark:

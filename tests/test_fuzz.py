@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support.command import ROOT
 
 pytestmark = pytest.mark.slow
 ROUNDS = {
@@ -21,9 +22,8 @@ ROUNDS = {
 
 def checked_python(*arguments):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
-    root = Path(__file__).parents[1]
     return subprocess.run(
-        [sys.executable, *arguments], env=environment, cwd=root, capture_output=True, text=True
+        [sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True
     )
 
 

@@ -10,23 +10,10 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.command import r2stream
+from tests.support.command import EXAMPLE_JOB, ROOT, r2stream
 from tests.support.needs import need
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[1]
-JOB = [
-    "run",
-    ROOT / "examples/deliveries.csv",
-    "--time",
-    "ts",
-    "--by",
-    "city",
-    "--window",
-    "1d",
-    "--step",
-    "6h",
-]
 
 
 def uv(*arguments):
@@ -37,7 +24,8 @@ def uv(*arguments):
 def newest_python():
     found = [*Path(sys.base_prefix).parent.glob("*/bin/python3.*"), *Path("/usr/bin").glob("python3.*")]
     versions = {int(path.suffix[1:]): path for path in found if path.suffix[1:].isdecimal()}
-    return (versions | {sys.version_info.minor: sys.executable})[max(sys.version_info.minor, *versions, 0)]
+    versions[sys.version_info.minor] = sys.executable
+    return versions[max(versions)]
 
 
 def as_wheel(folder):
@@ -84,8 +72,10 @@ def test_the_main_job_and_the_dashboard(tmp_path, python, package):
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "home")}
     options = {"cwd": tmp_path, "env": environment}
     command = tmp_path / "venv/bin/r2stream"
-    done = subprocess.run([command, *JOB, "--state", "state.db"], capture_output=True, check=True, **options)
-    assert done.stdout == r2stream(*JOB, "--state", tmp_path / "own.db").stdout
+    done = subprocess.run(
+        [command, *EXAMPLE_JOB, "--state", "state.db"], capture_output=True, check=True, **options
+    )
+    assert done.stdout == r2stream(*EXAMPLE_JOB, "--state", tmp_path / "own.db").stdout
     assert list(tmp_path.glob("home/**/*.nbi")), "kernels were not cached"
     with subprocess.Popen(
         [command, "serve", "state.db", "--serve", "0"], stderr=subprocess.PIPE, text=True, **options

@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md, from both sides, under a cap on memory and time."""
+"""The limits of docs/limits.md that a file or a flag can reach, under a cap on memory and time."""
 
 import gzip
 import json

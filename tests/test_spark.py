@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ import r2stream
 from r2stream_connectors.spark import windowed_r2, write_state
 from tests.support import command
 from tests.support.broker import has_java
-from tests.support.command import counts, eventually, note
+from tests.support.command import ROOT, counts, eventually, note
 from tests.support.needs import need
 from tests.support.oracle import (
     assert_r2,
@@ -29,7 +28,6 @@ from tests.support.oracle import (
 from tests.support.spark import session
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[1]
 RECORDS = stream(6000)
 HOPPING = {"time": "ts", "by": "model", "window": "5m", "step": "1m"}
 

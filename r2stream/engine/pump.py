@@ -148,9 +148,8 @@ class Pump:
             is_due = started >= allowed_at and (changed or is_thorough or self._engine.has_begun(now_us()))
             if (is_due or is_full) and not any(look.is_in_doubt for look in self._looks.values()):
                 self._warn_of_join(final=False)
-                busy_from = (
-                    time.thread_time()
-                )  # Not the wall clock: one slow disk write must not cause a pause.
+                # Not the wall clock: one slow disk write must not cause a pause.
+                busy_from = time.thread_time()
                 yield Turn(is_thorough)
                 ended, busy_s = time.monotonic(), time.thread_time() - busy_from
                 pause = _BACKLOG_S if self.backlog > 100_000 else _PROMPT_S if changed else 0.0

@@ -41,7 +41,7 @@ def _conditions(conditions: Conditions) -> tuple[str, ...]:
         }
         conditions = [f"{name}={text}" for name, text in texts.items()]
     for condition in _names(conditions):
-        if "=" not in condition[1:] or condition[0] == "=":
+        if condition.find("=") < 1:
             raise InputError(f'--where takes FIELD=VALUE, not "{condition}"')
     return tuple(sorted(_names(conditions)))
 

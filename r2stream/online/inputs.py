@@ -13,7 +13,7 @@ from r2stream.stats.threads import map_ranges
 
 # A one-dimensional numpy array of numbers, or an Arrow array of them.
 Column = Any
-# A widened slice of this many rows is still in the cache when it is summed.
+# Widened slices stay in the last-level cache. Smaller ones lose more to handing over the GIL.
 _SLICE_ROWS = 1 << 18
 _FLOAT64 = np.dtype(np.float64)
 

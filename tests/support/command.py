@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,6 +13,9 @@ from pathlib import Path
 from r2stream.store.database import Database
 
 COMMAND = str(Path(sys.executable).with_name("r2stream"))
+ROOT = Path(__file__).parents[2]
+_EXAMPLE_FLAGS = "--time ts --by city --window 1d --step 6h"
+EXAMPLE_JOB = ["run", ROOT / "examples/deliveries.csv", *_EXAMPLE_FLAGS.split()]
 
 
 def r2stream(*arguments, status=0, stdin=b"", env=None, **options):
@@ -92,6 +96,10 @@ class Running:
             return found
 
         return eventually(check, seconds)
+
+    def url(self):
+        """The dashboard's, once it is served."""
+        return self.until(lambda: re.search(r"http://\S+", self.stderr))[0]
 
     def wait(self):
         status = self.process.wait(60)

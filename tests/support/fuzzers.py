@@ -86,9 +86,8 @@ def record_batches(rng):
             records = unpacker.records([run], [2**63 - 1])
             spans = records.table[wire.VALUE : wire.VALUE + 2].T
             values += [None if start < 0 else records.data[start:stop].tobytes() for start, stop in spans]
-            for batch in decode_records(
-                records, decoder, fields.wanted, "t", Spelling(may_stop=False)
-            ) * bool(values):
+            decoded = decode_records(records, decoder, fields.wanted, "t", Spelling(may_stop=False))
+            for batch in decoded if values else ():
                 engine.apply(engine.prepare(fields, batch), 0)
         try:
             stock = [each.value for each in MemoryRecords(bytes(data)).next_batch() if each.offset >= 0]

@@ -101,8 +101,9 @@ class Delimited:
     def decode(self, data: Bytes, first_line: int, lines: int) -> Batch:
         found = csv_scan.split(data, lines, self._delimiter, self.newline, self._slots, is_last=True)
         raw, faults = span_text(data, found.starts, found.stops), {"malformed": found.malformed}
-        if self._ends_with_total(raw, len(found.starts) - 1) and len(found.starts) - 1 not in found.malformed:
-            faults["total_row"] = np.array([len(found.starts) - 1])
+        last = len(found.starts) - 1
+        if self._ends_with_total(raw, last) and last not in found.malformed:
+            faults["total_row"] = np.array([last])
         return Batch(
             size=len(found.starts),
             columns={name: found.columns[self._used.index(column)] for name, column in self._picked.items()},

@@ -86,7 +86,7 @@ def read_table(
         yield from _json_array(stream, origin, wanted, skip)
         return
     spelling, row = Spelling(), 0
-    for records in even_batches(batches, BATCH_ROWS) if stream.seekable() or file else batches:
+    for records in even_batches(batches) if stream.seekable() or file else batches:
         start, row = row, row + records.num_rows
         if row > skip:
             records = records.slice(max(skip - start, 0))
