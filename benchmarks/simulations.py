@@ -7,10 +7,10 @@ import numpy as np
 from scipy.signal import lfilter
 
 from r2stream import Monitor, windowed_r2
-from r2stream.engine.alerts import drift
-from r2stream.engine.causes import log_losses
-from r2stream.engine.explain import explain_periods, periods
-from r2stream.engine.history import opened_history
+from r2stream.alerts import drift
+from r2stream.query.causes import log_losses
+from r2stream.query.explain import explain_periods, periods
+from r2stream.query.history import opened_history
 from r2stream.stats.panes import reduce_rows
 from r2stream.stats.summarize import UNWEIGHTED
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from r2stream.engine.logger import Logger as Logger
-    from r2stream.engine.monitor import Monitor as Monitor
-    from r2stream.engine.windowed import windowed_r2 as windowed_r2
+    from r2stream.api.logger import Logger as Logger
+    from r2stream.api.monitor import Monitor as Monitor
+    from r2stream.api.windowed import windowed_r2 as windowed_r2
     from r2stream.errors import InputError as InputError
     from r2stream.errors import R2StreamError as R2StreamError
     from r2stream.errors import StateError as StateError
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "DecayedR2": "online.decayed",
     "InputError": "errors",
-    "Logger": "engine.logger",
-    "Monitor": "engine.monitor",
+    "Logger": "api.logger",
+    "Monitor": "api.monitor",
     "OnlineR2": "online.cumulative",
     "R2StreamError": "errors",
     "Report": "stats.figures",
@@ -30,7 +30,7 @@ _HOMES = {
     "StateError": "errors",
     "r2_score": "online.score",
     "rolling_r2": "online.rolling_array",
-    "windowed_r2": "engine.windowed",
+    "windowed_r2": "api.windowed",
 }
 __all__ = list(_HOMES)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from r2stream.cli.flags import RUN
-from r2stream.engine.rejects import MEANINGS
+from r2stream.rows.rejects import MEANINGS
 from r2stream.stats.figures import FIGURES
 from tests.support.broker import Broker, free_port, has_java
 from tests.support.command import ROOT, Running, counts, eventually, r2stream

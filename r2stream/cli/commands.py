@@ -107,7 +107,7 @@ def merge(inputs: tuple[str, ...], state: str) -> None:
 
     Merging one again replaces what it gave before.
     """
-    from r2stream.engine.merge import merge_states
+    from r2stream.run.merge import merge_states
 
     merge_states(inputs, state)
 
@@ -129,9 +129,10 @@ def demo(out: str | None, **given: Any) -> None:
 @app.command("compile")
 def compile_kernels() -> None:
     """Compile ahead of first use, as for an image."""
+    from r2stream.api import monitor  # noqa: F401 - importing a module declares its kernels
     from r2stream.cli.console import say
-    from r2stream.engine import connectors, monitor  # noqa: F401 - importing a module declares its kernels
-    from r2stream.stats.jit import compile_imported
+    from r2stream.io import connectors
+    from r2stream.jit import compile_imported
 
     for url in ("-", "kafka://"):
         connectors.load_source(url)

@@ -18,9 +18,9 @@ from river import linear_model, optim
 from r2stream.cli.console import say
 from r2stream.cli.request import Request
 from r2stream.cli.run import on_stop_signals, run_monitor
-from r2stream.engine.connectors import Sink, SinkUnavailable, open_sink, scheme_of
-from r2stream.engine.settings import Settings
 from r2stream.errors import InputError
+from r2stream.io.connectors import Sink, SinkUnavailable, open_sink, scheme_of
+from r2stream.settings import Settings
 
 _BASE_FARES = {"Berlin": 6.0, "Lisbon": 3.0, "Oslo": 9.0, "Paris": 7.0}
 _ORDERS_PER_SECOND = 80

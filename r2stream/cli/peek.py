@@ -11,13 +11,13 @@ import numpy as np
 from r2stream.cli.console import say, show_rows
 from r2stream.cli.request import Request
 from r2stream.cli.run import with_default_time
-from r2stream.engine.batch import Batch
-from r2stream.engine.connectors import Piece, open_sources
-from r2stream.engine.fields import PREDICTIONS, ROWS, Fields, Rows, unusable
-from r2stream.engine.first_look import FirstLook
-from r2stream.engine.rejects import MEANINGS
-from r2stream.engine.segments import Segments
 from r2stream.errors import ConnectorError, InputError
+from r2stream.io.batch import Batch
+from r2stream.io.connectors import Piece, open_sources
+from r2stream.rows.fields import PREDICTIONS, ROWS, Fields, Rows, unusable
+from r2stream.rows.first_look import FirstLook
+from r2stream.rows.rejects import MEANINGS
+from r2stream.rows.segments import Segments
 from r2stream.text.times import format_time
 
 

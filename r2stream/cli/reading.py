@@ -8,9 +8,9 @@ import numpy as np
 from r2stream.cli.console import show_rows
 from r2stream.cli.request import Request
 from r2stream.cli.run import opened_sinks, wait_for_stop_signal
-from r2stream.engine.conditions import by_field, condition_texts, spellings
-from r2stream.engine.history import opened_history
 from r2stream.errors import InputError
+from r2stream.query.history import opened_history
+from r2stream.text.conditions import by_field, condition_texts, spellings
 from r2stream.text.names import printable
 
 
@@ -36,7 +36,7 @@ def write_query(
 
 
 def write_explanation(state: str, where: Sequence[str], **bounds: str | None) -> None:
-    from r2stream.engine.explain import explain_periods, periods
+    from r2stream.query.explain import explain_periods, periods
 
     conditions = by_field(condition_texts(where, "--where"))
     with opened_history(state) as history:

@@ -10,9 +10,9 @@ from typing import Any, Self
 import msgspec
 
 from r2stream.engine.core import Engine
-from r2stream.engine.fields import LABELS, PREDICTIONS, ROWS
-from r2stream.engine.pump import Pump
-from r2stream.engine.rejects import MEANINGS, Rejected, rejected_counts
+from r2stream.rows.fields import LABELS, PREDICTIONS, ROWS
+from r2stream.rows.rejects import MEANINGS, Rejected, rejected_counts
+from r2stream.run.pump import Pump
 
 _OUTCOMES = {
     ROWS: ("counted",),

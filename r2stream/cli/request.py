@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from r2stream.engine.conditions import by_field
-from r2stream.engine.connectors import Options, scheme_of
-from r2stream.engine.settings import Settings
 from r2stream.errors import InputError
+from r2stream.io.connectors import Options, scheme_of
+from r2stream.settings import Settings
+from r2stream.text.conditions import by_field
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 from r2stream.cli.console import say
 from r2stream.cli.reporting import RejectsFile, progress_bar, summary
 from r2stream.cli.request import Request
-from r2stream.engine.connectors import Sink, Source, open_sides, open_sink
 from r2stream.engine.core import Engine
-from r2stream.engine.delivery import Delivery
-from r2stream.engine.fields import PREDICTIONS
-from r2stream.engine.pump import Pump, check_join
-from r2stream.engine.settings import RECORD_TIME, Settings
 from r2stream.errors import InputError, R2StreamError
+from r2stream.io.connectors import Sink, Source, open_sides, open_sink
+from r2stream.rows.fields import PREDICTIONS
+from r2stream.run.delivery import Delivery
+from r2stream.run.pump import Pump, check_join
+from r2stream.settings import RECORD_TIME, Settings
 from r2stream.store.database import Database
 from r2stream.text.times import now_us
 
 if TYPE_CHECKING:
-    from r2stream.engine.alerts.watch import Watch
+    from r2stream.alerts.watch import Watch
 
 
 @contextmanager
@@ -137,7 +137,7 @@ def run_monitor(request: Request) -> None:
 def _start_alerts(stack: ExitStack, request: Request, engine: Engine) -> "Watch | None":
     if not request.has_alerts:
         return None
-    from r2stream.engine.alerts.watch import watching
+    from r2stream.alerts.watch import watching
 
     return stack.enter_context(
         watching(

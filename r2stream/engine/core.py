@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from r2stream.engine.batch import BATCH_ROWS, Batch, Spelling, TableReader
 from r2stream.engine.changes import Changes
-from r2stream.engine.fields import LABELS, PREDICTIONS, ROWS, Fields, Rows, unusable
-from r2stream.engine.history import History
-from r2stream.engine.join.pairing import Join
 from r2stream.engine.outbox import Outbox
-from r2stream.engine.progress import WITNESSES, Progress
-from r2stream.engine.rejects import TOO_MANY_SEGMENTS, Rejected, Tally
-from r2stream.engine.results import Results
-from r2stream.engine.segments import Segments
-from r2stream.engine.settings import OUTPUT, Settings
-from r2stream.engine.windows import all_windows
-from r2stream.engine.worst import pick_worst
 from r2stream.errors import InputError, StateError
+from r2stream.io.batch import BATCH_ROWS, Batch, Spelling, TableReader
+from r2stream.jit.threads import map_in_order
+from r2stream.join.pairing import Join
+from r2stream.query.history import History
+from r2stream.query.results import Results
+from r2stream.rows.fields import LABELS, PREDICTIONS, ROWS, Fields, Rows, unusable
+from r2stream.rows.progress import WITNESSES, Progress
+from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected, Tally
+from r2stream.rows.segments import Segments
+from r2stream.rows.worst import pick_worst
+from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, reduce_rows
-from r2stream.stats.threads import map_in_order
+from r2stream.stats.windows import all_windows
 from r2stream.store.database import Database
 from r2stream.store.pane_table import PaneTable
 from r2stream.store.worst_rows import WorstRow, add_worst, forget_worst

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from r2stream.engine.windows import Marks, PaneReader, marked_windows, newest_panes
-from r2stream.stats.jit import Ints
+from r2stream.jit import Ints
 from r2stream.stats.panes import MAX_PANE, NO_INTS, NO_PANES, Panes, segment_major
+from r2stream.stats.windows import Marks, PaneReader, marked_windows, newest_panes
 
 
 def _ints(data: bytes) -> Ints:

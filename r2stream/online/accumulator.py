@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from r2stream.errors import InputError
+from r2stream.jit import Floats
 from r2stream.online.clock import time_us, times_us
 from r2stream.online.inputs import Column, as_array, as_outputs, as_weights
 from r2stream.stats.figures import Report, report_of
-from r2stream.stats.jit import Floats
 from r2stream.stats.state import States
 
 # Single pairs wait in a flat array that kernels read in place: this many each of y, ŷ, w and t.

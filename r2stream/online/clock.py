@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Floats
+from r2stream.jit import Floats
 
 _NAIVE_EPOCH = datetime(1970, 1, 1)
 _AWARE_EPOCH = _NAIVE_EPOCH.replace(tzinfo=UTC)

@@ -4,9 +4,9 @@ from typing import Self
 
 import numpy as np
 
+from r2stream.jit import Floats, FloatsOut, inline, kernel
 from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.inputs import Column, add_columns
-from r2stream.stats.jit import Floats, FloatsOut, inline, kernel
 from r2stream.stats.state import (
     STATE_FLOATS,
     States,

@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 
 from r2stream.errors import InputError
+from r2stream.jit import Floats, FloatsOut, helper, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.cumulative import fold_stage, load_state
 from r2stream.online.inputs import Column, add_columns, widen
-from r2stream.stats.jit import Floats, FloatsOut, helper, kernel
 from r2stream.stats.state import (
     MAX_WEIGHT,
     States,

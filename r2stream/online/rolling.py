@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from r2stream.errors import InputError
+from r2stream.jit import FloatGrid, Floats, FloatsOut, helper, inline, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.inputs import Column, state_of, widen
-from r2stream.stats.jit import FloatGrid, Floats, FloatsOut, helper, inline, kernel
 from r2stream.stats.state import (
     CORE_FLOATS,
     EMPTY_CORE,

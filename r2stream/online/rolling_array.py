@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from r2stream.errors import InputError
+from r2stream.jit import FloatGrid, Floats, FloatsOut, add_any_order, helper, inline, kernel
+from r2stream.jit.threads import map_ranges
 from r2stream.online.inputs import as_outputs, as_weights, widen
 from r2stream.online.rolling import parse_size
-from r2stream.stats.jit import FloatGrid, Floats, FloatsOut, add_any_order, helper, inline, kernel
 from r2stream.stats.panes import Panes, pane_keys, segment_major, slide
 from r2stream.stats.state import (
     CORE_FLOATS,
@@ -32,7 +33,6 @@ from r2stream.stats.state import (
     store_core,
 )
 from r2stream.stats.summarize import BLOCK_ROWS, ONES, set_rows
-from r2stream.stats.threads import map_ranges
 
 _ROUNDING_PER_TERM = 3 * 2.0**-53
 _TOLERANCE = 3e-12

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from r2stream.errors import InputError
+from r2stream.jit import Floats
 from r2stream.online.accumulator import average_outputs, check_multioutput, check_output_count
 from r2stream.online.inputs import Column, as_outputs, as_weights, state_of, widen
-from r2stream.stats.jit import Floats
 from r2stream.stats.state import BAD_WEIGHT, CAUSES, INFINITE, MAX_WEIGHT, NAN, NULL, TOO_LARGE
 
 # Values in this range have squares that neither overflow nor underflow.

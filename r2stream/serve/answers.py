@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from r2stream.engine.history import History
-from r2stream.engine.segments import Segments
+from r2stream.query.history import History
+from r2stream.rows.segments import Segments
 from r2stream.store.database import Database, StatePath
 
 # Refreshing answers that are already held may take this share of one core.

@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.datastructures import QueryParams
 
-from r2stream.engine.alerts.rules import judged_figures
-from r2stream.engine.history import History
+from r2stream.alerts.rules import judged_figures
+from r2stream.query.history import History
 from r2stream.serve.views import health
 from r2stream.text.times import now_us
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from r2stream.engine.explain import Period
-from r2stream.engine.history import History
-from r2stream.engine.results import coverage_of, pool
+from r2stream.jit import Ints
+from r2stream.query.explain import Period
+from r2stream.query.history import History
+from r2stream.query.results import coverage_of, pool
 from r2stream.stats.figures import STATUSES, figures_of
-from r2stream.stats.jit import Ints
 from r2stream.stats.panes import Panes, segment_major, slide
 from r2stream.store.pane_table import coarsen
 from r2stream.text.durations import Span

@@ -7,14 +7,14 @@ import msgspec
 import numpy as np
 from starlette.datastructures import QueryParams
 
-from r2stream.engine.explain import Period, explain_periods, newest_settled_end, periods, totals_of
-from r2stream.engine.history import History
-from r2stream.engine.rejects import MEANINGS, rejected_counts
-from r2stream.engine.results import coverage_of, pool
-from r2stream.engine.segments import show_name
-from r2stream.engine.settings import steps_in
 from r2stream.errors import InputError
+from r2stream.query.explain import Period, explain_periods, newest_settled_end, periods, totals_of
+from r2stream.query.history import History
+from r2stream.query.results import coverage_of, pool
+from r2stream.rows.rejects import MEANINGS, rejected_counts
+from r2stream.rows.segments import show_name
 from r2stream.serve.series import lines_of, plan, read_stretches, series, windows_on
+from r2stream.settings import steps_in
 from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.panes import MAX_PANE
 from r2stream.text.buffers import Mask

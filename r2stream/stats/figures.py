@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import FloatGrid, IntGrid, Ints, inline, kernel
+from r2stream.jit import FloatGrid, IntGrid, Ints, inline, kernel
+from r2stream.jit.threads import map_ranges
 from r2stream.stats.state import CAUSES, MIN_SS_TOT, State, States, core_of, core_r2
-from r2stream.stats.threads import map_ranges
 
 STATUSES = ("ok", "too_few_rows", "constant_target")
 _MIN_ROWS_FOR_INTERVAL = 5.0

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from r2stream.stats.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel, prefetch
+from r2stream.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel, prefetch
+from r2stream.jit.threads import map_ranges
 from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
 from r2stream.stats.summarize import BLOCK_ROWS, set_rows
-from r2stream.stats.threads import map_ranges
 
 # A key is pane << SEGMENT_BITS | segment, so keys sort by time.
 SEGMENT_BITS = 21

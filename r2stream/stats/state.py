@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import array_type, helper, inline, kernel
+from r2stream.jit import array_type, helper, inline, kernel
 
 MAX_VALUE = 1e50
 MAX_WEIGHT = 1e30

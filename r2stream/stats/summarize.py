@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import Floats, Ints, IntsOut, add_any_order, add_product, helper, inline, kernel
+from r2stream.jit import Floats, Ints, IntsOut, add_any_order, add_product, helper, inline, kernel
 from r2stream.stats.state import (
     CAUSES,
     MAX_VALUE,

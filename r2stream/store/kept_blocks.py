@@ -6,7 +6,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import Ints
+from r2stream.jit import Ints
 from r2stream.store.database import Database
 
 # The last block is rewritten until it is this long, so that frequent commits leave no crumbs.

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from crc32c import crc32c
 
-from r2stream.stats.jit import IntGrid, Ints, IntsOut, kernel
+from r2stream.jit import IntGrid, Ints, IntsOut, kernel
 from r2stream.stats.panes import MAX_PANE, NO_PANES, SEGMENT_BITS, Panes, combine, pane_keys, regroup
 from r2stream.stats.state import STATE, STATE_FLOATS, as_floats, as_states
 from r2stream.store.database import Database

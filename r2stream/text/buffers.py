@@ -12,7 +12,7 @@ import pyarrow as pa
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import Bytes, BytesOut, Ints, IntsOut, at, inline, instruction, kernel
+from r2stream.jit import Bytes, BytesOut, Ints, IntsOut, at, inline, instruction, kernel
 
 Mask = NDArray[np.bool_]
 NO_BYTES: Bytes = np.empty(0, np.uint8)

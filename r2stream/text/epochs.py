@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from r2stream.stats.jit import Ints, IntsOut, kernel
+from r2stream.jit import Ints, IntsOut, kernel
 from r2stream.text.buffers import Mask, to_arrow, valid_of, values_of
 from r2stream.text.durations import DAY_US, SECOND_US
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import (
+from r2stream.jit import (
     Bytes,
     Codes,
     CodesOut,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from r2stream.stats.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, at, helper, inline, kernel
+from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, at, helper, inline, kernel
 from r2stream.text.buffers import (
     COPY_SLACK,
     Mask,

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import (
+from r2stream.jit import (
     Bytes,
     BytesOut,
     Floats,

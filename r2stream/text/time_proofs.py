@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Ints
+from r2stream.jit import Ints
 from r2stream.text import date_scan, epochs, time_text
 from r2stream.text.buffers import Mask, raw_values, take, text_buffers, to_arrow
 from r2stream.text.date_scan import LOCAL, UNREADABLE

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pyarrow as pa
 
-from r2stream.stats.jit import Bytes, Ints
+from r2stream.jit import Bytes, Ints
 from r2stream.text import date_scan
 from r2stream.text.buffers import (
     raw_values,

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.stats.jit import Bytes, Ints
+from r2stream.jit import Bytes, Ints
 from r2stream.text import date_scan, epochs, time_proofs, time_text
 from r2stream.text.buffers import (
     Mask,

@@ -5,11 +5,11 @@ import json
 import msgspec
 import pyarrow as pa
 
-from r2stream.engine.connectors import Options
 from r2stream.engine.core import Engine
-from r2stream.engine.fields import ROWS
-from r2stream.engine.judge import Judge
-from r2stream.engine.settings import Settings
+from r2stream.io.connectors import Options
+from r2stream.rows.fields import ROWS
+from r2stream.run.judge import Judge
+from r2stream.settings import Settings
 from r2stream_connectors.files.source import FileSource
 from tests.support.oracle import START_S
 

@@ -27,11 +27,11 @@ from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from r2stream import DecayedR2, InputError, Monitor, OnlineR2, RollingR2, StateError, windowed_r2
-from r2stream.engine.batch import Spelling
-from r2stream.engine.connectors import Options
 from r2stream.engine.core import Engine
-from r2stream.engine.fields import ROWS
-from r2stream.engine.settings import Settings
+from r2stream.io.batch import Spelling
+from r2stream.io.connectors import Options
+from r2stream.rows.fields import ROWS
+from r2stream.settings import Settings
 from r2stream.text.durations import parse_span
 from r2stream_connectors.files.source import FileSource
 from r2stream_connectors.formats.values import ValueDecoder

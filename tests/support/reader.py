@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from kafka import TopicPartition
 
-from r2stream.engine.batch import Wanted
-from r2stream.engine.connectors import Options
+from r2stream.io.batch import Wanted
+from r2stream.io.connectors import Options
 from r2stream_connectors.kafka.source import KafkaSource
 from tests.support.command import eventually
 

@@ -1,8 +1,8 @@
 """An engine that is fed as `Monitor` feeds it, with a clock that the test sets."""
 
-from r2stream.engine.batch import Spelling
 from r2stream.engine.core import Engine
-from r2stream.engine.settings import Settings
+from r2stream.io.batch import Spelling
+from r2stream.settings import Settings
 from r2stream.store.database import Database
 
 NOW_S = 1_767_225_600

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from r2stream.engine.batch import Batch, Spelling, Wanted
 from r2stream.engine.core import Prepared
-from r2stream.engine.fields import Rows
-from r2stream.engine.judge import Judge
 from r2stream.errors import InputError
+from r2stream.io.batch import Batch, Spelling, Wanted
+from r2stream.rows.fields import Rows
+from r2stream.run.judge import Judge
 from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
 from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, Part

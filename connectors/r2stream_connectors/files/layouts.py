@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from r2stream.engine.batch import Batch, Spelling
 from r2stream.errors import InputError
-from r2stream.stats.jit import Bytes, Ints
+from r2stream.io.batch import Batch, Spelling
+from r2stream.jit import Bytes, Ints
 
 BOM = b"\xef\xbb\xbf"
 BLOCK_BYTES = 1 << 22

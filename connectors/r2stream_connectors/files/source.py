@@ -10,10 +10,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NoReturn
 
-from r2stream.engine.batch import Spelling, Wanted
-from r2stream.engine.connectors import Options, Piece
-from r2stream.engine.judge import Judge
 from r2stream.errors import InputError
+from r2stream.io.batch import Spelling, Wanted
+from r2stream.io.connectors import Options, Piece
+from r2stream.run.judge import Judge
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
 from r2stream_connectors.files.opened import (

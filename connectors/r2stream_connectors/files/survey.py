@@ -6,8 +6,8 @@ from contextlib import closing
 from functools import partial
 from itertools import accumulate
 
-from r2stream.engine.judge import Judge
 from r2stream.errors import InputError
+from r2stream.run.judge import Judge
 from r2stream.text.times import MAX_TIME_US
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.layouts import Part

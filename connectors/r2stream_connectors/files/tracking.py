@@ -10,10 +10,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from r2stream.engine.batch import Wanted
-from r2stream.engine.connectors import Piece
-from r2stream.engine.judge import Judge
 from r2stream.errors import InputError
+from r2stream.io.batch import Wanted
+from r2stream.io.connectors import Piece
+from r2stream.run.judge import Judge
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader, NotYet, Rewritten

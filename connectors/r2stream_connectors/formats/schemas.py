@@ -8,8 +8,8 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from r2stream.engine.connectors import Options
 from r2stream.errors import InputError
+from r2stream.io.connectors import Options
 from r2stream.text.names import printable
 from r2stream_connectors.formats.compiled import BadSchema, Schema
 from r2stream_connectors.formats.frames import SchemaId

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from r2stream.engine.batch import pick_columns, row_text
-from r2stream.engine.connectors import Options
-from r2stream.stats.jit import Ints
+from r2stream.io.batch import pick_columns, row_text
+from r2stream.io.connectors import Options
+from r2stream.jit import Ints
 from r2stream.text.buffers import Mask, check_buffers
 from r2stream_connectors.formats.frames import Envelope, Frames, Values, find_frames
 from r2stream_connectors.formats.json_values import decode_json, json_names, span_text

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from kafka import TopicPartition, errors
 
-from r2stream.engine.batch import Batch, Spelling, Wanted
-from r2stream.engine.connectors import Options, Piece
 from r2stream.errors import ConnectorError, InputError
+from r2stream.io.batch import Batch, Spelling, Wanted
+from r2stream.io.connectors import Options, Piece
 from r2stream.text.times import parse_time
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka.backlog import Backlog
@@ -29,7 +29,7 @@ from r2stream_connectors.kafka.seam import RawConsumer
 from r2stream_connectors.kafka.troubles import Troubles
 
 if TYPE_CHECKING:
-    from r2stream.engine.judge import Judge
+    from r2stream.run.judge import Judge
 
 _DEFAULTS = {
     "metadata_max_age_ms": 5000,

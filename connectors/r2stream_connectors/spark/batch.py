@@ -11,12 +11,12 @@ from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import BooleanType, DateType, NumericType
 
-from r2stream.engine.batch import even_batches
+from r2stream.api.windowed import warn_of_unplaced
 from r2stream.engine.core import Engine
-from r2stream.engine.results import column_name
-from r2stream.engine.settings import Settings
-from r2stream.engine.windowed import warn_of_unplaced
 from r2stream.errors import InputError, python_errors
+from r2stream.io.batch import even_batches
+from r2stream.query.results import column_name
+from r2stream.settings import Settings
 from r2stream.stats.panes import NO_PANES, pane_keys, regroup
 from r2stream.stats.state import STATE
 from r2stream.text.buffers import text_buffers, to_arrow, to_text, values_of

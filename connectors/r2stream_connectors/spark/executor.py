@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from r2stream.engine.batch import Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
-from r2stream.engine.connectors import Options
 from r2stream.engine.core import Engine
-from r2stream.engine.fields import ROWS
-from r2stream.engine.first_look import FirstLook
-from r2stream.engine.settings import RECORD_TIME, Settings
 from r2stream.errors import InputError, python_errors
+from r2stream.io.batch import Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
+from r2stream.io.connectors import Options
+from r2stream.rows.fields import ROWS
+from r2stream.rows.first_look import FirstLook
+from r2stream.settings import RECORD_TIME, Settings
 from r2stream.text.buffers import text_buffers, to_arrow, valid_of
 from r2stream.text.times import TIMES_ONE_BY_ONE
 from r2stream_connectors.formats.values import Decoded, ValueDecoder, Values

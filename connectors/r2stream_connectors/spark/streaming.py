@@ -11,13 +11,13 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.streaming.query import StreamingQuery
 
-from r2stream.engine.alerts.watch import Watch, watching
-from r2stream.engine.connectors import Options
+from r2stream.alerts.watch import Watch, watching
 from r2stream.engine.core import Engine
-from r2stream.engine.fields import ROWS
-from r2stream.engine.rejects import Tally
-from r2stream.engine.settings import RECORD_TIME, Settings
 from r2stream.errors import StateError, python_errors
+from r2stream.io.connectors import Options
+from r2stream.rows.fields import ROWS
+from r2stream.rows.rejects import Tally
+from r2stream.settings import RECORD_TIME, Settings
 from r2stream.stats.panes import Panes, pane_keys, regroup
 from r2stream.stats.state import STATE
 from r2stream.store.database import Database, StatePath

@@ -1,0 +1,325 @@
+"""Judging the committed state against the alert rules."""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from r2stream.alerts import drift
+from r2stream.alerts.couriers import Courier, Event, open_courier
+from r2stream.alerts.ledger import WHOLE_RUN, Ledger
+from r2stream.alerts.rules import DEFAULT_INVALID_RULE, MIN_ROWS, Figures, Threshold, judged_figures
+from r2stream.engine.core import Engine
+from r2stream.errors import InputError
+from r2stream.io.connectors import Options
+from r2stream.jit import Floats, Ints
+from r2stream.query.causes import log_losses
+from r2stream.query.explain import REFERENCE_WINDOWS, Period, explain_periods, totals_of
+from r2stream.query.history import History
+from r2stream.rows.fields import LABELS
+from r2stream.rows.rejects import MEANINGS, rejected_counts
+from r2stream.rows.segments import show_name
+from r2stream.stats.panes import MAX_PANE, Panes
+from r2stream.stats.state import CAUSES
+from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, format_duration, parse_duration
+from r2stream.text.times import now_us
+
+DRIFT, NO_DATA, OVERDUE_LABELS, UNREADABLE = "drift", "no_data", "overdue_labels", "unreadable"
+NOT_READING, NOT_SENDING = "not_reading", "not_sending"
+_MIN_SILENCE_US = 5 * MINUTE_US
+# With more unread than this, in records or bytes, the run is still replaying.
+_REPLAY_BACKLOG = 100_000
+
+
+class Watch:
+    def __init__(
+        self,
+        engine: Engine,
+        thresholds: Sequence[str],
+        *,
+        drifts: bool,
+        no_data: str | None,
+        couriers: Sequence[Courier],
+        now_us: int,
+    ) -> None:
+        assert engine.database
+        if drifts and engine.axis.step is None:
+            raise InputError("--alert-drift compares windows, so it needs --window")
+        self._engine, self._database, self._drifts, self._couriers = engine, engine.database, drifts, couriers
+        self._thresholds = list(map(Threshold.parse, thresholds))
+        if not any(rule.figure == "invalid" for rule in self._thresholds):
+            self._thresholds.append(Threshold.parse(DEFAULT_INVALID_RULE))
+        self._invalid_line = min(rule.line for rule in self._thresholds if rule.figure == "invalid")
+        self._window_us = (engine.settings.duration_us("window") or 0) if engine.axis.is_time else 0
+        self._silence_us = (
+            parse_duration(no_data, "--alert-no-data") if no_data else max(self._window_us, _MIN_SILENCE_US)
+        )
+        rules = [*map(str, self._thresholds), NO_DATA, OVERDUE_LABELS, UNREADABLE, NOT_READING, NOT_SENDING]
+        rules += [DRIFT] * drifts
+        self._ledger = Ledger(engine.database, couriers, rules)
+        self._started_us = now_us
+        self._met_troubles: set[int] = set()
+        # The counters, and each segment's newest pane, when the replay ended.
+        self._samples: deque[tuple[int, dict[str, int]]] = deque()
+        self._replayed_to: Ints | None = None
+        self._replayed_rows = self._judged_rows = -1
+
+    def check(
+        self,
+        now_us: int,
+        last_row_us: Mapping[str, int],
+        backlog: int,
+        *,
+        is_behind: bool,
+        troubles: Mapping[str, str] | None = None,
+        output_trouble: str | None = None,
+    ) -> None:
+        """Call after a commit. `troubles` is what the sources cannot read."""
+        self._judge_troubles(now_us, troubles or {}, is_behind=is_behind)
+        self._set_alert(now_us, NOT_SENDING, output_trouble, "results are being sent")
+        rows = sum(self._engine.tally.counts[f"{side}.read"] for side in self._engine.sides)
+        with self._database.transaction():
+            history = History(self._database, self._engine.segments)
+            self._resolve_renamed(history, now_us)
+            if self._replayed_to is None and not is_behind:
+                self._replayed_to, self._replayed_rows = history.outbox.current, rows
+            if self._replayed_to is not None or backlog < _REPLAY_BACKLOG:
+                if rows != self._judged_rows:
+                    self._judge_windows(history, now_us, has_news=rows > self._replayed_rows >= 0)
+                self._judged_rows = rows
+            if self._replayed_to is not None:
+                self._judge_flow(now_us, last_row_us)
+        self._ledger.settle(now_us)
+
+    def _resolve_renamed(self, history: History, now_us: int) -> None:
+        """A freed segment's alert must not pass to the one that got its number."""
+        for rule in (*map(str, self._thresholds), DRIFT):
+            for number, event in self._ledger.firing(rule).items():
+                if tuple(event["segment"].values()) != history.segments.names[number]:
+                    self._ledger.resolve(rule, number, now_us, "its rows are older than --retain")
+
+    def _judge_troubles(self, now_us: int, troubles: Mapping[str, str], *, is_behind: bool) -> None:
+        """Each has an alert of its own, or one that lasts would hide the next."""
+        by_number = {WHOLE_RUN - 1 - zlib.crc32(name.encode()): name for name in troubles}
+        self._met_troubles |= by_number.keys()
+        # After a restart, a source takes a while to meet its troubles again.
+        has_looked = now_us > self._started_us + (_MIN_SILENCE_US if is_behind else MINUTE_US)
+        for number in self._ledger.firing(NOT_READING).keys() - by_number.keys():
+            if has_looked or number in self._met_troubles:
+                self._ledger.resolve(NOT_READING, number, now_us, "it is no longer in the way")
+                self._met_troubles.discard(number)
+        for number, name in by_number.items():
+            event = {"title": f"not reading {name}", "detail": troubles[name]}
+            self._ledger.fire(NOT_READING, number, now_us, event.copy)
+
+    def close(self, now_us: int) -> None:
+        for courier in self._couriers:
+            courier.close()
+        self._ledger.settle(now_us)
+
+    def _live(self, history: History, ends: Ints, now_us: int, wait_us: int, *, has_news: bool) -> Ints:
+        """`ends`, less those of windows that are only history."""
+        if not history.axis.is_time:
+            return ends if has_news else np.full(len(ends), -MAX_PANE)
+        is_live = ends >= history.axis.pane_at(now_us - wait_us - self._window_us) - 1
+        if self._replayed_to is not None:
+            # A pipeline may run hours late. Its windows are news if they came after the replay.
+            before = np.pad(
+                self._replayed_to, (0, len(ends) - len(self._replayed_to)), constant_values=-MAX_PANE
+            )
+            has_moved = has_news & ((history.outbox.current > before) | (history.join is not None))
+            is_live |= has_moved & (ends >= history.axis.pane_at(now_us - wait_us - self._window_us - DAY_US))
+        return np.where(is_live, ends, -MAX_PANE)
+
+    def _judge_windows(self, history: History, now_us: int, *, has_news: bool) -> None:
+        wait_us = (self._engine.join.mature_after_us or 0) if self._engine.join else 0
+        settled_ends = self._live(history, history.settled_ends(), now_us, wait_us, has_news=has_news)
+        settled = history.windows_ending(settled_ends, history.length)
+        # Invalid predictions are known at once, so they need not wait for labels.
+        newest = (
+            history.windows_ending(
+                self._live(history, history.outbox.current, now_us, 0, has_news=has_news), history.length
+            )
+            if history.join
+            else settled
+        )
+        totals = cache(partial(totals_of, history))
+        for rule in self._thresholds:
+            windows = newest if rule.figure == "invalid" else settled
+            figures = judged_figures(windows.states)
+            fires, resolves = rule.judge(figures)
+            badness = figures[rule.figure] * (1 if rule.comparison[0] == ">" else -1)
+            self._update(
+                history,
+                str(rule),
+                rule.figure,
+                windows,
+                figures,
+                np.where(fires, badness, np.nan),
+                resolves,
+                now_us,
+                totals,
+            )
+        if self._drifts and len(settled.keys):
+            self._judge_drift(
+                history, settled.read(int(settled.panes.max()) + 1 - history.length, MAX_PANE), now_us, totals
+            )
+
+    def _judge_drift(
+        self, history: History, windows: Panes, now_us: int, totals: Callable[[Period], Panes]
+    ) -> None:
+        length, end = history.length, int(windows.panes.max()) + 1
+
+        def losses_ending(ends: range) -> tuple[Floats, Floats]:
+            found = np.full((2, len(ends), len(history.segments)), np.nan)
+            for row, high in enumerate(ends):
+                if high - length >= history.horizon:
+                    total = history.panes.total(high - length, high)
+                    found[:, row, total.keys] = log_losses(total.states)
+            return found[0][:, windows.segments], found[1][:, windows.segments]
+
+        recent, errors = losses_ending(range(end, end - drift.RECENT_WINDOWS * length, -length))
+        # On multiples of the window, where roll-ups make them cheap to read.
+        aligned = (end // length - drift.RECENT_WINDOWS) * length
+        found = drift.detect_drift(
+            recent,
+            errors,
+            losses_ending(range(aligned, aligned - drift.REFERENCE_WINDOWS * length, -length))[0],
+        )
+        # The limit is kept from when the alert fired, or a lasting fault would become the norm.
+        limits = {number: event["usual_limit"] for number, event in self._ledger.firing(DRIFT).items()}
+        resolves = recent[0] <= np.array([limits.get(number, np.nan) for number in windows.segments.tolist()])
+        figures = {**judged_figures(windows.states), "usual_limit": found.usual_limit}
+        self._update(
+            history,
+            DRIFT,
+            "r2",
+            windows,
+            figures,
+            np.where(found.fires, recent[0], np.nan),
+            resolves,
+            now_us,
+            totals,
+        )
+
+    def _update(
+        self,
+        history: History,
+        rule: str,
+        figure: str,
+        windows: Panes,
+        figures: Figures,
+        badness: Floats,
+        resolves: Any,
+        now_us: int,
+        totals: Callable[[Period], Panes],
+    ) -> None:
+        """`badness` is NaN where the rule does not fire."""
+        segments, values = windows.segments, figures[figure]
+        for row in np.flatnonzero(resolves & np.isin(segments, list(self._ledger.firing(rule)))).tolist():
+            self._ledger.resolve(rule, int(segments[row]), now_us, f"{figure} is {values[row]:.4g}")
+
+        def describe(row: int) -> Event:
+            by, name = history.segments.by, history.segments.names[segments[row]]
+            period = Period(int(windows.panes[row]) + 1 - history.length, int(windows.panes[row]) + 1)
+            event: Event = {
+                "segment": dict(zip(by, name, strict=True)),
+                "title": f"{rule} for {show_name(by, name)}" if by else rule,
+            }
+            event |= {
+                "window_start": history.edge(period.low),
+                "window_end": history.edge(period.high),
+                "value": float(values[row]),
+            }
+            event["detail"] = f"{figure} is {values[row]:.4g} over {figures['n'][row]:,} rows."
+            if figure == "invalid":
+                cause = max(CAUSES[:-1], key=lambda cause: figures[f"skipped_{cause}"][row])
+                event["detail"] = f"{values[row]:.1%} of rows are invalid; in most, {MEANINGS[cause]}."
+            elif history.axis.step and figure != "coverage":
+                # The window before may already hold the start of the fault.
+                reference = Period(
+                    period.low - (REFERENCE_WINDOWS + 1) * history.length, period.low - history.length
+                )
+                chosen = np.arange(len(history.segments)) == segments[row]
+                event["explanation"] = explain_periods(
+                    history, period, reference, chosen, [totals(period), totals(reference)]
+                )
+                event["detail"] += f" {event['explanation']['sentence']}"
+            return event | ({"usual_limit": float(figures["usual_limit"][row])} if rule == DRIFT else {})
+
+        for row in np.argsort(-badness)[: np.count_nonzero(badness == badness)].tolist():
+            if not self._ledger.fire(rule, int(segments[row]), now_us, partial(describe, row)):
+                break
+
+    def _set_alert(self, now_us: int, rule: str, problem: str | None, recovery: str | None) -> None:
+        if problem:
+            self._ledger.fire(
+                rule, WHOLE_RUN, now_us, lambda: {"title": rule.replace("_", " "), "detail": problem}
+            )
+        elif recovery:
+            self._ledger.resolve(rule, WHOLE_RUN, now_us, recovery)
+
+    def _judge_flow(self, now_us: int, last_row_us: Mapping[str, int]) -> None:
+        engine = self._engine
+
+        limits = {engine.sides[0]: (NO_DATA, self._silence_us)}
+        if engine.join and engine.join.mature_after_us is not None:
+            limits[LABELS] = (OVERDUE_LABELS, max(engine.join.mature_after_us, self._silence_us))
+        for side, (rule, limit_us) in limits.items():
+            is_silent = now_us - last_row_us.get(side, self._started_us) > limit_us
+            is_owed = side != LABELS or engine.tally.counts["predictions.waiting"] > 0
+            problem = f"no {side} have arrived for {format_duration(limit_us // SECOND_US * SECOND_US or limit_us)}."
+            self._set_alert(
+                now_us,
+                rule,
+                problem if is_silent and is_owed else None,
+                f"{side} are arriving" if side in last_row_us and not is_silent else None,
+            )
+        # Records that reach no window, so that no window's `invalid` can show them.
+        self._samples.append((now_us, dict(engine.tally.counts)))
+        while len(self._samples) > 2 and self._samples[1][0] < now_us - _MIN_SILENCE_US:
+            self._samples.popleft()
+        new = {name: count - self._samples[0][1].get(name, 0) for name, count in engine.tally.counts.items()}
+        read = sum(new.get(f"{side}.read", 0) for side in engine.sides)
+        lost = [
+            (cause, count)
+            for side, cause, count in rejected_counts(new)
+            if side == LABELS or cause not in CAUSES
+        ]
+        share = sum(count for _, count in lost) / max(read, 1)
+        if read >= MIN_ROWS:
+            problem = (
+                f"{share:.1%} of recent records are rejected; in most, {MEANINGS[lost[0][0]]}."
+                if lost
+                else ""
+            )
+            self._set_alert(
+                now_us,
+                UNREADABLE,
+                problem if share > self._invalid_line else None,
+                "records are readable" if share <= self._invalid_line / 2 else None,
+            )
+
+
+@contextmanager
+def watching(
+    engine: Engine,
+    thresholds: Sequence[str],
+    drifts: bool,
+    no_data: str | None,
+    urls: Sequence[str],
+    options: Options,
+) -> Iterator[Watch | None]:
+    """None unless some alert is asked for."""
+    if not (thresholds or drifts or no_data or urls):
+        yield None
+        return
+    with ExitStack() as stack:
+        couriers = [stack.enter_context(open_courier(url, options)) for url in urls]
+        watch = Watch(engine, thresholds, drifts=drifts, no_data=no_data, couriers=couriers, now_us=now_us())
+        yield watch
+        watch.close(now_us())

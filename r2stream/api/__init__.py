@@ -1,0 +1,1 @@
+"""The ways in from Python that take tables."""

@@ -1,0 +1,1 @@
+"""Batches, sources and sinks: what a connector builds on."""

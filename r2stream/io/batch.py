@@ -1,0 +1,233 @@
+"""Records as a source hands them over: only the wanted top-level fields, as Arrow arrays."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from r2stream.errors import InputError
+from r2stream.io.python_columns import arrow_column
+from r2stream.jit import Ints
+from r2stream.text.frame_types import with_periods
+from r2stream.text.names import fold, match_name
+
+BATCH_ROWS = 1 << 18
+_PROBE_ROWS = 1 << 15
+
+
+class Wanted(NamedTuple):
+    names: tuple[str, ...]
+    # Those with few distinct values, which a reader may keep dictionary-encoded.
+    repetitive: tuple[str, ...] = ()
+
+
+@dataclass
+class Spelling:
+    """How one source writes numbers and times, as its first rows show. Shared by its batches."""
+
+    # Typed by people or saved by a spreadsheet, so that a comma may be the decimal mark.
+    is_local: bool = False
+    point_is_likely: bool = True
+    # Then an unquoted 1.125 is plainly a fraction, whatever --decimal says for other files.
+    is_comma_separated: bool = False
+    # Whether doubt may end the run. On a topic, one message must not.
+    may_stop: bool = True
+    # All that the first rows proved. A source stores it with its position. The keys are "date_order",
+    # "times" (dates, or epoch numbers), "dash" (a span, or an offset), "decimal" and "outputs".
+    settled: dict[str, str] = field(default_factory=dict)
+    # The first records' lists of values, until there are enough to settle "outputs".
+    first_lists: list[tuple[float, ...]] = field(default_factory=list)
+
+    def copy(self) -> "Spelling":
+        return replace(self, settled=dict(self.settled), first_lists=list(self.first_lists))
+
+
+_NUMBERS = "\0numbers"
+
+
+def numbers_key(name: str) -> str:
+    """Beside a text column from JSON, a batch has this boolean one, which says where it held a number."""
+    return name + _NUMBERS
+
+
+@dataclass
+class Batch:
+    size: int
+    columns: dict[str, pa.Array]
+    # The file or topic, for messages.
+    origin: str
+    # Where a record is in the source, and what it says. Both are called for few records.
+    place: Callable[[int], str]
+    raw: Callable[[int], str]
+    # The fields that the records have, for messages.
+    names: Callable[[], list[str]]
+    # Without a schema, a field that these records lack may yet turn up.
+    has_schema: bool = True
+    # Records that could not be decoded, by cause. Their values are null.
+    faults: Mapping[str, Ints] = field(default_factory=dict)
+    spelling: Spelling = field(default_factory=Spelling)
+    # The lanes (partitions) that the records came from, each with the index past its last record.
+    lanes: Sequence[tuple[str, int]] = ()
+
+
+@lru_cache(64)
+def pick_columns(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, int]:
+    return {name: index for name in wanted if (index := match_name(name, names)) is not None}
+
+
+def row_text(records: pa.Table | pa.RecordBatch, row: int) -> str:
+    values = {}
+    for name, column in zip(records.schema.names, records.slice(row, 1).columns, strict=True):
+        if name.endswith(_NUMBERS):
+            continue
+        try:
+            column.validate(full=True)
+            values[name] = column.to_pylist()[0]
+        except (pa.ArrowException, ValueError, OverflowError):
+            values[name] = "(unreadable)"
+    return msgspec.json.encode(values, enc_hook=str).decode()
+
+
+def batch_of(
+    records: pa.RecordBatch,
+    wanted: Wanted,
+    origin: str,
+    first_row: int,
+    spelling: Spelling,
+    names: list[str] | None = None,
+) -> Batch:
+    """`names` lists the source's fields, if `records` has only some of them."""
+    own = tuple(records.schema.names)
+    picked = pick_columns(wanted.names, own)
+    if own and own[-1].endswith(_NUMBERS):
+        keys = {numbers_key(name): numbers_key(own[index]) for name, index in picked.items()}
+        picked = picked | {key: own.index(found) for key, found in keys.items() if found in own}
+    return Batch(
+        size=records.num_rows,
+        columns={
+            name: with_periods(records.column(index), records.field(index)) for name, index in picked.items()
+        },
+        origin=origin,
+        place=lambda row: f"{origin} row {first_row + row + 1}",
+        raw=lambda row: row_text(records, row),
+        names=lambda: names or records.schema.names,
+        spelling=spelling,
+    )
+
+
+def _used(wanted: Wanted, names: list[str]) -> list[int]:
+    """At least one column, so that the rows are there to be refused."""
+    return sorted(set(pick_columns(wanted.names, tuple(names)).values())) or [0][: len(names)]
+
+
+def _from_columns(
+    names: list[str], column_at: Callable[[int], Any], wanted: Wanted
+) -> tuple[Iterator[pa.RecordBatch], list[str]]:
+    """Only what is used is converted, so that the other columns may hold anything."""
+    columns, marks = {}, {}
+    for index in _used(wanted, names):
+        columns[names[index]], were_numbers = arrow_column(column_at(index), names[index])
+        if were_numbers is not None:
+            marks[numbers_key(names[index])] = were_numbers
+    columns |= marks
+    return iter(pa.Table.from_arrays(list(columns.values()), list(columns)).to_batches()), names
+
+
+def _from_records(records: list[Any], wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[str]]:
+    for kind in set(map(type, records)):
+        if not issubclass(kind, Mapping):
+            raise InputError(f"a list of records holds dicts, not {kind.__name__}")
+    keys = list(dict.fromkeys(chain.from_iterable(records)))
+    return _from_columns(list(map(str, keys)), lambda at: [each.get(keys[at]) for each in records], wanted)
+
+
+def _from_pandas(frame: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[str]]:
+    names = list(map(str, frame.columns))
+    width, taken = len(names), set(map(fold, names))
+    levels = []
+    for level, name in enumerate(frame.index.names):
+        unnamed = "index" if frame.index.nlevels == 1 else f"level_{level}"
+        if name not in frame.columns if name else unnamed not in taken:
+            names.append(str(name or unnamed))
+            levels.append(level)
+
+    def column_at(index: int) -> Any:
+        return frame.iloc[:, index] if index < width else frame.index.get_level_values(levels[index - width])
+
+    return _from_columns(names, column_at, wanted)
+
+
+def _record_batches(data: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[str] | None]:
+    if isinstance(data, pa.RecordBatch):
+        return iter([data]), None
+    if hasattr(data, "iloc"):
+        return _from_pandas(data, wanted)
+    if hasattr(data, "collect_schema") and not hasattr(data, "__arrow_c_stream__"):  # A polars LazyFrame
+        names = data.collect_schema().names()
+        frame = data.select([names[index] for index in _used(wanted, names)]).collect()
+        return iter(pa.RecordBatchReader.from_stream(frame)), names
+    if isinstance(data, Mapping):
+        return _from_columns(list(map(str, data)), list(data.values()).__getitem__, wanted)
+    if isinstance(data, list):
+        return _from_records(data, wanted)
+    if isinstance(data, pa.Table):
+        return iter(data.to_batches()), None
+    if hasattr(data, "__arrow_c_stream__"):
+        return iter(pa.RecordBatchReader.from_stream(data)), None
+    if hasattr(data, "__arrow_c_array__"):
+        return iter([pa.record_batch(data)]), None
+    raise InputError(f"expected a table from Arrow, polars, pandas or DuckDB, not {type(data).__name__}")
+
+
+def even_batches(batches: Iterable[pa.RecordBatch], rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
+    """Large batches are cut and small ones joined, so that each is worth a worker's while."""
+    small: list[pa.RecordBatch] = []
+    held = 0
+    for batch in batches:
+        if small and (held >= rows // 4 or batch.num_rows >= rows // 16):
+            yield pa.concat_batches(small)
+            small, held = [], 0
+        if batch.num_rows >= rows // 16:
+            length = -(-batch.num_rows // -(-batch.num_rows // rows))
+            yield from (batch.slice(start, length) for start in range(0, batch.num_rows, length))
+        elif batch.num_rows:
+            small.append(batch)
+            held += batch.num_rows
+    if small:
+        yield small[0] if len(small) == 1 else pa.concat_batches(small)
+
+
+class TableReader:
+    """Batches from anything with Arrow's stream or array interface, a dict of columns, or a list of dicts."""
+
+    def __init__(self, data: Any, wanted: Wanted, spelling: Spelling) -> None:
+        self._wanted, self._spelling, self._rows_read = wanted, spelling, 0
+        self._records, self._names = _record_batches(data, wanted)
+
+    def _batch(self, records: pa.RecordBatch) -> Batch:
+        self._rows_read += records.num_rows
+        return batch_of(
+            records,
+            self._wanted,
+            "the batch",
+            self._rows_read - records.num_rows,
+            self._spelling,
+            self._names,
+        )
+
+    def probe(self) -> Batch | None:
+        """The first rows, or all of a small input."""
+        parts, rows = [], 0
+        while rows < _PROBE_ROWS and (records := next(self._records, None)) is not None:
+            if records.num_rows > BATCH_ROWS:
+                self._records, records = chain([records[_PROBE_ROWS:]], self._records), records[:_PROBE_ROWS]
+            parts.append(records)
+            rows += records.num_rows
+        return self._batch(parts[0] if len(parts) == 1 else pa.concat_batches(parts)) if rows else None
+
+    def rest(self, rows: int) -> Iterator[Batch]:
+        return map(self._batch, even_batches(self._records, rows))

@@ -1,0 +1,1 @@
+"""Reading a state: windows, results and explanations."""

@@ -1,0 +1,201 @@
+"""Reading a state file: any window, range and grouping is a merge of its panes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.engine.outbox import Outbox
+from r2stream.errors import InputError, StateError
+from r2stream.jit import Ints
+from r2stream.query.results import Results, pool
+from r2stream.rows.segments import Segments
+from r2stream.settings import Settings, steps_in
+from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, pane_keys, regroup, segment_major
+from r2stream.stats.windows import Marks, marked_windows
+from r2stream.store.database import Database, StatePath
+from r2stream.store.pane_table import PaneTable
+from r2stream.text.buffers import Mask
+from r2stream.text.durations import Length, parse_span
+from r2stream.text.times import MAX_TIME_US, format_time, parse_time
+
+_SCAN_PANES = 4096
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Stored segments, merged into fewer."""
+
+    segments: Segments
+    # Each stored segment's number in `segments`; None if they are the stored ones.
+    numbers: Ints | None
+
+
+class History:
+    """One commit of a state file. Use it inside a transaction of its database."""
+
+    def __init__(self, database: Database, segments: Segments | None = None) -> None:
+        """`segments` from an earlier reading of the same file saves loading them again."""
+        self.database = database
+        stored = database.load("settings")
+        if stored is None:
+            raise StateError(f"{database.name} holds nothing yet")
+        self.settings = Settings.of(**stored)
+        self.axis, self.length = self.settings.axis, self.settings.steps_per_window
+        self.panes = PaneTable(database, database.load("levels"))
+        renames = database.load("segment_renames", 0)
+        if segments is None or segments.renames != renames:
+            segments = Segments(self.settings.by, 0)
+            segments.renames = renames
+        self.segments = segments
+        self.segments.number(database.load_segments(len(self.segments)), limited=False)
+        self.outbox = Outbox(database.load("outbox"), self.length)
+        self.join: dict[str, Any] | None = database.load("join")
+        self.provisional_from: int = self.join["provisional_from"] if self.join else MAX_PANE
+        # Panes before this were pruned.
+        self.horizon: int = database.load("horizon", -MAX_PANE)
+
+    def results(self, segments: Segments, length: int, *, typed: bool = False) -> Results:
+        return Results(
+            segments,
+            self.axis,
+            length,
+            self.settings.n_features,
+            self.join is not None,
+            self.provisional_from,
+            typed,
+        )
+
+    def grouping(self, by: Sequence[str] | None) -> Grouping:
+        stored = self.segments
+        if by is None or tuple(by) == stored.by:
+            return Grouping(stored, None)
+        groups, picks = Segments(by, len(stored) + 1), [self._field_index(field) for field in by]
+        return Grouping(
+            groups,
+            groups.number(tuple(name[pick] for pick in picks) for name in stored.names).astype(np.int64),
+        )
+
+    def _field_index(self, field: str) -> int:
+        if field not in self.segments.by:
+            raise InputError(
+                f'there is no segment field "{field}"; the state has: {", ".join(self.segments.by) or "none"}'
+            )
+        return self.segments.by.index(field)
+
+    def select(self, values: Mapping[str, str | None]) -> Mask:
+        """Which segments have all of these values."""
+        chosen = np.ones(len(self.segments), np.bool_)
+        for field, value in values.items():
+            index = self._field_index(field)
+            chosen &= np.array([name[index] == value for name in self.segments.names], np.bool_)
+        return chosen
+
+    def settled_ends(self) -> Ints:
+        """By segment: the last pane of the newest window that is not provisional."""
+        return np.minimum(self.outbox.current, self.provisional_from - 1)
+
+    def windows_ending(self, ends: Ints, length: int) -> Panes:
+        """One window a segment, where it has rows and was not pruned, keyed by its last pane."""
+        segments = np.flatnonzero(ends - length + 1 >= max(self.horizon, 1 - MAX_PANE))
+        starts = segment_major(segments, ends[segments])
+        slices = [NO_PANES, *marked_windows(self.panes, Marks(starts, starts + 1), length)]
+        return regroup(*(np.concatenate(column) for column in zip(*slices, strict=True)))
+
+    def edge(self, pane: int) -> str | int | None:
+        """Where a pane starts, as results give it."""
+        if self.axis.step is None:
+            return None
+        start = self.axis.start_of(pane)
+        return start if self.axis.in_rows else format_time(min(max(start, -MAX_TIME_US), MAX_TIME_US))
+
+    def bound(self, value: Any, name: str, *, round_up: bool) -> int:
+        """The pane edge at a time or row number."""
+        if self.axis.step is None:
+            raise InputError(f"{name} needs panes, and {self.database.name} was kept without a window")
+        if self.axis.in_rows:
+            if not str(value).isdecimal():
+                raise InputError(f"{name} is a row number here, not {value!r}")
+            return min(
+                -(-int(value) // self.axis.step.amount) if round_up else int(value) // self.axis.step.amount,
+                MAX_PANE,
+            )
+        time_us = parse_time(value, name, self.settings.timezone, self.settings.time_format)
+        return self.axis.pane_at(time_us - 1) + 1 if round_up else self.axis.pane_at(time_us)
+
+    def _stretches(self, low: int, high: int, gap: int) -> Iterator[tuple[int, int]]:
+        """Ranges of last panes that cover every non-empty window, passing over long silences."""
+        while extent := self.panes.extent(low - gap + 1, high):
+            low = max(low, extent[0])
+            if low >= high:
+                return
+            yield low, min(low + _SCAN_PANES + gap, high)
+            low += _SCAN_PANES + gap
+
+    def windows(
+        self, length: int, low: int = -MAX_PANE, high: int = MAX_PANE, *, last: Ints | None = None
+    ) -> Iterator[Panes]:
+        """The whole windows with a last pane from `low` up to `high`, and no later than `last` for its segment."""
+        last = self.outbox.newest() if last is None else last
+        segments = np.arange(len(last))
+        for start, stop in self._stretches(max(low, self.horizon + length - 1), min(high, MAX_PANE), length):
+            marks = Marks.of(
+                segment_major(segments, start), segment_major(segments, np.minimum(last + 1, stop))
+            )
+            yield from marked_windows(self.panes, marks, length)
+
+    def query(
+        self,
+        window: Length | None = None,
+        by: Sequence[str] | None = None,
+        since: Any = None,
+        until: Any = None,
+        *,
+        typed: bool = False,
+    ) -> Iterator[pa.Table]:
+        """At least one table. `since` and `until` widen to the edges of panes.
+
+        If `typed`, segments that came from tables in Python have the types that they had there.
+        """
+        grouping = self.grouping(by)
+        if typed:
+            grouping.segments.load_types(self.database.load("segment_types"))
+        low = (
+            self.horizon if since is None else max(self.bound(since, "--since", round_up=False), self.horizon)
+        )
+        high = MAX_PANE if until is None else self.bound(until, "--until", round_up=True)
+        if since is not None and until is not None and self.bound(since, "--since", round_up=False) >= high:
+            raise InputError(f"--since {since} is not before --until {until}")
+        if window is None:
+            first, stop = self.panes.extent(low, high) or (0, 0)
+            low, high = first if since is None else low, stop if until is None else high
+            total = self.panes.total(low, high) if stop > first else NO_PANES
+            length, slices = (
+                high - low,
+                iter([Panes(pane_keys(np.int64(high - 1), total.keys), total.states)]),
+            )
+        else:
+            length = steps_in(parse_span(window, "--window"), self.axis.step)
+            last = self.outbox.newest()
+            if grouping.numbers is not None:  # A quiet segment still belongs in its group's later windows.
+                newest = np.full(len(grouping.segments), -MAX_PANE)
+                np.maximum.at(newest, grouping.numbers[: len(last)], last)
+                last = newest[grouping.numbers[: len(last)]]
+            slices = self.windows(length, low if since is None else low + length - 1, high, last=last)
+        results = self.results(grouping.segments, length, typed=typed)
+        for windows in chain([NO_PANES], slices):
+            yield (
+                results.table(windows)
+                if grouping.numbers is None
+                else results.table(*pool(windows, grouping.numbers))
+            )
+
+
+@contextmanager
+def opened_history(state: StatePath) -> Iterator[History]:
+    with closing(Database(state, write=False)) as database, database.transaction():
+        yield History(database)

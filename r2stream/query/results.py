@@ -1,0 +1,167 @@
+"""Windows as flat result rows."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, cached_property, lru_cache
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from r2stream.jit import Floats, Ints
+from r2stream.rows.segments import Segments
+from r2stream.stats.figures import COUNTS, FIGURES, STATUSES, figure_grids
+from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, pane_keys, regroup
+from r2stream.stats.state import MIN_SS_TOT, States
+from r2stream.text.axis import Axis
+from r2stream.text.buffers import text_array, to_arrow, valid_of, values_of
+from r2stream.text.fingerprints import as_text
+from r2stream.text.times import EPOCH
+
+_LEADING = ("n", "r2", "status", "r2_low", "r2_high", "skipped")
+_JOIN_COLUMNS = ("predictions", "coverage", "provisional")
+_OWN_NAMES = {"window_start", "window_end", "r2_within", *COUNTS, *FIGURES, *_JOIN_COLUMNS}
+
+
+def column_name(field: str) -> str:
+    return f"by_{field}" if field in _OWN_NAMES else field
+
+
+def coverage_of(states: States) -> Floats:
+    """The share of usable predictions that have a label."""
+    usable = states["predictions"] - states["skipped"].sum(axis=1)
+    coverage = np.full(len(states), np.nan)
+    np.divide(states["n"], usable, out=coverage, where=usable > 0)
+    return coverage
+
+
+def pool(windows: Panes, groups: Ints) -> tuple[Panes, Floats]:
+    """Merge the segments that `groups` maps to one number. Also gives each result's `r2_within`."""
+    keys = pane_keys(windows.panes, groups[windows.segments])
+    pooled = regroup(keys, windows.states)
+    if len(groups) > 1 and not groups.any():
+        pooled.states["repeats"] = pooled.states["pooled_repeats"]
+    slots = pooled.keys.searchsorted(keys)
+    ss_res, ss_tot = (
+        np.bincount(slots, windows.states[name] + windows.states[f"{name}_low"], len(pooled.keys))
+        for name in ("ss_res", "ss_tot")
+    )
+    return pooled, 1 - np.divide(ss_res, ss_tot, out=np.full(len(ss_tot), np.nan), where=ss_tot >= MIN_SS_TOT)
+
+
+@cache
+def _statuses() -> pa.Array:
+    return text_array(STATUSES).cast(pa.string())
+
+
+@dataclass
+class Results:
+    segments: Segments
+    axis: Axis
+    length: int
+    n_features: int | None = None
+    joined: bool = False
+    # Windows whose last pane is this or later are provisional.
+    provisional_from: int = MAX_PANE
+    # Give segment values back in the type that they came in, where that is not text.
+    typed: bool = False
+
+    @cached_property
+    def _bound_type(self) -> pa.DataType:
+        return pa.timestamp("us", self.axis.timezone) if self.axis.is_time else pa.int64()
+
+    def table(self, windows: Panes, r2_within: Floats | None = None) -> pa.Table:
+        """In order of time, then of segment name. `windows` is keyed by each window's last pane."""
+        segments, panes = windows.segments, windows.panes
+        order = pane_keys(panes, self.segments.ranks()[segments]).argsort()
+        segments, panes = segments[order], panes[order]
+        columns, indices = {}, to_arrow(segments)
+        for field, values in zip(self.segments.by, self.segments.columns(), strict=True):
+            columns[column_name(field)] = self._retype(values, field).take(indices)
+        for name, pane in (("window_start", panes + 1 - self.length), ("window_end", panes + 1)):
+            bounds = self.axis.starts_of(pane)
+            columns[name] = (
+                to_arrow(bounds, kind=self._bound_type)
+                if self.axis.step
+                else pa.nulls(len(bounds), pa.int64())
+            )
+        counts, figures = figure_grids(windows.states, order, self.n_features)
+        values = _grid_columns(COUNTS, counts, pa.int64()) | _grid_columns(FIGURES, figures, pa.float64())
+        values["status"] = _statuses().take(values["status"])
+        columns |= {name: values.pop(name) for name in _LEADING}
+        if r2_within is not None:
+            columns["r2_within"] = to_arrow(r2_within[order])
+        if self.joined:
+            columns["predictions"] = to_arrow(windows.states["predictions"][order].astype(np.int64))
+            columns["coverage"] = to_arrow(coverage_of(windows.states)[order])
+            columns["provisional"] = to_arrow(panes >= self.provisional_from)
+        columns |= {name: values[name] for name in FIGURES + COUNTS if name in values}
+        return pa.Table.from_arrays(
+            list(columns.values()), schema=_schema(tuple(columns), tuple(c.type for c in columns.values()))
+        )
+
+    def whole_table(self, slices: Iterable[Panes]) -> pa.Table:
+        tables = [self.table(windows) for windows in slices] or [self.table(NO_PANES)]
+        return tables[0] if len(tables) == 1 else pa.concat_tables(tables)
+
+    def _retype(self, values: pa.Array, field: str) -> pa.Array:
+        kind = self.segments.types.get(field) if self.typed else None
+        if kind is None or kind == pa.string():
+            return values
+        try:
+            typed = values.cast(kind)
+        except pa.ArrowException:  # Other batches gave the field another type.
+            return values
+        # Two names, such as "1" and "01", must not come back as one value.
+        if pa.types.is_timestamp(kind):
+            return typed if len(typed.unique()) == len(values.unique()) else values
+        return typed if as_text(typed, field).cast(values.type).equals(values) else values
+
+
+@lru_cache(64)
+def _schema(names: tuple[str, ...], types: tuple[pa.DataType, ...]) -> pa.Schema:
+    return pa.schema(zip(names, types, strict=True))
+
+
+def _grid_columns(names: tuple[str, ...], grid: Any, kind: pa.DataType) -> dict[str, pa.Array]:
+    whole, rows = to_arrow(grid.reshape(-1), kind=kind), grid.shape[1]
+    return {name: whole.slice(index * rows, rows) for index, name in enumerate(names)}
+
+
+def time_text(column: pa.Array) -> pa.Array:
+    """RFC 3339, in the column's zone."""
+    zone = ZoneInfo(column.type.tz)
+    distinct, codes = np.unique(values_of(column, np.int64), return_inverse=True)
+    times = [(EPOCH + timedelta(microseconds=time_us)).astimezone(zone) for time_us in distinct.tolist()]
+    return text_array([time.isoformat().replace("+00:00", "Z") for time in times]).take(
+        to_arrow(codes, valid_of(column))
+    )
+
+
+def text_columns(results: pa.Table) -> list[pa.Array]:
+    """The table's columns, with times as text."""
+    columns = [column.chunk(0) for column in results.combine_chunks().columns] if results.num_rows else []
+    return [time_text(column) if pa.types.is_timestamp(column.type) else column for column in columns]
+
+
+@lru_cache(16)
+def _record_type(names: tuple[str, ...]) -> Callable[..., Any]:
+    fields = [f"field{index}" for index in range(len(names))]
+    return msgspec.defstruct("Result", fields, rename=dict(zip(fields, names, strict=True)), gc=False)
+
+
+def json_records(results: pa.Table) -> list[Any]:
+    """Objects that msgspec encodes as the rows, with NaN as null."""
+    columns = [
+        values_of(column, "f8" if column.type == pa.float64() else "i8").tolist()
+        if column.type in (pa.float64(), pa.int64()) and not column.null_count
+        else column.to_pylist()
+        for column in text_columns(results)
+    ]
+    names = tuple(results.column_names)
+    if any(not name.isprintable() or '"' in name or "\\" in name for name in names):  # msgspec refuses these.
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+    return list(map(_record_type(names), *columns)) if columns else []

@@ -1,0 +1,1 @@
+"""From a batch of records to a delta: fields, segments and rejects."""

@@ -1,0 +1,277 @@
+"""From a batch of records to rows of numbers: picking fields, filtering, and unnesting lists."""
+
+import difflib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.errors import InputError, TooManySegments
+from r2stream.io.batch import Batch, Wanted
+from r2stream.jit import Codes, Floats, Ints
+from r2stream.rows.lists import Lists, check_lists_are_rows
+from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
+from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
+from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
+from r2stream.rows.selection import Key, Selection
+from r2stream.settings import OUTPUT, RECORD_TIME, Settings, flag
+from r2stream.stats.state import CAUSES
+from r2stream.stats.summarize import UNWEIGHTED, skipped_rows
+from r2stream.text.buffers import Mask, is_text, text_array, to_arrow
+from r2stream.text.conditions import by_field, matches
+from r2stream.text.ids import Ids, lacks_id, read_ids
+from r2stream.text.names import fold
+from r2stream.text.numbers import find_decimal_mark, to_floats
+from r2stream.text.times import NO_TIME, TimeReader, all_in_range
+
+ROWS, PREDICTIONS, LABELS = "rows", "predictions", "labels"
+
+_LIKELY_WORDS = {
+    "y_true": ("actual", "true", "truth", "label", "target", "observed", "outcome", "real"),
+    "y_pred": ("pred", "forecast", "hat", "estimate", "output", "score"),
+    "time": ("time", "date", "ts", "_at", "unnamed", "index"),
+    "id": ("id", "key"),
+}
+_OUTPUT = Key(OUTPUT, "output")
+
+
+@dataclass
+class Rows:
+    """What one batch gave. Predictions have no `y` of their own, and labels no `p`: there the two are one."""
+
+    batch: Batch
+    y: Floats
+    p: Floats
+    w: Floats
+    segments: Codes
+    times: Ints | None
+    # The record that each row came from; None if row i is record i.
+    records: Ints | None
+    rejected: list[Rejected]
+    # Rows, and undecodable records, that `where` did not rule out.
+    selected: int
+    ids: Ids | None = None
+    # Fields that no record of this batch has.
+    absent: frozenset[str] = frozenset()
+    # The types that the segment fields came in.
+    types: dict[str, pa.DataType] = field(default_factory=dict)
+
+    def records_of(self, rows: Ints) -> Ints:
+        return rows if self.records is None else self.records[rows]
+
+    def only(self, keep: Mask) -> "Rows":
+        """The result shares this one's list of rejects."""
+        if keep.all():
+            return self
+        rows = keep.nonzero()[0]
+        return replace(
+            self,
+            y=self.y[rows],
+            p=self.p[rows],
+            w=self.w[rows] if len(self.w) else self.w,
+            segments=self.segments[rows],
+            times=None if self.times is None else self.times[rows],
+            records=self.records_of(rows),
+            ids=self.ids and self.ids.take(rows),
+        )
+
+    def place(self, row: int) -> str:
+        if self.ids:
+            return f"id {self.ids.text(row)}"
+        return self.batch.place(row if self.records is None else int(self.records[row]))
+
+
+class Fields:
+    """The fields of one side: whole rows, predictions, or labels."""
+
+    def __init__(self, settings: Settings, side: str, segments: Segments, *, is_timed: bool = False) -> None:
+        """With `is_timed`, labels that name no time take their record's."""
+        self.side, self._settings, self._segments = side, settings, segments
+        labels = side == LABELS
+        self._y = Key(settings.y_pred if side == PREDICTIONS else settings.y_true, "number")
+        self._p = Key(settings.y_true if labels else settings.y_pred, "number")
+        self._weight = Key(settings.weight, "number") if settings.weight and not labels else None
+        time = (settings.label_time or (RECORD_TIME if is_timed else None)) if labels else settings.time
+        self._time = Key(time, "time") if time else None
+        self._outputs = settings.output_names
+        by = () if labels else settings.by
+        self._by = [_OUTPUT if self._outputs and path == OUTPUT else Key(path) for path in by]
+        self._ids = [Key(path) for path in (settings.label_id if labels else settings.id)]
+        self._where = by_field(
+            settings.label_where + settings.also_label_where
+            if labels
+            else settings.where + settings.also_where
+        )
+        prefix = "label_" if labels else ""
+        settings_by_key = [
+            *((Key(path), prefix + "where") for path in self._where),
+            *((key, "by") for key in self._by if key != _OUTPUT),
+            *((key, prefix + "id") for key in self._ids),
+            (self._weight, "weight"),
+            (self._time, prefix + "time"),
+            (self._p, "y_true" if labels else "y_pred"),
+            (self._y, "y_pred" if side == PREDICTIONS else "y_true"),
+        ]
+        self._keys = list(dict.fromkeys(key for key, _ in reversed(settings_by_key) if key))
+        self.settings_by_path = {key.path: setting for key, setting in reversed(settings_by_key) if key}
+        names = dict.fromkeys(name for path in self.settings_by_path for name in self.top_level_names(path))
+        self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT))
+        self._lists = Lists([self._p, self._y], self._ids, len(self._outputs))
+        time_format = None if time == RECORD_TIME else settings.time_format
+        self._time_readers = {
+            may_stop: TimeReader(settings.timezone, time_format, may_stop=may_stop)
+            for may_stop in (False, True)
+        }
+
+    def top_level_names(self, path: str) -> list[str]:
+        """The fields of a record in which `path` may start."""
+        parts = time_parts(path) if self._time and path == self._time.path else []
+        return [name for each in (path, *parts) for name in top_level_names(each)]
+
+    def missing(self, path: str, origin: str, names: list[str]) -> InputError:
+        setting = self.settings_by_path[path]
+        names = [" ".join(name.splitlines()) for name in names]
+        others = [name for name in names if name not in self.settings_by_path]
+        words = _LIKELY_WORDS.get(setting.removeprefix("label_"), ())
+        likely = [name for word in words for name in others if word in fold(name)]
+        likely = likely or difflib.get_close_matches(path, others, 1)
+        choice = likely[0] if likely else "FIELD"
+        choice = f'"{choice}"' if " " in choice else choice
+        found = ", ".join(names[:40]) + (", …" if len(names) > 40 else "") if names else "no fields"
+        return InputError(f'no field "{path}" in {origin}; it has: {found}. Try {flag(setting)} {choice}')
+
+    def pick(self, batch: Batch, *, may_overflow: bool = False) -> Rows:
+        """Safe on any thread. Changes nothing but the list of segment names, and the batch's spelling.
+
+        With `may_overflow`, rows of segments past the limit are rejected, and are no error.
+        """
+        try:
+            chosen, rows = self._pick(batch, may_overflow)
+        except (InputError, pa.ArrowException) as error:
+            if batch.spelling.may_stop or isinstance(error, TooManySegments):
+                raise
+            # The records of a batch share their types, so the fault is in every one of them.
+            return self._all_rejected(batch, str(error))
+        if not self._settings.outputs:
+            check_lists_are_rows(chosen, rows.y, self._y.path)
+        return rows
+
+    def _all_rejected(self, batch: Batch, reason: str) -> Rows:
+        nothing = {name: pa.nulls(0) for name in self.wanted.names}
+        rows = self._pick(replace(batch, size=0, columns=nothing, faults={}))[1]
+        explained = replace(batch, raw=lambda record: f"{reason}: {batch.raw(record)}")
+        return replace(
+            rows,
+            batch=batch,
+            records=np.empty(0, np.int64),
+            rejected=[Rejected("wrong_type", explained, np.arange(batch.size))],
+            selected=batch.size,
+            absent=frozenset(self.settings_by_path),
+        )
+
+    def _pick(self, batch: Batch, may_overflow: bool = False) -> tuple[Selection, Rows]:
+        # The mark of a CSV may be settled only by these very rows.
+        numbers = Use(is_number=True, fixed_points=self._settings.decimal == "," or batch.spelling.is_local)
+        columns, absent = {}, set()
+        for key in self._keys:
+            if key.kind == "time":
+                column = time_column_at(batch, key.path)
+            else:
+                column = column_at(batch, key.path, numbers if key.kind == "number" else Use())
+            if column is None and batch.has_schema:
+                raise self.missing(key.path, batch.origin, batch.names())
+            if column is None or (column.null_count == batch.size and not batch.has_schema):
+                absent.add(key.path)
+            columns[key] = pa.nulls(batch.size) if column is None else column
+        chosen = Selection(batch, columns)
+        self._filter(chosen)
+        places = self._lists.spread(chosen, numbers)
+        if self._outputs and places is not None:
+            codes = to_arrow((places % len(self._outputs)).astype(np.int32))
+            chosen.columns[_OUTPUT] = pa.DictionaryArray.from_arrays(codes, text_array(self._outputs))
+        selected = chosen.size + sum(len(rejected.records) for rejected in chosen.rejected)
+        for key in self._ids:
+            chosen.reject("no_id", lacks_id(chosen.columns[key], key.path))
+        times = self._read_times(chosen)
+        y, p, w = self._read_numbers(chosen)
+        by = {key.path: self._segments.named(chosen.columns[key], key.path) for key in self._by}
+        ids = None
+        if self._ids:
+            id_columns = {key.path: chosen.columns[key] for key in self._ids}
+            ids = read_ids(id_columns, chosen.positions, self._settings.timezone)
+        # Last, so that rows that are refused use up no segments.
+        segments = self._segments.encode(list(by.values()), chosen.size, may_overflow=may_overflow)
+        types = {path: column.type for path, column in by.items()}
+        rows = Rows(
+            batch,
+            y,
+            p,
+            w,
+            segments,
+            times,
+            chosen.records,
+            chosen.rejected,
+            selected,
+            ids,
+            frozenset(absent),
+            types,
+        )
+        if self._by and chosen.size and segments.min() < 0:
+            if batch.spelling.is_local and NOT_TEXT in segments:
+                place = batch.place(int(chosen.records_of(np.flatnonzero(segments == NOT_TEXT))[0]))
+                raise InputError(
+                    f"a --by value at {place} is not UTF-8, or is too long. Try --encoding cp1252"
+                )
+            rows = rows.only(chosen.reject("bad_segment", segments == NOT_TEXT))
+            rows = rows.only(chosen.reject(TOO_MANY_SEGMENTS, rows.segments == NO_ROOM))
+        return chosen, rows
+
+    def _filter(self, chosen: Selection) -> None:
+        batch = chosen.batch
+        if not batch.faults and not self._where:
+            return
+        keep = np.ones(batch.size, np.bool_)
+        for cause, records in batch.faults.items():
+            chosen.rejected.append(Rejected(cause, batch, records))
+            keep[records] = False
+        for path, values in self._where.items():
+            keep &= matches(chosen.columns[Key(path)], path, values)
+        if not keep.all():
+            chosen.take(keep.nonzero()[0])
+
+    def _read_times(self, chosen: Selection) -> Ints | None:
+        if self._time is None:
+            return None
+        spelling, name = chosen.batch.spelling, f'"{self._time.path}" of {chosen.batch.origin}'
+        column = chosen.columns[self._time] if chosen.size else pa.nulls(0)
+        times = self._time_readers[spelling.may_stop].read(column, name, spelling.settled)
+        if not all_in_range(times):
+            times = times[chosen.reject("bad_time", times == NO_TIME)]
+        return times
+
+    def _read_numbers(self, chosen: Selection) -> tuple[Floats, Floats, Floats]:
+        spelling = chosen.batch.spelling
+        columns = {key: chosen.columns[key] for key in (self._y, self._p, self._weight) if key}
+        decimal = spelling.settled.get("decimal")
+        if spelling.is_local and not decimal:
+            decimal = find_decimal_mark(
+                [column for column in columns.values() if is_text(column.type)],
+                chosen.batch.origin,
+                point_is_likely=spelling.point_is_likely,
+                given=self._settings.decimal,
+                is_comma_separated=spelling.is_comma_separated,
+            )
+            if decimal:
+                decimal = spelling.settled.setdefault("decimal", decimal)
+        decimal = decimal or self._settings.decimal
+        numbers = {key: to_floats(column, f'"{key.path}"', decimal) for key, column in columns.items()}
+        return numbers[self._y], numbers[self._p], numbers[self._weight] if self._weight else UNWEIGHTED
+
+
+def unusable(rows: Rows) -> tuple[Ints, list[Rejected]]:
+    """The rows whose values add nothing, and the same by cause."""
+    skipped, causes = skipped_rows(rows.y, rows.p, rows.w)
+    found = np.unique(causes).tolist() if len(causes) else []
+    return skipped, [
+        Rejected(CAUSES[cause], rows.batch, rows.records_of(skipped[causes == cause])) for cause in found
+    ]

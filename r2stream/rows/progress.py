@@ -1,0 +1,135 @@
+"""How far one side has been read, in the time of its own rows.
+
+Only rows move it, and never past the clock. Rows that are stamped ahead may be forecasts, or come from a
+fast clock, or be wild. They count once they have behaved like the first two: their times move on as the clock does.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from r2stream.jit import Ints
+from r2stream.text.durations import DAY_US, HOUR_US
+from r2stream.text.times import MAX_TIME_US, NO_TIME
+
+# A time counts as reached once this many rows, and 1% of a batch, are at or past it.
+WITNESSES = 4
+_SAMPLE_ROWS = 4096
+_UNKNOWN = "unknown"
+# Times ahead that keep pace with the clock for this long show that their lane is at the present.
+_PROOF_US = HOUR_US
+# Times that move this much faster than the clock do not keep pace with it.
+_RACING = 4
+# A row this far behind the middle of its batch has no real time, and holds nothing back.
+_STRAY_US = 366 * DAY_US
+
+
+class _Streak(msgspec.Struct):
+    """How things stood when a lane began to write ahead of the clock."""
+
+    ahead_us: int
+    now_us: int
+    reached_us: int
+
+
+class Lane(msgspec.Struct):
+    reached_us: int = NO_TIME
+    # The early end of its last batch. Forecasts for several horizons put that far behind the late end.
+    trailing_us: int = MAX_TIME_US
+    # The last few times on each side of the clock, so that small batches add up to witnesses.
+    recent: list[int] = []
+    recent_ahead: list[int] = []
+    streak: _Streak | None = None
+
+    def observe(self, times_us: Ints, now_us: int) -> None:
+        ordered = np.sort(times_us)
+        real = ordered[ordered.searchsorted(ordered[len(ordered) // 2] - _STRAY_US) :]
+        self.trailing_us = int(real[len(real) // 100])
+        is_ahead = times_us > now_us
+        self._see_past(times_us[~is_ahead])
+        if is_ahead.any():
+            self._see_ahead(times_us[is_ahead], now_us)
+
+    def _see_past(self, times_us: Ints) -> None:
+        times = np.concatenate((np.array(self.recent, np.int64), times_us))
+        self.recent = times[1 - WITNESSES :].tolist()
+        if len(times) < WITNESSES:
+            return
+        rank = len(times) - max(WITNESSES, len(times) // 100)
+        reached_us = int(np.partition(times, rank)[rank])
+        if reached_us > self.reached_us:
+            self.reached_us = reached_us
+            # The lane shows its own progress, so what it wrote ahead is no evidence of more.
+            self.recent_ahead = []
+            self.streak = None
+
+    def _see_ahead(self, times_us: Ints, now_us: int) -> None:
+        times = np.concatenate((np.array(self.recent_ahead, np.int64), times_us))
+        self.recent_ahead = times[1 - WITNESSES :].tolist()
+        if len(times) < WITNESSES:
+            return
+        ahead_us = int(np.partition(times, len(times) // 2)[len(times) // 2])
+        streak = self.streak
+        if streak and ahead_us >= streak.ahead_us:
+            elapsed_us = now_us - streak.now_us
+            advance_us = ahead_us - streak.ahead_us
+            paced_us = min(elapsed_us, advance_us) if advance_us <= _RACING * elapsed_us else 0
+            if paced_us >= min(_PROOF_US, max(streak.ahead_us - streak.now_us, 1)):
+                self.reached_us = max(self.reached_us, min(ahead_us, now_us))
+            elif streak.ahead_us <= now_us:
+                self.reached_us = max(self.reached_us, streak.ahead_us)
+            else:
+                if streak.reached_us != NO_TIME:
+                    self.reached_us = max(self.reached_us, streak.reached_us + paced_us)
+                return
+        self.streak = _Streak(ahead_us, now_us, self.reached_us)
+
+
+def _stored_lane(stored: Any) -> Lane:
+    if isinstance(stored, list):  # Older files hold the time reached, then the recent ones.
+        return Lane(stored[0], recent=stored[1:])
+    return msgspec.convert(stored, Lane)
+
+
+class Progress:
+    def __init__(self, stored: dict[str, Any] | None = None, *, was_held: bool = False) -> None:
+        """If it `was_held` back when it was stored, it stays so until there is news of its lanes."""
+        self.lanes = {name: _stored_lane(lane) for name, lane in (stored or {}).items()}
+        self._behind = {_UNKNOWN} if was_held else set[str]()
+        self._floors_us: Mapping[str, int] = {}
+
+    def observe(self, lane: str, times_us: Ints, now_us: int) -> None:
+        self._behind.discard(_UNKNOWN)
+        if len(times_us):
+            sample = times_us[:: -(len(times_us) // _SAMPLE_ROWS + 1)][::-1]
+            self.lanes.setdefault(lane, Lane()).observe(sample, now_us)
+
+    def set_behind(self, lanes: Iterable[str], floors_us: Mapping[str, int] | None = None) -> None:
+        """`floors_us` has the earliest unread time of each lane whose source has looked ahead."""
+        self._behind, self._floors_us = set(lanes), floors_us or {}
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._behind)
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self._behind or self._floors_us)
+
+    @property
+    def furthest_us(self) -> int:
+        """Safe on any thread."""
+        return max((lane.reached_us for lane in list(self.lanes.values())), default=NO_TIME)
+
+    @property
+    def reached_us(self) -> int:
+        """The slowest lane with a backlog sets the pace; an idle lane holds nothing back."""
+        return min(map(self._reached_in, {*self._behind, *self._floors_us}), default=self.furthest_us)
+
+    def _reached_in(self, name: str) -> int:
+        if name in self._floors_us:
+            return min(self._floors_us[name], self.furthest_us)
+        lane = self.lanes.get(name) or Lane()
+        return min(lane.reached_us, lane.trailing_us)

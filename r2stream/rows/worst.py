@@ -1,0 +1,49 @@
+"""Picking the rows with the largest errors, since one wild prediction is a common cause of a fall."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from r2stream.jit import Codes, Floats, FloatsOut, Ints, IntsOut, kernel
+from r2stream.stats.state import is_usable
+from r2stream.store.worst_rows import ROWS_PER_PANE, WorstRow
+
+# A batch that spans more panes than this keeps its worst rows for stretches of several panes.
+_STRETCHES = 64
+
+
+@kernel
+def _pick(
+    panes: Ints, y: Floats, p: Floats, w: Floats, low: int, shift: int, errors: FloatsOut, rows: IntsOut
+) -> None:
+    for row in range(len(y)):
+        error = abs(y[row] - p[row])
+        slot = ((panes[row] - low) >> shift) * ROWS_PER_PANE  # The smallest of a stretch comes first.
+        if error > errors[np.uintp(slot)] and is_usable(y[row], p[row], w[row] if len(w) else 1.0):
+            last = slot + ROWS_PER_PANE - 1
+            while slot < last and errors[slot + 1] < error:
+                errors[slot], rows[slot] = errors[slot + 1], rows[slot + 1]
+                slot += 1
+            errors[slot], rows[slot] = error, row
+
+
+def pick_worst(
+    panes: Ints, segments: Codes, y: Floats, p: Floats, w: Floats, place: Callable[[int], str]
+) -> list[WorstRow]:
+    if not len(panes):
+        return []
+    low = int(panes.min())
+    shift = ((int(panes.max()) - low) // _STRETCHES).bit_length()
+    errors, rows = np.zeros(_STRETCHES * ROWS_PER_PANE), np.empty(_STRETCHES * ROWS_PER_PANE, np.int64)
+    _pick(panes, y, p, w, low, shift, errors, rows)
+    return [
+        WorstRow(
+            int(panes[row]),
+            float(abs(y[row] - p[row])),
+            int(segments[row]),
+            float(y[row]),
+            float(p[row]),
+            place(row),
+        )
+        for row in rows[errors > 0].tolist()
+    ]

@@ -1,0 +1,1 @@
+"""The job that moves rows from sources to results."""

@@ -1,0 +1,200 @@
+import json
+import os
+import threading
+import time
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from r2stream.alerts.watch import Watch
+from r2stream.engine.core import Engine
+from r2stream.io.batch import Spelling
+from r2stream.settings import Settings
+from r2stream.store.database import Database
+from tests.support.command import Running, counts, note, r2stream, write_lines
+from tests.support.oracle import START_S
+from tests.support.served import HOSTILE, recent_rows
+
+
+class Clocked:
+    """An engine and its alerts, on a clock that moves a minute at a time."""
+
+    def __init__(self, database, rules=(), drifts=False, **settings):
+        self.engine = Engine(
+            Settings.of(time="ts", window="1m", by="city", **settings), database, browsable=True
+        )
+        self.now_s, self.rng, self.last_row_us = START_S, np.random.default_rng(0), {}
+        self.watch = Watch(
+            self.engine, rules, drifts=drifts, no_data=None, couriers=[], now_us=START_S * 10**6
+        )
+
+    def rows(self, count=400, noise=1.0, **columns):
+        y = self.rng.normal(0, 4, count)
+        rows = {"ts": [self.now_s] * count, "city": ["a"] * count, "id": self.now_s * 1000 + np.arange(count)}
+        return rows | {"y_true": y, "y_pred": y + self.rng.normal(0, noise, count)} | columns
+
+    def minute(self, *sides):
+        """Returns the rules that are firing."""
+        self.now_s += 60
+        now_us = (self.now_s - 1) * 10**6
+        for side, rows in zip(self.engine.sides, sides, strict=False):
+            for prepared in self.engine.prepare_table(self.engine.fields(side), rows, Spelling()):
+                self.engine.apply(prepared, now_us)
+                self.last_row_us[side] = now_us
+        self.engine.commit(now_us)
+        self.watch.check(now_us, self.last_row_us, 0, is_behind=False)
+        return {rule for rule, *_ in self.engine.database.load("alerts")["firing"]}
+
+    @property
+    def events(self):
+        return self.engine.database.load("alerts")["recent"]
+
+
+@pytest.fixture
+def database():
+    with closing(Database(None, write=True)) as opened:
+        yield opened
+
+
+def test_a_threshold_needs_the_whole_interval_and_fires_once(database):
+    run = Clocked(database, ["r2<0.8", "mae>1.5"])
+    assert [run.minute(run.rows()) for _ in range(5)] == [set()] * 5
+    assert run.minute(run.rows(8, noise=2.2)) == set()
+    assert [run.minute(run.rows(noise=3)) for _ in range(3)] == [{"r2<0.8", "mae>1.5"}] * 3
+    assert run.minute(run.rows()) == set()
+    assert [event["state"] for event in run.events] == ["firing"] * 2 + ["resolved"] * 2
+    assert run.events[0]["explanation"]["cause"] == "noise"
+
+
+def test_drift_needs_no_threshold_and_a_lasting_fault_stays_one(database):
+    run = Clocked(database, drifts=True)
+    assert not any(run.minute(run.rows()) for _ in range(30))
+    assert all(run.minute(run.rows(noise=1.5)) == {"drift"} for _ in range(60))
+    assert run.minute(run.rows(noise=0.9)) == set()
+
+
+def test_silence_invalid_predictions_and_unreadable_records(database):
+    run = Clocked(database)
+    assert run.minute(run.rows()) == set()
+    assert run.minute(run.rows(y_pred=[np.nan] * 40 + [0.0] * 360)) == {"invalid>0.05"}
+    assert run.minute(run.rows()) == set()
+    assert [run.minute() for _ in range(6)] == [set()] * 5 + [{"no_data"}]
+    assert run.minute(run.rows(ts=pa.array([None] * 200 + [run.now_s] * 200))) == {"unreadable"}
+
+
+def test_a_provisional_window_is_not_judged_and_labels_can_be_overdue(database):
+    run = Clocked(database, ["r2<0.8"], id="id", label_time="ts", max_delay="1h", mature_after="3m")
+    fired = [run.minute(rows := run.rows(noise=4), rows) for _ in range(5)]
+    assert fired == [set()] * 4 + [{"r2<0.8"}]
+    assert ["overdue_labels" in run.minute(run.rows()) for _ in range(6)] == [False] * 5 + [True]
+
+
+@contextmanager
+def webhook(failures):
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status = failures.pop() if failures else 200
+            bodies.extend([body] * (status == 200))
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/secret-path", bodies
+        server.shutdown()
+
+
+def records(**options):
+    rows = recent_rows(30, **options)
+    rows["city"] = np.where(rows["city"] == "Lisbon", HOSTILE, "Berlin")
+    return pa.table(rows).to_pylist()
+
+
+FLAGS = ["--time", "ts", "--by", "city", "--window", "5m", "--step", "1m", "--alert", "r2<0.8"]
+
+
+@pytest.mark.slow
+def test_a_webhook_that_is_down_holds_nothing_up_and_hears_after_a_restart(tmp_path, state):
+    rows, failures = records(), [503] * 1000
+    log = write_lines(tmp_path / "log.jsonl", rows)
+    with webhook(failures) as (url, bodies):
+        command = ["run", log, *FLAGS, "--follow", "--state", state, "--alert-to", url]
+        with Running(*command) as run:
+            run.until(lambda: "cannot send an alert" in run.stderr)
+            write_lines(log, rows[-1:], "a")
+            run.until(lambda: counts(state)["rows.read"] == len(rows) + 1)
+        assert "secret-path" not in run.stderr
+        failures[:] = [503]
+        with Running(*command) as run:
+            run.until(lambda: bodies)
+            healthy = [row | {"ts": time.time(), "y_pred": row["y_true"]} for row in rows]
+            write_lines(log, healthy * 2, "a")
+            run.until(lambda: len(bodies) > 1)
+            run.terminate()
+    assert [body["alert"]["state"] for body in bodies] == ["firing", "resolved"]
+    assert bodies[0]["alert"]["segment"] == {"city": HOSTILE}
+    assert "too high" in bodies[0]["text"]
+    assert "<" not in bodies[0]["text"]
+    assert b"secret-path" not in state.read_bytes()
+
+
+def test_replaying_history_pages_no_one(tmp_path, state):
+    last_week = [row | {"ts": row["ts"] - 7 * 86_400} for row in records()]
+    done = r2stream("run", write_lines(tmp_path / "log.jsonl", last_week), *FLAGS, "--state", state)
+    assert done.results[-2]["r2"] < 0.5
+    assert note(state, "alerts")["recent"] == []
+
+
+def test_alerts_go_to_a_topic(topics):
+    source, alerts = topics.filled(records()), topics.create()
+    with Running("run", topics.url(source), *FLAGS, "--alert-to", topics.url(alerts)) as run:
+        (event,) = run.until(lambda: topics.results(alerts))
+        run.terminate()
+    assert (event["rule"], event["explanation"]["cause"]) == ("r2<0.8", "bias")
+
+
+@pytest.mark.parametrize(("rule", "message"), [("r2=1", "is not a rule"), ("r3<1", 'no figure "r3"')])
+def test_a_bad_rule_is_refused(rule, message):
+    assert message in r2stream("run", "-", "--alert", rule, status=2).stderr
+
+
+def test_a_file_that_is_set_aside_fires_once_and_shows_on_the_page(tmp_path, state):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "b.csv").write_text("y_true,other\n1,2\n")
+    os.utime(folder / "b.csv", (0, 0))
+    (folder / "c.csv").write_text("y_true,y_pred\n1,2\n")
+    command = ["run", folder, "--follow", "--state", state, "--alert", "r2<0.8", "--serve", "0"]
+    with Running(*command) as run:
+        run.until(lambda: "FIRING not reading" in run.stderr)
+        health = httpx.get(f"{run.url()}api/health", trust_env=False).json()
+        assert 'no field "y_pred"' in health["warnings"][0] and health["unread_sources"] == 1
+        run.terminate()
+    with Running(*command) as run:
+        run.until(lambda: "set aside" in run.stderr)
+        (folder / "b.csv").write_text("y_true,y_pred\n3,4\n")
+        run.until(lambda: "RESOLVED not reading" in run.stderr)
+    assert [event["state"] for event in note(state, "alerts")["recent"]] == ["firing", "resolved"]
+    assert counts(state)["rows.counted"] == 2
+
+
+def test_an_output_that_takes_no_results_fires_once_and_resolves(database):
+    clocked = Clocked(database)
+    clocked.minute(clocked.rows())
+    for trouble in ("cannot write", "cannot write", None):
+        clocked.watch.check(
+            clocked.now_s * 10**6, clocked.last_row_us, 0, is_behind=False, output_trouble=trouble
+        )
+    assert [(each["rule"], each["state"]) for each in clocked.events] == [
+        ("not_sending", "firing"),
+        ("not_sending", "resolved"),
+    ]
