@@ -12,7 +12,7 @@ from r2stream.query.causes import log_losses
 from r2stream.query.explain import explain_periods, periods
 from r2stream.query.history import opened_history
 from r2stream.stats.panes import reduce_rows
-from r2stream.stats.summarize import UNWEIGHTED
+from r2stream.stats.values import Values
 
 # Each has variance 1.
 ERRORS = {
@@ -50,7 +50,7 @@ def window_losses(rng, r2_by_window, streams, correlation):
     p = rng.normal(size=shape) * r2**0.5
     y = p + errors * (1 - r2) ** 0.5
     windows = np.arange(y.size) // WINDOW_ROWS
-    states = reduce_rows(windows, np.zeros(y.size, np.int32), y.ravel(), p.ravel(), UNWEIGHTED).states
+    states = reduce_rows(windows, np.zeros(y.size, np.int32), Values(y.ravel(), p.ravel())).states
     return [each.reshape(streams, -1).T for each in log_losses(states)]
 
 

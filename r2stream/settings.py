@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from r2stream.errors import InputError, StateError
-from r2stream.stats.panes import SEGMENT_MASK
+from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.text.axis import Axis
 from r2stream.text.conditions import Conditions as Conditions
 from r2stream.text.conditions import condition_texts, listed, number_spellings

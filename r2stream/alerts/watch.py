@@ -23,7 +23,8 @@ from r2stream.query.history import History
 from r2stream.rows.fields import LABELS
 from r2stream.rows.rejects import MEANINGS, rejected_counts
 from r2stream.rows.segments import show_name
-from r2stream.stats.panes import MAX_PANE, Panes
+from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.panes import Panes
 from r2stream.stats.state import CAUSES
 from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, format_duration, parse_duration
 from r2stream.text.times import now_us

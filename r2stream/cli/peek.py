@@ -25,13 +25,17 @@ def _described(rows: Rows, side: str, segments: Segments, limit: int) -> Iterato
     """In the order of the records."""
     rejected = rows.rejected + unusable(rows)[1]
     causes = {record: each.cause for each in rejected for record in each.records[:limit].tolist()}
-    records = rows.records_of(np.arange(min(len(rows.y), limit))).tolist()
+    records = rows.records_of(np.arange(min(rows.values.size, limit))).tolist()
     entries: list[tuple[int, dict[str, Any]]] = []
     for row, record in enumerate(records):
         values: dict[str, Any] = {"id": rows.ids.text(row)} if rows.ids else {}
         values |= {} if rows.times is None else {"time": format_time(int(rows.times[row]))}
         values |= dict(zip(segments.by, segments.names[rows.segments[row]], strict=True))
-        numbers = {"y_true": rows.y if side == ROWS else (), "y_pred": rows.p, "weight": rows.w}
+        numbers = {
+            "y_true": rows.values.y if side == ROWS else (),
+            "y_pred": rows.values.p,
+            "weight": rows.values.w,
+        }
         entries.append(
             (record, values | {name: float(column[row]) for name, column in numbers.items() if len(column)})
         )

@@ -22,7 +22,8 @@ from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected, Tally
 from r2stream.rows.segments import Segments
 from r2stream.rows.worst import pick_worst
 from r2stream.settings import OUTPUT, Settings
-from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, reduce_rows
+from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.panes import NO_PANES, Panes, reduce_rows
 from r2stream.stats.windows import all_windows
 from r2stream.store.database import Database
 from r2stream.store.pane_table import PaneTable
@@ -174,11 +175,13 @@ class Engine:
             )
             panes = self.axis.number_rows(rows.segments, self._row_counts)
         else:
-            panes = np.zeros(len(rows.y), np.int64) if rows.times is None else self.axis.panes_of(rows.times)
-        prepared.panes = reduce_rows(panes, rows.segments, rows.y, rows.p, rows.w)
+            panes = (
+                np.zeros(rows.values.size, np.int64) if rows.times is None else self.axis.panes_of(rows.times)
+            )
+        prepared.panes = reduce_rows(panes, rows.segments, rows.values)
         prepared.skipped = unusable(rows)[1] if prepared.panes.states["n"].sum() < len(panes) else []
         if self._keep_worst:
-            prepared.worst = pick_worst(panes, rows.segments, rows.y, rows.p, rows.w, rows.place)
+            prepared.worst = pick_worst(panes, rows.segments, rows.values, rows.place)
 
     def apply(self, prepared: Prepared, now_us: int) -> list[Rejected]:
         """Count a batch. Batches of one source must come in order."""
@@ -198,7 +201,7 @@ class Engine:
                 self._reduce(prepared)
             self._changes.panes.add(prepared.panes or NO_PANES)
             self._changes.worst += prepared.worst
-            counts[f"{side}.counted"] += len(rows.y) - sum(
+            counts[f"{side}.counted"] += rows.values.size - sum(
                 len(skipped.records) for skipped in prepared.skipped
             )
         for rejected in rows.rejected + prepared.skipped:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from r2stream.jit import Ints
-from r2stream.stats.panes import MAX_PANE, NO_INTS, NO_PANES, Panes, segment_major
+from r2stream.stats.keys import MAX_PANE, pane_of, segment_major
+from r2stream.stats.panes import NO_INTS, Panes
 from r2stream.stats.windows import Marks, PaneReader, marked_windows, newest_panes
 
 
@@ -34,15 +35,13 @@ class Outbox:
 
     def has_begun(self, now_pane: int) -> bool:
         """Whether the clock has reached a pane that was in the future."""
-        return bool(len(self._future)) and int(Panes(self._future[:1], NO_PANES.states).panes[0]) <= now_pane
+        return bool(len(self._future)) and pane_of(int(self._future[0])) <= now_pane
 
     def mark(self, changed: Panes, segment_count: int, now_pane: int) -> None:
-        self._marks = self._marks.union(Marks.holding(changed, self._length))
-        known = Panes(
-            np.union1d(self._future, changed.keys) if len(self._future) else changed.keys, NO_PANES.states
-        )
-        begun = known.read(-MAX_PANE, now_pane + 1)
-        self._future = known.keys[len(begun.keys) :]
+        self._marks = self._marks.union(Marks.holding(changed.keys, self._length))
+        known = np.union1d(self._future, changed.keys) if len(self._future) else changed.keys
+        begun = known[pane_of(known) <= now_pane]
+        self._future = known[len(begun) :]
         newest = newest_panes(begun, segment_count)
         newest[: len(self.current)] = np.maximum(self.current, newest[: len(self.current)])
         self.current = newest
@@ -57,7 +56,7 @@ class Outbox:
 
     def newest(self) -> Ints:
         """By segment: the newest non-empty pane, whether or not it has begun."""
-        return np.maximum(self.current, newest_panes(Panes(self._future, NO_PANES.states), len(self.current)))
+        return np.maximum(self.current, newest_panes(self._future, len(self.current)))
 
     def segments_from(self, horizon: int) -> Ints:
         """Those that have a pane at or after `horizon`."""

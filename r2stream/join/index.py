@@ -22,7 +22,7 @@ from r2stream.jit import (
     kernel,
     prefetch,
 )
-from r2stream.stats.panes import SEGMENT_MASK
+from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.stats.state import is_usable
 from r2stream.text.fingerprints import Prints, hash_print
 

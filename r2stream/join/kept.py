@@ -9,7 +9,8 @@ from r2stream.errors import InputError
 from r2stream.jit import Bytes, Codes, Floats, Ints
 from r2stream.jit.threads import map_ranges
 from r2stream.join import index, scans, search
-from r2stream.stats.panes import SEGMENT_MASK
+from r2stream.stats.keys import segment_of
+from r2stream.stats.values import Values
 from r2stream.store.database import Database
 from r2stream.store.kept_blocks import KeptBlocks
 from r2stream.text.buffers import Mask
@@ -28,12 +29,16 @@ def _room_for(count: int) -> int:
 class Predictions(NamedTuple):
     times: Ints
     segments: Codes
-    p: Floats
-    w: Floats
-    # NaN where there is no label.
-    y: Floats
+    # `y` is NaN where there is no label.
+    values: Values
     waits_us: Ints
     repeats: Bytes
+
+    def take(self, rows: Mask) -> "Predictions":
+        values = self.values.take(rows)
+        return Predictions(
+            self.times[rows], self.segments[rows], values, self.waits_us[rows], self.repeats[rows]
+        )
 
 
 class Arrival(NamedTuple):
@@ -94,11 +99,11 @@ class Kept:
             parts.append(events[: 3 * noted])
         return Arrival(outcomes, (parts[1] if len(parts) == 2 else np.concatenate(parts)).reshape(-1, 3))
 
-    def add_predictions(self, ids: Prints, times: Ints, p: Floats, w: Floats, segments: Codes) -> Arrival:
+    def add_predictions(self, ids: Prints, times: Ints, values: Values, segments: Codes) -> Arrival:
         arrival = self._insert(
             len(times),
             lambda start, outcomes, events: index.insert_predictions(
-                *(self._rows, self.count, self._heads, ids, times, p, w, segments),
+                *(self._rows, self.count, self._heads, ids, times, values.p, values.w, segments),
                 *(start, self._delay_us, self._window_us, outcomes, events),
             ),
         )
@@ -158,7 +163,7 @@ class Kept:
             scans.read_predictions(self._rows, wanted[part], times[part], segments[part], p[part], w[part])
 
         map_ranges(read, count)
-        return Predictions(times, segments, p, w, y, waits, repeats)
+        return Predictions(times, segments, Values(y, p, w), waits, repeats)
 
     def predictions_between(self, low_us: int, high_us: int) -> Iterator[tuple[Ints, Ints, Ints]]:
         """Their places, times and segments, a slice at a time."""
@@ -168,7 +173,7 @@ class Kept:
                 self._rows, start, min(start + _SCAN_ROWS, self.count), low_us, high_us, found
             )
             places = found[:count].copy()
-            yield places, self._rows["time"][places], self._rows["tag"][places] & SEGMENT_MASK
+            yield places, self._rows["time"][places], segment_of(self._rows["tag"][places])
 
     def sample(self, size: int) -> Predictions:
         places = (

@@ -11,7 +11,7 @@ _MIN_WITNESSES = 20
 
 def learn_delays(sample: Predictions, clock_us: int, max_delay_us: int) -> tuple[int, int] | None:
     """The median and 99th-percentile label delay, or None if no predictions are old enough to show them."""
-    usable, labelled = np.abs(sample.p) <= MAX_VALUE, ~np.isnan(sample.y)
+    usable, labelled = np.abs(sample.values.p) <= MAX_VALUE, ~np.isnan(sample.values.y)
     ages = clock_us - sample.times
 
     def delays(among: np.ndarray) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from r2stream.jit import Ints
 from r2stream.join import index
 from r2stream.join.kept import Kept
 from r2stream.stats.summarize import skipped_rows
+from r2stream.stats.values import Values
 from r2stream.text.buffers import Mask
 from r2stream.text.times import MAX_TIME_US
 
@@ -72,7 +73,7 @@ def overdue_shares(kept: Kept, limits: Limits) -> tuple[Unmatched, Unmatched] | 
     is_untimed = rows["tag"] & index.UNTIMED != 0
     is_prediction = ~is_label
     values = rows["value"].copy()
-    is_prediction[skipped_rows(values, values, rows["weight"].copy())[0]] = False
+    is_prediction[skipped_rows(Values(values, values, rows["weight"].copy()))[0]] = False
     if min(np.count_nonzero(is_orphan), np.count_nonzero(is_prediction)) < _MIN_WITNESSES:
         return None
     partners, partner_times = kept.partners(rows)

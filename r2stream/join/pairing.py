@@ -19,7 +19,8 @@ from r2stream.rows.progress import WITNESSES, Progress
 from r2stream.rows.rejects import Rejected
 from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
-from r2stream.stats.panes import MAX_PANE, NO_PANES, PaneBuffer, Panes, combine, pane_keys, reduce_rows
+from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of
+from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine, reduce_rows
 from r2stream.stats.state import empty_states
 from r2stream.stats.summarize import skipped_rows
 from r2stream.store.database import Database
@@ -107,8 +108,8 @@ class Join:
         for places, times, segments in self.kept.predictions_between(-_UNBOUNDED_US, _UNBOUNDED_US):
             self._stale.append(np.unique(pane_keys(self._axis.panes_of(times), segments)))
             found = self.kept.predictions(places)
-            found.y[skipped_rows(found.p, found.p, found.w)[0]] = 0.0
-            waiting += int(np.isnan(found.y).sum())
+            found.values.y[skipped_rows(found.values.unlabelled())[0]] = 0.0
+            waiting += int(np.isnan(found.values.y).sum())
         self._move(PREDICTIONS, "waiting", "paired", self._counts[f"{PREDICTIONS}.waiting"] - waiting)
 
     def _respell(self, ids: Ids) -> None:
@@ -117,11 +118,11 @@ class Join:
             return
         if respelt := self.kept.respell(ids.as_written(), ids.prints):
             before, after, labels_used = respelt
-            is_labelled = ~np.isnan(after.y)
-            is_labelled[skipped_rows(after.p, after.p, after.w)[0]] = False
-            changed = is_labelled & ((before.y != after.y) | (before.repeats != after.repeats))
+            is_labelled = ~np.isnan(after.values.y)
+            is_labelled[skipped_rows(after.values.unlabelled())[0]] = False
+            changed = is_labelled & ((before.values.y != after.values.y) | (before.repeats != after.repeats))
             self._stale.append(pane_keys(self._axis.panes_of(after.times[changed]), after.segments[changed]))
-            self._move(PREDICTIONS, "waiting", "paired", int((is_labelled & np.isnan(before.y)).sum()))
+            self._move(PREDICTIONS, "waiting", "paired", int((is_labelled & np.isnan(before.values.y)).sum()))
             self._move(LABELS, "waiting", "matched", labels_used)
 
     def _move(self, side: str, source: str, target: str, count: int) -> None:
@@ -140,23 +141,20 @@ class Join:
         return outcomes
 
     def add_predictions(self, rows: Rows, changes: Changes) -> None:
-        times = np.zeros(len(rows.p), np.int64) if rows.times is None else rows.times
+        times = np.zeros(rows.values.size, np.int64) if rows.times is None else rows.times
         assert rows.ids
         self._respell(rows.ids)
-        arrival = self.kept.add_predictions(rows.ids.prints, times, rows.p, rows.w, rows.segments)
+        arrival = self.kept.add_predictions(rows.ids.prints, times, rows.values, rows.segments)
         self._tally(PREDICTIONS, rows, arrival)
         self._findings.see(rows.ids, times, 0, arrival)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
-        panes = self._axis.panes_of(times[: len(fresh.p)] if fresh.times is None else fresh.times)
+        panes = self._axis.panes_of(times[: fresh.values.size] if fresh.times is None else fresh.times)
         changes.panes.add(_counted(pane_keys(panes, fresh.segments), "predictions"))
         bad, rejected = unusable(fresh)
         rows.rejected.extend(rejected)
         if len(bad):  # At once, not when a label comes: a model that emits NaN must not look healthy.
-            weights = fresh.w[bad] if len(fresh.w) else fresh.w
-            changes.panes.add(
-                reduce_rows(panes[bad], fresh.segments[bad], fresh.p[bad], fresh.p[bad], weights)
-            )
-        self._counts[f"{PREDICTIONS}.waiting"] += len(fresh.p) - len(bad)
+            changes.panes.add(reduce_rows(panes[bad], fresh.segments[bad], fresh.values.take(bad)))
+        self._counts[f"{PREDICTIONS}.waiting"] += fresh.values.size - len(bad)
         used, users = arrival.of_kind(index.LABEL_USED)
         self._move(LABELS, "waiting", "matched", len(used))
         self._note_answered(times[users[self.kept.is_untimed(used)]])
@@ -166,14 +164,14 @@ class Join:
         bad, rejected = unusable(rows)
         rows.rejected.extend(rejected)
         if len(bad):
-            rows = rows.only(~np.isin(np.arange(len(rows.y)), bad))
-        if rows.times is None and len(rows.y):
+            rows = rows.only(~np.isin(np.arange(rows.values.size), bad))
+        if rows.times is None and rows.values.size:
             self._untimed_us = max(self._untimed_us, self.notes.clock_us, now_us)
-        times = np.full(len(rows.y), self._untimed_us) if rows.times is None else rows.times
+        times = np.full(rows.values.size, self._untimed_us) if rows.times is None else rows.times
         assert rows.ids
         self._respell(rows.ids)
         tag = index.LABEL | (index.UNTIMED if rows.times is None else 0)
-        arrival = self.kept.add_labels(rows.ids.prints, times, rows.y, tag)
+        arrival = self.kept.add_labels(rows.ids.prints, times, rows.values.y, tag)
         self._findings.see(rows.ids, times, tag, arrival)
         outcomes = self._tally(LABELS, rows, arrival)
         self._counts[f"{LABELS}.matched"] += outcomes[index.MATCHED]
@@ -214,12 +212,12 @@ class Join:
     ) -> None:
         if self._keep_worst:
             changes.worst += pick_worst(
-                panes, pairs.segments, pairs.y, pairs.p, pairs.w, lambda row: rows.place(causes[row])
+                panes, pairs.segments, pairs.values, lambda row: rows.place(causes[row])
             )
 
     @staticmethod
     def _pair_panes(panes: Ints, pairs: Predictions) -> Panes:
-        parts = [reduce_rows(panes, pairs.segments, pairs.y, pairs.p, pairs.w)]
+        parts = [reduce_rows(panes, pairs.segments, pairs.values)]
         if pairs.repeats.any():
             keys = pane_keys(panes, pairs.segments)
             for name, flag in (("repeats", index.REPEAT), ("pooled_repeats", index.POOLED_REPEAT)):
@@ -231,7 +229,7 @@ class Join:
         stale = np.unique(np.concatenate([NO_PANES.keys, *self._stale]))
         self._stale, rebuilt = [], PaneBuffer()
         if len(stale):
-            first, last = Panes(stale, NO_PANES.states).panes[[0, -1]].tolist()
+            first, last = pane_of(stale[[0, -1]]).tolist()
             span = (self._axis.start_of(first), self._axis.start_of(last + 1))
             for places, times, segments in self.kept.predictions_between(
                 *span if self._axis.step else (NO_TIME, -NO_TIME - 1)
@@ -240,11 +238,11 @@ class Join:
                 wanted = np.isin(keys, stale)
                 rebuilt.add(_counted(keys[wanted], "predictions"))
                 found = self.kept.predictions(places[wanted])
-                bad = skipped_rows(found.p, found.p, found.w)[0]
-                found.y[bad], found.repeats[bad] = found.p[bad], 0
-                counts = ~np.isnan(found.y)
+                bad = skipped_rows(found.values.unlabelled())[0]
+                found.values.y[bad], found.repeats[bad] = found.values.p[bad], 0
+                counts = ~np.isnan(found.values.y)
                 counts[bad] = True
-                found = Predictions._make(column[counts] for column in found)
+                found = found.take(counts)
                 rebuilt.add(self._pair_panes(self._axis.panes_of(found.times), found))
         return rebuilt.take()
 

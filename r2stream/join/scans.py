@@ -12,7 +12,7 @@ from r2stream.join.index import (
     next_of_id,
     reaches,
 )
-from r2stream.stats.panes import SEGMENT_MASK
+from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.stats.state import is_usable
 
 

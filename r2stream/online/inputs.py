@@ -9,7 +9,8 @@ from r2stream.errors import InputError
 from r2stream.jit import Floats
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.state import MAX_VALUE, NULL_VALUE, States, empty_states, merge_into
-from r2stream.stats.summarize import UNWEIGHTED, add_rows
+from r2stream.stats.summarize import add_rows
+from r2stream.stats.values import UNWEIGHTED
 
 # A one-dimensional numpy array of numbers, or an Arrow array of them.
 Column = Any

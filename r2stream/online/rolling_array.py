@@ -14,7 +14,8 @@ from r2stream.jit import FloatGrid, Floats, FloatsOut, add_any_order, helper, in
 from r2stream.jit.threads import map_ranges
 from r2stream.online.inputs import as_outputs, as_weights, widen
 from r2stream.online.rolling import parse_size
-from r2stream.stats.panes import Panes, pane_keys, segment_major, slide
+from r2stream.stats.keys import pane_keys, segment_major
+from r2stream.stats.panes import Panes, slide
 from r2stream.stats.state import (
     CORE_FLOATS,
     EMPTY_CORE,

@@ -11,7 +11,8 @@ from r2stream.query.causes import PARTS, Split, split_change
 from r2stream.query.history import History
 from r2stream.rows.segments import Name, show_name
 from r2stream.stats.figures import Report
-from r2stream.stats.panes import MAX_PANE, Panes, regroup
+from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.panes import Panes, regroup
 from r2stream.store.worst_rows import read_worst
 from r2stream.text.buffers import Mask
 from r2stream.text.durations import Span

@@ -15,7 +15,8 @@ from r2stream.jit import Ints
 from r2stream.query.results import Results, pool
 from r2stream.rows.segments import Segments
 from r2stream.settings import Settings, steps_in
-from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, pane_keys, regroup, segment_major
+from r2stream.stats.keys import MAX_PANE, pane_keys, segment_major
+from r2stream.stats.panes import NO_PANES, Panes, regroup
 from r2stream.stats.windows import Marks, marked_windows
 from r2stream.store.database import Database, StatePath
 from r2stream.store.pane_table import PaneTable

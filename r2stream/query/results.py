@@ -14,7 +14,8 @@ import pyarrow as pa
 from r2stream.jit import Floats, Ints
 from r2stream.rows.segments import Segments
 from r2stream.stats.figures import COUNTS, FIGURES, STATUSES, figure_grids
-from r2stream.stats.panes import MAX_PANE, NO_PANES, Panes, pane_keys, regroup
+from r2stream.stats.keys import MAX_PANE, pane_keys
+from r2stream.stats.panes import NO_PANES, Panes, regroup
 from r2stream.stats.state import MIN_SS_TOT, States
 from r2stream.text.axis import Axis
 from r2stream.text.buffers import text_array, to_arrow, valid_of, values_of

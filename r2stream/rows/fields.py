@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from r2stream.errors import InputError, TooManySegments
 from r2stream.io.batch import Batch, Wanted
-from r2stream.jit import Codes, Floats, Ints
+from r2stream.jit import Codes, Ints
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
@@ -16,7 +16,8 @@ from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
 from r2stream.rows.selection import Key, Selection
 from r2stream.settings import OUTPUT, RECORD_TIME, Settings, flag
 from r2stream.stats.state import CAUSES
-from r2stream.stats.summarize import UNWEIGHTED, skipped_rows
+from r2stream.stats.summarize import skipped_rows
+from r2stream.stats.values import UNWEIGHTED, Values
 from r2stream.text.buffers import Mask, is_text, text_array, to_arrow
 from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids
@@ -40,9 +41,7 @@ class Rows:
     """What one batch gave. Predictions have no `y` of their own, and labels no `p`: there the two are one."""
 
     batch: Batch
-    y: Floats
-    p: Floats
-    w: Floats
+    values: Values
     segments: Codes
     times: Ints | None
     # The record that each row came from; None if row i is record i.
@@ -66,9 +65,7 @@ class Rows:
         rows = keep.nonzero()[0]
         return replace(
             self,
-            y=self.y[rows],
-            p=self.p[rows],
-            w=self.w[rows] if len(self.w) else self.w,
+            values=self.values.take(rows),
             segments=self.segments[rows],
             times=None if self.times is None else self.times[rows],
             records=self.records_of(rows),
@@ -153,7 +150,7 @@ class Fields:
             # The records of a batch share their types, so the fault is in every one of them.
             return self._all_rejected(batch, str(error))
         if not self._settings.outputs:
-            check_lists_are_rows(chosen, rows.y, self._y.path)
+            check_lists_are_rows(chosen, rows.values.y, self._y.path)
         return rows
 
     def _all_rejected(self, batch: Batch, reason: str) -> Rows:
@@ -193,7 +190,7 @@ class Fields:
         for key in self._ids:
             chosen.reject("no_id", lacks_id(chosen.columns[key], key.path))
         times = self._read_times(chosen)
-        y, p, w = self._read_numbers(chosen)
+        values = self._read_numbers(chosen)
         by = {key.path: self._segments.named(chosen.columns[key], key.path) for key in self._by}
         ids = None
         if self._ids:
@@ -204,9 +201,7 @@ class Fields:
         types = {path: column.type for path, column in by.items()}
         rows = Rows(
             batch,
-            y,
-            p,
-            w,
+            values,
             segments,
             times,
             chosen.records,
@@ -249,7 +244,7 @@ class Fields:
             times = times[chosen.reject("bad_time", times == NO_TIME)]
         return times
 
-    def _read_numbers(self, chosen: Selection) -> tuple[Floats, Floats, Floats]:
+    def _read_numbers(self, chosen: Selection) -> Values:
         spelling = chosen.batch.spelling
         columns = {key: chosen.columns[key] for key in (self._y, self._p, self._weight) if key}
         decimal = spelling.settled.get("decimal")
@@ -265,12 +260,14 @@ class Fields:
                 decimal = spelling.settled.setdefault("decimal", decimal)
         decimal = decimal or self._settings.decimal
         numbers = {key: to_floats(column, f'"{key.path}"', decimal) for key, column in columns.items()}
-        return numbers[self._y], numbers[self._p], numbers[self._weight] if self._weight else UNWEIGHTED
+        return Values(
+            numbers[self._y], numbers[self._p], numbers[self._weight] if self._weight else UNWEIGHTED
+        )
 
 
 def unusable(rows: Rows) -> tuple[Ints, list[Rejected]]:
     """The rows whose values add nothing, and the same by cause."""
-    skipped, causes = skipped_rows(rows.y, rows.p, rows.w)
+    skipped, causes = skipped_rows(rows.values)
     found = np.unique(causes).tolist() if len(causes) else []
     return skipped, [
         Rejected(CAUSES[cause], rows.batch, rows.records_of(skipped[causes == cause])) for cause in found

@@ -53,7 +53,7 @@ class FirstLook:
             self._reason = f"At {example.place}, {MEANINGS[example.cause]}: {example.record[:200]}"
             self._names.update(dict.fromkeys(rows.batch.names()))
         # With the right fields, a model that emits only NaN is news to report, not a reason to stop.
-        self.is_settled = not self._absent and (self._usable > 0 or (continuous and len(rows.y) > 0))
+        self.is_settled = not self._absent and (self._usable > 0 or (continuous and rows.values.size > 0))
         if self.is_in_doubt and continuous:
             self._messages += _messages_in(rows)
             if self._messages >= PATIENCE_RECORDS:

@@ -6,6 +6,7 @@ import numpy as np
 
 from r2stream.jit import Codes, Floats, FloatsOut, Ints, IntsOut, kernel
 from r2stream.stats.state import is_usable
+from r2stream.stats.values import Values
 from r2stream.store.worst_rows import ROWS_PER_PANE, WorstRow
 
 # A batch that spans more panes than this keeps its worst rows for stretches of several panes.
@@ -27,22 +28,20 @@ def _pick(
             errors[slot], rows[slot] = error, row
 
 
-def pick_worst(
-    panes: Ints, segments: Codes, y: Floats, p: Floats, w: Floats, place: Callable[[int], str]
-) -> list[WorstRow]:
+def pick_worst(panes: Ints, segments: Codes, values: Values, place: Callable[[int], str]) -> list[WorstRow]:
     if not len(panes):
         return []
     low = int(panes.min())
     shift = ((int(panes.max()) - low) // _STRETCHES).bit_length()
     errors, rows = np.zeros(_STRETCHES * ROWS_PER_PANE), np.empty(_STRETCHES * ROWS_PER_PANE, np.int64)
-    _pick(panes, y, p, w, low, shift, errors, rows)
+    _pick(panes, *values, low, shift, errors, rows)
     return [
         WorstRow(
             int(panes[row]),
-            float(abs(y[row] - p[row])),
+            float(abs(values.y[row] - values.p[row])),
             int(segments[row]),
-            float(y[row]),
-            float(p[row]),
+            float(values.y[row]),
+            float(values.p[row]),
             place(row),
         )
         for row in rows[errors > 0].tolist()

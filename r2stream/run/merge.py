@@ -12,7 +12,8 @@ from r2stream.errors import StateError
 from r2stream.query.history import History, opened_history
 from r2stream.rows.segments import Segments
 from r2stream.settings import FIXED, Settings
-from r2stream.stats.panes import MAX_PANE, pane_keys, regroup
+from r2stream.stats.keys import MAX_PANE, pane_keys
+from r2stream.stats.panes import regroup
 from r2stream.store.database import Database, StatePath
 from r2stream.store.pane_table import PaneTable
 from r2stream.store.worst_rows import add_worst, read_worst

@@ -9,7 +9,8 @@ from r2stream.query.explain import Period
 from r2stream.query.history import History
 from r2stream.query.results import coverage_of, pool
 from r2stream.stats.figures import STATUSES, figures_of
-from r2stream.stats.panes import Panes, segment_major, slide
+from r2stream.stats.keys import segment_major
+from r2stream.stats.panes import Panes, slide
 from r2stream.store.pane_table import coarsen
 from r2stream.text.durations import Span
 

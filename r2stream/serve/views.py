@@ -16,7 +16,7 @@ from r2stream.rows.segments import show_name
 from r2stream.serve.series import lines_of, plan, read_stretches, series, windows_on
 from r2stream.settings import steps_in
 from r2stream.stats.figures import STATUSES, figures_of
-from r2stream.stats.panes import MAX_PANE
+from r2stream.stats.keys import MAX_PANE
 from r2stream.text.buffers import Mask
 from r2stream.text.durations import parse_span
 from r2stream.text.times import now_us

@@ -7,29 +7,12 @@ import numpy as np
 
 from r2stream.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel, prefetch
 from r2stream.jit.threads import map_ranges
+from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_major, segment_of, split_segment_major
 from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
 from r2stream.stats.summarize import BLOCK_ROWS, set_rows
+from r2stream.stats.values import Values
 
-# A key is pane << SEGMENT_BITS | segment, so keys sort by time.
-SEGMENT_BITS = 21
-SEGMENT_MASK = (1 << SEGMENT_BITS) - 1
-MAX_PANE = 1 << 40
 NO_INTS: Ints = np.empty(0, np.int64)
-
-
-def pane_keys(panes: Any, segments: Any) -> Ints:
-    keys: Ints = (panes << SEGMENT_BITS) | segments
-    return keys
-
-
-def segment_major(segments: Any, panes: Any) -> Ints:
-    """Keys that sort by segment first, and in which a segment's panes are consecutive numbers."""
-    keys: Ints = (np.asarray(segments, np.int64) << 42) + (panes + 2 * MAX_PANE)
-    return keys
-
-
-def split_segment_major(keys: Ints) -> tuple[Ints, Ints]:
-    return keys >> 42, (keys & ((1 << 42) - 1)) - 2 * MAX_PANE
 
 
 class Panes(NamedTuple):
@@ -40,15 +23,15 @@ class Panes(NamedTuple):
 
     @property
     def panes(self) -> Ints:
-        return self.keys >> SEGMENT_BITS
+        return pane_of(self.keys)
 
     @property
     def segments(self) -> Ints:
-        return self.keys & SEGMENT_MASK
+        return segment_of(self.keys)
 
     def read(self, low: int, high: int) -> "Panes":
         """The panes from `low` up to, not including, `high`."""
-        start, stop = self.keys.searchsorted((low << SEGMENT_BITS, high << SEGMENT_BITS))
+        start, stop = self.keys.searchsorted((pane_keys(low, 0), pane_keys(high, 0)))
         return Panes(self.keys[start:stop], self.states[start:stop])
 
     def total(self, low: int, high: int) -> "Panes":
@@ -171,7 +154,7 @@ def _summarize_groups(edges: Ints, y: Floats, p: Floats, w: Floats, out: StatesO
         set_rows(out[group], out[group + 1], y, p, w, edges[group], edges[group + 1])
 
 
-def reduce_rows(panes: Ints, segments: Codes, y: Floats, p: Floats, w: Floats) -> Panes:
+def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
     """Sort the rows by key, then summarize each run with the vectorised kernel."""
     rows = len(panes)
     if rows < 2:
@@ -186,19 +169,20 @@ def reduce_rows(panes: Ints, segments: Codes, y: Floats, p: Floats, w: Floats) -
             edges = np.concatenate(([0], counts[used].cumsum()))
             if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
                 counts[used] = edges[:-1]
-                grouped = np.empty(2 * rows + len(w))
-                _scatter(slots, counts, y, p, w, grouped)
+                grouped = np.empty(2 * rows + len(values.w))
+                _scatter(slots, counts, *values, grouped)
                 states = np.empty(len(keys) + 1, STATE)
-                _summarize_scattered(edges, grouped, len(w) > 0, np.empty(3 * BLOCK_ROWS), states)
+                _summarize_scattered(edges, grouped, len(values.w) > 0, np.empty(3 * BLOCK_ROWS), states)
                 return Panes(keys, states[:-1])
         else:
             keys = pane_keys(panes, segments)
             order = keys.argsort()
-            keys, y, p, w = keys[order], y[order], p[order], w[order] if len(w) else w
+            keys = keys[order]
+            values = values.take(order)
             edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
             keys = keys[edges[:-1]]
     states = np.empty(len(keys) + 1, STATE)
-    _summarize_groups(edges, y, p, w, states)
+    _summarize_groups(edges, *values, states)
     return Panes(keys, states[:-1])
 
 

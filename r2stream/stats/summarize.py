@@ -1,7 +1,6 @@
 """From rows to a state."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from r2stream.jit import Floats, Ints, IntsOut, add_any_order, add_product, helper, inline, kernel
 from r2stream.stats.state import (
@@ -17,11 +16,11 @@ from r2stream.stats.state import (
     skip_cause,
     two_sum,
 )
+from r2stream.stats.values import Values
 
 # Short enough to stay in the first-level cache, and for plain sums to keep 13 digits.
 BLOCK_ROWS = 1024
 ONES = np.ones(BLOCK_ROWS)
-UNWEIGHTED: NDArray[np.float64] = np.empty(0)
 # Sums are taken about a guess at the mean. If centring cancels more than this share, guess again.
 _MAX_CANCELLED = 31 / 32
 # A guess gains 15 digits, and values span 100.
@@ -171,8 +170,8 @@ def _find_causes(y: Floats, p: Floats, w: Floats, rows: IntsOut, causes: IntsOut
     return found
 
 
-def skipped_rows(y: Floats, p: Floats, w: Floats) -> tuple[Ints, Ints]:
+def skipped_rows(values: Values) -> tuple[Ints, Ints]:
     """The rows that add nothing, and the index in `CAUSES` of each one's cause."""
-    rows, causes = np.empty((2, len(y)), np.int64)
-    found = _find_causes(y, p, w, rows, causes)
+    rows, causes = np.empty((2, values.size), np.int64)
+    found = _find_causes(*values, rows, causes)
     return rows[:found], causes[:found]

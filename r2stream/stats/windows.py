@@ -6,15 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from r2stream.jit import Ints
-from r2stream.stats.panes import (
-    MAX_PANE,
-    NO_INTS,
-    Panes,
-    pane_keys,
-    segment_major,
-    slide,
-    split_segment_major,
-)
+from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_major, segment_of, split_segment_major
+from r2stream.stats.panes import NO_INTS, Panes, slide
 
 # Windows are made in slices of about this many, since there can be far more of them than panes.
 _SLICE_WINDOWS = 50_000
@@ -43,8 +36,8 @@ class Marks(NamedTuple):
         return cls(starts[np.concatenate(([True], gaps))], stops[np.concatenate((gaps, [True]))])
 
     @classmethod
-    def holding(cls, panes: Panes, length: int) -> "Marks":
-        starts = segment_major(panes.segments, panes.panes)
+    def holding(cls, keys: Ints, length: int) -> "Marks":
+        starts = segment_major(segment_of(keys), pane_of(keys))
         return cls.of(starts, starts + length)
 
     def union(self, other: "Marks") -> "Marks":
@@ -56,7 +49,7 @@ class Marks(NamedTuple):
 
     def split(self, low: Ints | int, high: Ints) -> tuple["Marks", "Marks"]:
         """Those whose last pane is from `low` up to `high`, each given by segment; and the rest."""
-        segments = self.starts >> 42
+        segments = split_segment_major(self.starts)[0]
         low_keys = segment_major(segments, low if isinstance(low, int) else low[segments])
         high_keys = segment_major(segments, high[segments])
         starts, stops = np.maximum(self.starts, low_keys), np.minimum(self.stops, high_keys)
@@ -116,9 +109,9 @@ def _windows_of_group(
         low = high
 
 
-def newest_panes(panes: Panes, segment_count: int) -> Ints:
+def newest_panes(keys: Ints, segment_count: int) -> Ints:
     newest = np.full(segment_count, -MAX_PANE)
-    np.maximum.at(newest, panes.segments, panes.panes)
+    np.maximum.at(newest, segment_of(keys), pane_of(keys))
     return newest
 
 
@@ -129,5 +122,7 @@ def all_windows(panes: Panes, length: int) -> Iterator[Panes]:
             edges = [*panes.panes[start :: 20 * _SLICE_WINDOWS][:2].tolist(), MAX_PANE]
             yield panes.read(edges[0], edges[1])
     elif len(panes.keys):
-        newest = newest_panes(panes, int(panes.segments.max()) + 1)
-        yield from marked_windows(panes, Marks.holding(panes, length).split(-MAX_PANE, newest + 1)[0], length)
+        newest = newest_panes(panes.keys, int(panes.segments.max()) + 1)
+        yield from marked_windows(
+            panes, Marks.holding(panes.keys, length).split(-MAX_PANE, newest + 1)[0], length
+        )

@@ -10,13 +10,20 @@ import numpy as np
 from crc32c import crc32c
 
 from r2stream.jit import IntGrid, Ints, IntsOut, kernel
-from r2stream.stats.panes import MAX_PANE, NO_PANES, SEGMENT_BITS, Panes, combine, pane_keys, regroup
+from r2stream.stats.keys import (
+    BLOCKS_PER_PANE,
+    MAX_PANE,
+    SEGMENTS_PER_BLOCK,
+    block_of,
+    first_block,
+    pane_keys,
+    pane_of_block,
+)
+from r2stream.stats.panes import NO_PANES, Panes, combine, regroup
 from r2stream.stats.state import STATE, STATE_FLOATS, as_floats, as_states
 from r2stream.store.database import Database
 
 OWN_ORIGIN = 0
-_BLOCK_BITS = 8
-_PANE_SHIFT = SEGMENT_BITS - _BLOCK_BITS
 
 
 @kernel
@@ -63,7 +70,7 @@ class PaneTable:
         if not blocks:
             return NO_PANES
         words = np.frombuffer(b"".join(blocks), "<i8")
-        most = min(len(words) // 2, len(blocks) << _BLOCK_BITS)
+        most = min(len(words) // 2, len(blocks) * SEGMENTS_PER_BLOCK)
         keys, states = np.empty(most, np.int64), np.empty((most, STATE_FLOATS), np.int64)
         count = _unpack(words, keys, states)
         if count < 0:
@@ -75,9 +82,7 @@ class PaneTable:
     def read(self, low: int, high: int, level: int = 1) -> Panes:
         """The panes of `level` from `low` up to, not including, `high`, both counted in that level."""
         query = "SELECT checksum, data FROM panes WHERE level = ? AND block >= ? AND block < ? ORDER BY block"
-        return self._decode(
-            self._sql.execute(query, (level, int(low) << _PANE_SHIFT, int(high) << _PANE_SHIFT))
-        )
+        return self._decode(self._sql.execute(query, (level, first_block(low), first_block(high))))
 
     def total(self, low: int, high: int) -> Panes:
         """One state a segment for the panes from `low` up to `high`, from the coarsest blocks that fit."""
@@ -96,20 +101,20 @@ class PaneTable:
     def extent(self, low: int = -MAX_PANE, high: int = MAX_PANE) -> tuple[int, int] | None:
         """The first non-empty pane in the range, and the one after the last."""
         query = "SELECT {}(block) FROM panes WHERE level = 1 AND block >= ? AND block < ?"
-        bounds = (int(low) << _PANE_SHIFT, int(high) << _PANE_SHIFT)
+        bounds = (first_block(low), first_block(high))
         first, last = (self._sql.execute(query.format(end), bounds).fetchone()[0] for end in ("min", "max"))
-        return None if first is None else (first >> _PANE_SHIFT, (last >> _PANE_SHIFT) + 1)
+        return None if first is None else (pane_of_block(first), pane_of_block(last) + 1)
 
     def count_between(self, low: int, high: int) -> int:
         """At most how many panes in the range are not empty."""
         top = self.levels[-1]
-        query = "SELECT count(DISTINCT block >> ?) FROM panes WHERE level = ? AND block >= ? AND block < ?"
-        bounds = (low // top << _PANE_SHIFT, high // top + 1 << _PANE_SHIFT)
-        return int(self._sql.execute(query, (_PANE_SHIFT, top, *bounds)).fetchone()[0]) * top
+        query = "SELECT count(DISTINCT block & ?) FROM panes WHERE level = ? AND block >= ? AND block < ?"
+        bounds = (first_block(low // top), first_block(high // top + 1))
+        return int(self._sql.execute(query, (-BLOCKS_PER_PANE, top, *bounds)).fetchone()[0]) * top
 
     def _read_blocks_of(self, keys: Ints, level: int, origin: int) -> Panes:
         query = "SELECT checksum, data FROM panes WHERE level = ? AND block = ? AND origin = ?"
-        blocks = dict.fromkeys((keys >> _BLOCK_BITS).tolist())
+        blocks = dict.fromkeys(block_of(keys).tolist())
         return self._decode(
             row for block in blocks for row in self._sql.execute(query, (level, block, origin))
         )
@@ -120,7 +125,7 @@ class PaneTable:
             np.empty(len(panes.keys), np.int64),
         )
         _pack(panes.keys, as_floats(np.require(panes.states, STATE, "W")).view(np.int64), words, ends)
-        ends_by_block = dict(zip((panes.keys >> _BLOCK_BITS).tolist(), ends.tolist(), strict=True))
+        ends_by_block = dict(zip(block_of(panes.keys).tolist(), ends.tolist(), strict=True))
         packed = words.data
         rows = (
             (level, block, origin, crc32c(packed[start:stop]), packed[start:stop])
@@ -160,6 +165,6 @@ class PaneTable:
         """Drop the panes before `horizon`. A roll-up across it stays, so readers must not start before it."""
         for level in self.levels:
             self._sql.execute(
-                "DELETE FROM panes WHERE level = ? AND block < ?", (level, horizon // level << _PANE_SHIFT)
+                "DELETE FROM panes WHERE level = ? AND block < ?", (level, first_block(horizon // level))
             )
         self._sql.execute("DELETE FROM worst WHERE pane < ?", (horizon,))

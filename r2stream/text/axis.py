@@ -6,7 +6,7 @@ import numpy as np
 
 from r2stream.errors import InputError
 from r2stream.jit import Codes, Ints, IntsOut, kernel
-from r2stream.stats.panes import MAX_PANE
+from r2stream.stats.keys import MAX_PANE
 from r2stream.text.durations import DAY_US, HOUR_US, MINUTE_US, SECOND_US, Span
 from r2stream.text.times import MAX_TIME_US, from_local, to_local
 

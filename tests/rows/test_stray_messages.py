@@ -48,10 +48,10 @@ def picked(fields, messages):
         data, offsets[:-1], offsets[1:], fields.wanted, "t offset", numbers, Spelling(may_stop=False)
     )
     rows, outcomes = fields.pick(batch), [[] for _ in messages]
-    for row, record in enumerate(rows.records_of(np.arange(len(rows.y))).tolist()):
+    for row, record in enumerate(rows.records_of(np.arange(rows.values.size)).tolist()):
         values = (
-            rows.y[row],
-            rows.p[row],
+            rows.values.y[row],
+            rows.values.p[row],
             rows.times[row],
             rows.segments[row],
             rows.ids and rows.ids.prints[row],
@@ -117,7 +117,7 @@ def test_no_column_type_stops_a_topic(setting, path):
         batch = batch_of(records, fields.wanted, "t", 0, Spelling(may_stop=False))
         batch.has_schema = False
         rows = fields.pick(batch)
-        assert len(rows.y) + sum(len(each.records) for each in rows.rejected) == rows.selected
+        assert rows.values.size + sum(len(each.records) for each in rows.rejected) == rows.selected
         assert rows.selected or setting == "where"
 
 

@@ -69,8 +69,8 @@ class Follower:
                 self.restart()
                 break
             for prepared in piece.prepared:
-                self.counted += prepared.rows.y.tolist()
-                self.predicted += prepared.rows.p.tolist()
+                self.counted += prepared.rows.values.y.tolist()
+                self.predicted += prepared.rows.values.p.tolist()
             self.positions |= {name: msgspec.msgpack.encode(value) for name, value in piece.positions.items()}
             self.positions = {name: value for name, value in self.positions.items() if value != b"\xc0"}
             self.troubles = piece.troubles

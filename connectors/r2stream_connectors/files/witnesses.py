@@ -19,7 +19,7 @@ RowPrints = NDArray[np.uint64]
 
 
 def _prints(rows: Rows, picks: slice | NDArray[np.int64]) -> RowPrints:
-    y, p = rows.y[picks] + 0.0, rows.p[picks] + 0.0
+    y, p = rows.values.y[picks] + 0.0, rows.values.p[picks] + 0.0
     prints = np.zeros(len(y), np.uint64)
     named = [] if rows.times is None else [rows.times[picks]]
     for column in (y, p, *named, *(rows.ids.prints[picks].T if rows.ids else ())):
@@ -30,7 +30,7 @@ def _prints(rows: Rows, picks: slice | NDArray[np.int64]) -> RowPrints:
 
 def with_sample_of(witnesses: bytes, rows: Rows) -> bytes:
     """The first rows, then those with the least prints, which are a fair sample, then the last."""
-    count = len(rows.y)
+    count = rows.values.size
     picks: slice | NDArray[np.int64] = slice(None)
     if count > _CANDIDATES:
         middle = np.arange(_EACH, count - _EACH, count // _CANDIDATES)

@@ -17,7 +17,8 @@ from r2stream.errors import InputError, python_errors
 from r2stream.io.batch import even_batches
 from r2stream.query.results import column_name
 from r2stream.settings import Settings
-from r2stream.stats.panes import NO_PANES, pane_keys, regroup
+from r2stream.stats.keys import pane_keys
+from r2stream.stats.panes import NO_PANES, regroup
 from r2stream.stats.state import STATE
 from r2stream.text.buffers import text_buffers, to_arrow, to_text, values_of
 from r2stream.text.durations import Length

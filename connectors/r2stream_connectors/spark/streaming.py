@@ -18,7 +18,8 @@ from r2stream.io.connectors import Options
 from r2stream.rows.fields import ROWS
 from r2stream.rows.rejects import Tally
 from r2stream.settings import RECORD_TIME, Settings
-from r2stream.stats.panes import Panes, pane_keys, regroup
+from r2stream.stats.keys import pane_keys
+from r2stream.stats.panes import Panes, regroup
 from r2stream.stats.state import STATE
 from r2stream.store.database import Database, StatePath
 from r2stream.store.worst_rows import WorstRow
