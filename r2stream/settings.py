@@ -14,7 +14,6 @@ from r2stream.text.durations import Length, Span, format_duration, parse_duratio
 from r2stream.text.times import TimeReader, check_timezone
 
 MAX_STEPS_PER_WINDOW = 100_000
-RECORD_TIME = "kafka:time"
 # The segment field that named outputs add, and the word for lists that hold rows.
 OUTPUT = "output"
 _AS_ROWS = ("rows",)

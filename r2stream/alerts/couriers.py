@@ -7,7 +7,7 @@ import threading
 import urllib.error
 import urllib.request
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io.connectors import Options, open_sink, scheme_of
+from r2stream.io import open_sink, scheme_of
 
 log = logging.getLogger("r2stream")
 
@@ -89,7 +89,7 @@ class Courier:
 
 
 @contextmanager
-def open_courier(url: str, options: Options) -> Iterator[Courier]:
+def open_courier(url: str, options: Mapping[str, Any]) -> Iterator[Courier]:
     if scheme_of(url) in ("http", "https") and urlsplit(url).hostname and "@" not in urlsplit(url).netloc:
         yield Courier(url, lambda event: _post(url, event))
     elif scheme_of(url) == "kafka":

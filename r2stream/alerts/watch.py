@@ -15,7 +15,6 @@ from r2stream.alerts.ledger import WHOLE_RUN, Ledger
 from r2stream.alerts.rules import DEFAULT_INVALID_RULE, MIN_ROWS, Figures, Threshold, judged_figures
 from r2stream.engine.core import Engine
 from r2stream.errors import InputError
-from r2stream.io.connectors import Options
 from r2stream.jit import Floats, Ints
 from r2stream.query.causes import log_losses
 from r2stream.query.explain import REFERENCE_WINDOWS, Period, explain_periods, totals_of
@@ -313,7 +312,7 @@ def watching(
     drifts: bool,
     no_data: str | None,
     urls: Sequence[str],
-    options: Options,
+    options: Mapping[str, Any],
 ) -> Iterator[Watch | None]:
     """None unless some alert is asked for."""
     if not (thresholds or drifts or no_data or urls):

@@ -12,7 +12,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from r2stream.io.connectors import Options, Sink, open_sink, scheme_of
+from r2stream.io import Sink, open_sink, scheme_of
 
 log = logging.getLogger("r2stream")
 
@@ -70,7 +70,7 @@ class _Folder:
 class _Remote:
     def __init__(self, url: str, kafka: Mapping[str, Any]) -> None:
         self._url = url
-        self._options = Options(kafka=kafka)
+        self._options = {"kafka": kafka}
         self._sink: Sink | None = None
         # Records that the sink will never take, such as those too large for a topic.
         self.dropped = 0

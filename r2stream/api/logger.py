@@ -12,7 +12,7 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from r2stream.api.log_channel import Channel
-from r2stream.io.connectors import load_sink
+from r2stream.io import load_connector
 from r2stream.text.objects import to_json
 
 log = logging.getLogger("r2stream")
@@ -51,7 +51,7 @@ class Logger:
         self._is_closed = False
         # Loaded here, because a fork in the middle of the writer's first import would hang the child's.
         for target in self._targets:
-            load_sink(target)
+            load_connector("sink", target)
         self._start()
         _loggers.add(self)
 

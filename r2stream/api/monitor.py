@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from r2stream.engine.core import Engine, Prepared
 from r2stream.errors import InputError, StateError, in_python_terms, python_errors
+from r2stream.io import open_sides
 from r2stream.io.batch import Spelling
-from r2stream.io.connectors import Options, open_sides
 from r2stream.query.history import History
 from r2stream.rows.fields import LABELS, PREDICTIONS, ROWS
 from r2stream.run.pump import Pump, check_join
@@ -172,7 +172,7 @@ class Monitor:
             return self._changing(engine)
 
         with python_errors(), ExitStack() as stack:
-            sources = open_sides(urls[0], urls[1], Options(**options), stack)
+            sources = open_sides(urls[0], urls[1], options, stack)
             continuous = any(each.continuous for side in sources for each in side)
             check_join(urls[1], engine.settings.id, engine.settings.max_delay, continuous=continuous)
             sides = dict(zip(engine.sides, sources, strict=False))

@@ -131,9 +131,9 @@ def compile_kernels() -> None:
     """Compile ahead of first use, as for an image."""
     from r2stream.api import monitor  # noqa: F401 - importing a module declares its kernels
     from r2stream.cli.console import say
-    from r2stream.io import connectors
+    from r2stream.io import load_connector
     from r2stream.jit import compile_imported
 
     for url in ("-", "kafka://"):
-        connectors.load_source(url)
+        load_connector("source", url)
     say(f"{compile_imported()} kernels are ready")

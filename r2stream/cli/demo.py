@@ -19,7 +19,7 @@ from r2stream.cli.console import say
 from r2stream.cli.request import Request
 from r2stream.cli.run import on_stop_signals, run_monitor
 from r2stream.errors import InputError
-from r2stream.io.connectors import Sink, SinkUnavailable, open_sink, scheme_of
+from r2stream.io import Sink, SinkUnavailable, open_sink, scheme_of
 from r2stream.settings import Settings
 
 _BASE_FARES = {"Berlin": 6.0, "Lisbon": 3.0, "Oslo": 9.0, "Paris": 7.0}
@@ -143,6 +143,6 @@ def run_demo(request: Request, out: str | None) -> None:
             "sources": urls[:1],
             "labels": urls[1:2],
             "out": urls[2:],
-            "options": replace(request.options, follow=True),
+            "options": {**request.options, "follow": True},
         }
         run_monitor(replace(request, settings=Settings.of(**_SETTINGS), alert=("r2<0.8",), **sources))  # type: ignore[arg-type]

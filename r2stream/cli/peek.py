@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,7 @@ from r2stream.cli.console import say, show_rows
 from r2stream.cli.request import Request
 from r2stream.cli.run import with_default_time
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io.batch import Batch
-from r2stream.io.connectors import Piece, open_sources
+from r2stream.io import Batch, Piece, PlainReader, open_sides
 from r2stream.rows.fields import PREDICTIONS, ROWS, Fields, Rows, unusable
 from r2stream.rows.first_look import FirstLook
 from r2stream.rows.rejects import MEANINGS
@@ -57,15 +55,14 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[Batch]:
 
 def peek_at(request: Request, limit: int) -> None:
     with ExitStack() as stack:
-        sources = open_sources(request.sources, replace(request.options, drain=True), stack)
+        sources, _ = open_sides(request.sources, (), {**request.options, "drain": True}, stack)
         settings = with_default_time(request.settings, sources).resolved(None)
         segments, side = Segments(settings.by, settings.max_segments), PREDICTIONS if settings.id else ROWS
         fields = Fields(settings, side, segments)
         look = FirstLook(fields, resumed=False)
         shown: list[dict[str, Any]] = []
-        pieces = (
-            piece for source in sources for piece in source.read(fields.wanted, None, threading.Event())
-        )
+        reader = PlainReader(fields.wanted)
+        pieces = (piece for source in sources for piece in source.read(reader, None, threading.Event()))
         has_records = False
         for batch in _batches(pieces):
             if not has_records:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from r2stream.errors import InputError
-from r2stream.io.connectors import Options, scheme_of
+from r2stream.io import Options, scheme_of
 from r2stream.settings import Settings
 from r2stream.text.conditions import by_field
 
@@ -15,7 +15,7 @@ from r2stream.text.conditions import by_field
 @dataclass(frozen=True)
 class Request:
     settings: Settings
-    options: Options
+    options: Mapping[str, Any] = field(repr=False)
     sources: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     out: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ class Request:
         def part(kind: Any) -> dict[str, Any]:
             return {each.name: given[each.name] for each in fields(kind) if each.name in given}
 
-        return cls(Settings.of(**part(Settings)), Options(**part(Options)), **part(cls))
+        return cls(Settings.of(**part(Settings)), part(Options), **part(cls))
 
     @property
     def has_alerts(self) -> bool:

@@ -14,11 +14,11 @@ from r2stream.cli.reporting import RejectsFile, progress_bar, summary
 from r2stream.cli.request import Request
 from r2stream.engine.core import Engine
 from r2stream.errors import InputError, R2StreamError
-from r2stream.io.connectors import Sink, Source, open_sides, open_sink
+from r2stream.io import RECORD_TIME, Sink, Source, open_sides, open_sink
 from r2stream.rows.fields import PREDICTIONS
 from r2stream.run.delivery import Delivery
 from r2stream.run.pump import Pump, check_join
-from r2stream.settings import RECORD_TIME, Settings
+from r2stream.settings import Settings
 from r2stream.store.database import Database
 from r2stream.text.times import now_us
 

@@ -17,6 +17,8 @@ from r2stream.text.names import fold, match_name
 
 BATCH_ROWS = 1 << 18
 _PROBE_ROWS = 1 << 15
+# The field in which a timed source gives each record's own time.
+RECORD_TIME = "kafka:time"
 
 
 class Wanted(NamedTuple):

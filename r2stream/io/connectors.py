@@ -1,18 +1,20 @@
-"""The protocols that sources and sinks follow, and how they are found."""
+"""The protocols that sources and sinks follow."""
 
-import re
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
-from importlib.metadata import entry_points
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
-import pyarrow as pa
+from r2stream.errors import ConnectorError
 
-from r2stream.errors import ConnectorError, InputError
-from r2stream.io.batch import Batch, Wanted
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from r2stream.io.batch import Batch
+    from r2stream.io.reader import Reader
 
 
 @dataclass(frozen=True)
@@ -39,24 +41,28 @@ class Piece:
     decode: Callable[[], Sequence[Batch]] | None = None
     positions: Mapping[str, Any] = field(default_factory=dict)
     # Every lane that is not known to be read to its end, since a lane left out holds no expiry back.
-    # The number is what is known to be unread: records of a partition, or bytes of files. It may be 0.
+    # The number is what is known to be unread, in the source's `backlog_unit`. It may be 0.
     backlog: Mapping[str, int] = field(default_factory=dict)
     # Later pieces wait for this one, because it settles how its file spells numbers and dates.
     leads: bool = False
     # All that the source cannot read now, by name, each with a sentence that says why. The run logs
     # them, shows them and alerts on them, until a piece comes without them.
     troubles: Mapping[str, str] = field(default_factory=dict)
-    # In place of `decode`, from a source that has a `judge`: what that made of the records.
+    # In place of `decode`, from a source that had to know: what its reader made of the records.
     prepared: Sequence[Any] = ()
     # No unread record is earlier than this, where the source can tell. It holds expiry back, backlog or not.
     floor_us: int | None = None
 
 
 class Source(Protocol):
-    """One that has an attribute `judge` finds an `engine.judge.Judge` there by the time it is read."""
+    """Its class is called with all the addresses of its scheme, and its options."""
 
     # Whether its records carry a time, which is then the default for --time.
     is_timed: bool
+    # Whether it goes on without --follow, as a topic does. Asked of the class.
+    is_endless: bool
+    # What its pieces' backlog counts: "records" or "bytes".
+    backlog_unit: str
 
     @property
     def continuous(self) -> bool:
@@ -67,7 +73,7 @@ class Source(Protocol):
         """A pipe does, once it keeps its reader waiting."""
 
     def read(
-        self, wanted: Wanted, positions: Mapping[str, Any] | None, stop: threading.Event
+        self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
     ) -> Iterator[Piece]:
         """Go on from `positions`, which is None if no state is kept, until the end or `stop`."""
 
@@ -100,45 +106,3 @@ class Sink(Protocol):
 
     def close(self, *, complete: bool) -> None:
         """A finite run's file appears only if `complete`."""
-
-
-def scheme_of(url: str) -> str:
-    match = re.match(r"([A-Za-z][A-Za-z0-9+]+)://", url)
-    return match[1].lower() if match else "file"
-
-
-def _connector(kind: str, url: str) -> Any:
-    found = entry_points(group=f"r2stream.{kind}s")
-    if scheme_of(url) not in found.names:
-        raise InputError(
-            f"no {kind} reads {scheme_of(url)}:// addresses; there are: {', '.join(sorted(found.names))}"
-        )
-    return found[scheme_of(url)].load()
-
-
-def load_source(url: str) -> Callable[[Sequence[str], Options], Source]:
-    return cast(Callable[[Sequence[str], Options], Source], _connector("source", url))
-
-
-def open_sources(urls: Sequence[str], options: Options, stack: ExitStack) -> list[Source]:
-    """One source for each scheme, given all of its addresses, so that it can spot repeats. `stack` closes them."""
-    schemes = dict.fromkeys(map(scheme_of, urls))
-    groups = [[url for url in urls if scheme_of(url) == scheme] for scheme in schemes]
-    return [stack.enter_context(closing(load_source(group[0])(group, options))) for group in groups]
-
-
-def open_sides(
-    urls: Sequence[str], label_urls: Sequence[str], options: Options, stack: ExitStack
-) -> tuple[list[Source], list[Source]]:
-    """Beside a topic that goes on, files are watched too."""
-    if not options.drain and any(scheme_of(url) != "file" for url in (*urls, *label_urls)):
-        options = replace(options, follow=True)
-    return open_sources(urls, options, stack), open_sources(label_urls, options, stack)
-
-
-def load_sink(url: str) -> Callable[[str, Options], Sink]:
-    return cast(Callable[[str, Options], Sink], _connector("sink", url))
-
-
-def open_sink(url: str, options: Options) -> Sink:
-    return load_sink(url)(url, options)

@@ -69,7 +69,7 @@ def _imports(module: str) -> set[str]:
 @cache
 def _code_checksum(module: str) -> int:
     """Of this module and all of ours that it imports, however indirectly."""
-    reached, fresh = set[str](), {module}
+    reached, fresh = set[str](), {module, __name__}  # A connector reaches this one lazily, through io.
     while fresh:
         reached |= fresh
         fresh = set[str]().union(*map(_imports, fresh)) - reached

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError, TooManySegments
-from r2stream.io.batch import Batch, Wanted
+from r2stream.io.batch import RECORD_TIME, Batch, Wanted
 from r2stream.jit import Codes, Ints
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
 from r2stream.rows.selection import Key, Selection
-from r2stream.settings import OUTPUT, RECORD_TIME, Settings, flag
+from r2stream.settings import OUTPUT, Settings, flag
 from r2stream.stats.state import CAUSES
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import UNWEIGHTED, Values

@@ -19,8 +19,7 @@ class Feed:
     def __init__(self, engine: Engine, side: str, source: Source, wake: threading.Event) -> None:
         self.side, self.source = side, source
         self.fields = engine.fields(side, is_timed=source.is_timed)
-        if hasattr(source, "judge"):
-            source.judge = Judge(engine, self.fields, is_timed=source.is_timed)
+        self._reader = Judge(engine, self.fields, is_timed=source.is_timed)
         self.floor_us: int | None = None
         self.backlog: Mapping[str, int] = _STARTING
         self.troubles: Mapping[str, str] = {}
@@ -41,7 +40,7 @@ class Feed:
 
     def _read(self, positions: Mapping[str, Any] | None) -> None:
         try:
-            for piece in self.source.read(self.fields.wanted, positions, self._stop):
+            for piece in self.source.read(self._reader, positions, self._stop):
                 job = pool().submit(self._prepare, piece) if piece.decode else None
                 self._put((piece, job))
                 if self._stop.is_set():

@@ -2,6 +2,7 @@
 
 from r2stream.engine.core import Engine, Prepared
 from r2stream.io.batch import Batch
+from r2stream.jit import Ints
 from r2stream.rows.fields import LABELS, Fields, Rows
 from r2stream.rows.first_look import FirstLook
 
@@ -11,7 +12,8 @@ class Judge:
         self._engine, self._fields, settings = engine, fields, engine.settings
         self._unsegmented = engine.unsegmented_fields(fields.side, is_timed=is_timed)
         # All that it takes to tell rows' times.
-        self.timed_fields = engine.unsegmented_fields(fields.side, is_timed=is_timed, with_ids=False)
+        self._timed = engine.unsegmented_fields(fields.side, is_timed=is_timed, with_ids=False)
+        self.wanted, self.wanted_for_times = fields.wanted, self._timed.wanted
         # Of labels with no time, or the same time, the last to be read wins.
         self.wants_written_order = fields.side == LABELS
         has_times = bool(settings.label_time if fields.side == LABELS else settings.time)
@@ -30,6 +32,9 @@ class Judge:
     def rows(self, batch: Batch) -> Rows:
         """For a look at rows that are not being counted."""
         return self._unsegmented.pick(batch)
+
+    def times(self, batch: Batch) -> Ints | None:
+        return self._timed.pick(batch).times
 
     def check_fields(self, prepared: Prepared) -> None:
         """Raises if the first records of a file are many, and none has the fields."""

@@ -56,10 +56,8 @@ class Follower:
             Engine(self._settings, None),
             FileSource(self._patterns, Options(follow=self._follow)),
         )
-        fields = engine.fields(ROWS)
-        source.judge = Judge(engine, fields, is_timed=False)
         stored = {name: msgspec.msgpack.decode(value) for name, value in self.positions.items()}
-        return source.read(fields.wanted, stored, _Never())
+        return source.read(Judge(engine, engine.fields(ROWS), is_timed=False), stored, _Never())
 
     def look(self, pieces=None):
         """One round, or a whole finite run. With `pieces`, it crashes after committing that many."""

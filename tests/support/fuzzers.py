@@ -28,8 +28,8 @@ from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from r2stream import DecayedR2, InputError, Monitor, OnlineR2, RollingR2, StateError, windowed_r2
 from r2stream.engine.core import Engine
+from r2stream.io import Options, PlainReader
 from r2stream.io.batch import Spelling
-from r2stream.io.connectors import Options
 from r2stream.rows.fields import ROWS
 from r2stream.settings import Settings
 from r2stream.text.durations import parse_span
@@ -71,7 +71,7 @@ def record_batches(rng):
     engine = Engine(Settings.of(time="ts", by=["model", "kafka:key", "kafka:header.id"]), None)
     fields, losses, partition = engine.fields(ROWS), [], TopicPartition("t", 0)
     unpacker = Unpacker(["id"], lambda *loss: losses.append(loss))
-    decoder = ValueDecoder(fields.wanted.names, Options())
+    decoder = ValueDecoder(fields.wanted.names)
     while True:
         losses.clear()
         data = bytearray(mutated(rng, _batch(rng), same_length=rng.random() < 0.7))
@@ -220,7 +220,9 @@ def text_files(rng):
             engine = Engine(Settings.of(time="ts", by="model", window="1h"), None)
             fields, outcome = engine.fields(ROWS), "refused"
             with suppress(InputError):
-                for piece in FileSource([str(path)], Options()).read(fields.wanted, None, threading.Event()):
+                for piece in FileSource([str(path)], Options()).read(
+                    PlainReader(fields.wanted), None, threading.Event()
+                ):
                     for batch in piece.decode() if piece.decode else ():
                         engine.apply(engine.prepare(fields, batch), 0)
                 engine.results().whole_table(engine.every_window())

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from kafka import TopicPartition
 
-from r2stream.io.batch import Wanted
-from r2stream.io.connectors import Options
+from r2stream.io import Options, PlainReader, Wanted
 from r2stream_connectors.kafka.source import KafkaSource
 from tests.support.command import eventually
 
@@ -16,6 +15,10 @@ class Seen(NamedTuple):
     records: int
     backlog: dict
     troubles: dict
+
+
+class _Pacing(PlainReader):
+    expires_rows = True
 
 
 class Reader:
@@ -28,7 +31,7 @@ class Reader:
     def _read(self, positions):
         records = 0
         try:
-            for piece in self._source.read(Wanted(("y_true",)), positions, self._stop):
+            for piece in self._source.read(_Pacing(Wanted(("y_true",))), positions, self._stop):
                 for batch in piece.decode() if piece.decode else ():
                     records += batch.size
                     self.rejected += sum(map(len, batch.faults.values()))

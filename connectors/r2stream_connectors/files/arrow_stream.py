@@ -8,8 +8,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io.batch import Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
-from r2stream.jit import Bytes, Ints
+from r2stream.io import Batch, Bytes, Ints, Spelling, Wanted, batch_of, even_batches, pick_columns
 from r2stream.text.buffers import check_buffers
 from r2stream_connectors.files.layouts import NEVER, Decode, Layout
 

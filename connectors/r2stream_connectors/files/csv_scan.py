@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, at, inline, kernel
+from r2stream.io import Bytes, BytesOut, IntGrid, Ints, at, inline, kernel
 from r2stream.text.buffers import find_byte, gather_text, to_arrow, trim
 
 _QUOTE, _SPACE, _RETURN = b'" \r'

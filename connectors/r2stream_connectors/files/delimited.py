@@ -10,8 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Batch, Spelling, Wanted, pick_columns
-from r2stream.jit import Bytes
+from r2stream.io import Batch, Bytes, Spelling, Wanted, pick_columns
 from r2stream.text.names import fold
 from r2stream_connectors.files import csv_scan
 from r2stream_connectors.files.layouts import BOM, NEVER, Decode, Layout

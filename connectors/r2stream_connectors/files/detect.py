@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Wanted
+from r2stream.io import Wanted
 from r2stream.text.names import fold
 from r2stream_connectors.files import arrow_stream
 from r2stream_connectors.files.delimited import Columns, Delimited, cells_of

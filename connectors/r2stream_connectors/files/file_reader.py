@@ -9,11 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from r2stream.engine.core import Prepared
 from r2stream.errors import InputError
-from r2stream.io.batch import Batch, Spelling, Wanted
-from r2stream.rows.fields import Rows
-from r2stream.run.judge import Judge
+from r2stream.io import Batch, Prepared, Reader, Rows, Spelling
 from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
 from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, Part
@@ -98,8 +95,8 @@ class _Cursor:
 
 
 class FileReader:
-    def __init__(self, wanted: Wanted, judge: Judge, ledger: Ledger, *, is_continuous: bool) -> None:
-        self._wanted, self._judge, self._ledger, self._is_continuous = wanted, judge, ledger, is_continuous
+    def __init__(self, reader: Reader, ledger: Ledger, *, is_continuous: bool) -> None:
+        self._reader, self._ledger, self._is_continuous = reader, ledger, is_continuous
         self._cursors: dict[str, _Cursor] = {}
 
     def is_following(self, path: str) -> bool:
@@ -125,16 +122,16 @@ class FileReader:
         self._ledger.update_place(file.found.path, signature=signature)
 
     def _batches(self, found: Found, decode: Decode | None) -> list[Batch]:
-        return with_partition(decode, found.origin, self._wanted) if decode else []
+        return with_partition(decode, found.origin, self._reader.wanted) if decode else []
 
     def _prepared(self, found: Found, parts: Iterable[T]) -> Iterator[tuple[T, list[Prepared]]]:
         def prepare(part: T) -> tuple[T, list[Prepared]]:
-            return part, list(map(self._judge.prepare, self._batches(found, part.decode)))
+            return part, list(map(self._reader.prepare, self._batches(found, part.decode)))
 
         return map_after_first(prepare, parts)
 
     def rows(self, found: Found, parts: Iterable[T]) -> Iterator[Rows]:
-        return (self._judge.rows(batch) for part in parts for batch in self._batches(found, part.decode))
+        return (self._reader.rows(batch) for part in parts for batch in self._batches(found, part.decode))
 
     def _held_before(self, path: str) -> int | None:
         place = self._ledger.places.get(path)
@@ -144,7 +141,7 @@ class FileReader:
         """Labels with no time that were written again, after others, are no mere copy: they undo the others."""
         ledger, place = self._ledger, self._ledger.places.get(found.path)
         return (
-            self._judge.last_row_wins
+            self._reader.last_row_wins
             and not (place and place.content == number)
             and unrotated(found.path) == found.path
             and 0 < ledger.contents[number].written_ns < ledger.last_written_ns <= found.signature.modified_ns
@@ -191,12 +188,14 @@ class FileReader:
             if attempt.must_continue:
                 return
             self._refuse_rewrite(
-                found, marks, attempt, lambda: self.rows(found, file.parts(self._wanted)), None
+                found, marks, attempt, lambda: self.rows(found, file.parts(self._reader.wanted)), None
             )
         fresh = Content(end, marks, written_ns=found.signature.modified_ns)
         content = fresh if number is None else ledger.contents[number]
         spelling = Spelling(settled=dict(content.settled))
-        parts = () if content.is_finished else file.table_parts(self._wanted, spelling, content.end.lines)
+        parts = (
+            () if content.is_finished else file.table_parts(self._reader.wanted, spelling, content.end.lines)
+        )
         for part, prepared in self._prepared(found, parts):
             content = replace(self._with_rows(content, prepared, spelling), end=end._replace(lines=part.line))
             number = ledger.set_content(number, content)
@@ -210,7 +209,7 @@ class FileReader:
         witnesses = content.witnesses
         for each in prepared:
             if self._is_continuous and not witnesses:
-                self._judge.check_fields(each)
+                self._reader.check_fields(each)
             witnesses = with_sample_of(witnesses, each.rows)
         return replace(content, witnesses=witnesses, settled=dict(spelling.settled))
 
@@ -219,7 +218,9 @@ class FileReader:
         before = self._ledger.content_at(path) or self._ledger.content_at(unrotated(path))
         columns = before.columns if before else None
         may_grow = self._is_continuous and age_s < SETTLE_S
-        layout, head = read_layout(file.reader(), origin, self._wanted, may_grow=may_grow, before=columns)
+        layout, head = read_layout(
+            file.reader(), origin, self._reader.wanted, may_grow=may_grow, before=columns
+        )
         if layout is None and may_grow and head:
             raise NotYet(SETTLE_S - age_s)
         if layout and before and isinstance(layout, Delimited) and not layout.header_bytes:

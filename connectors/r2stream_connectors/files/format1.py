@@ -13,7 +13,7 @@ from crc32c import crc32c
 from msgspec.structs import replace
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Spelling, Wanted
+from r2stream.io import Spelling, Wanted
 from r2stream_connectors.files.arrow_stream import COUNTED_ROWS
 from r2stream_connectors.files.file_reader import FileReader, NotYet
 from r2stream_connectors.files.layouts import BLOCK_BYTES, Block, Blocks

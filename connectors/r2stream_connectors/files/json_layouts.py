@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 
-from r2stream.io.batch import Batch, Spelling, Wanted
-from r2stream.jit import Bytes, Ints, IntsOut, at, inline, kernel
+from r2stream.io import Batch, Bytes, Ints, IntsOut, Spelling, Wanted, at, inline, kernel
 from r2stream.text.buffers import skip_spaces
 from r2stream.text.json_scan import skip_value
 from r2stream_connectors.files.layouts import BOM, NEVER, Decode, Layout

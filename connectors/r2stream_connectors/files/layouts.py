@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Batch, Spelling
-from r2stream.jit import Bytes, Ints
+from r2stream.io import Batch, Bytes, Ints, Spelling
 
 BOM = b"\xef\xbb\xbf"
 BLOCK_BYTES = 1 << 22

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Batch, Spelling, Wanted
-from r2stream.jit.threads import map_in_order
+from r2stream.io import Batch, Spelling, Wanted, map_in_order
 from r2stream.text.buffers import text_array
 from r2stream_connectors.files import arrow_stream
 from r2stream_connectors.files.detect import read_layout

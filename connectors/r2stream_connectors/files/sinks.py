@@ -10,8 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.io.connectors import Options, Sink
-from r2stream.query.results import json_records, text_columns
+from r2stream.io import Options, Sink, json_records, text_columns
 from r2stream.text.buffers import text_array
 
 _SLICE_ROWS = 10_000

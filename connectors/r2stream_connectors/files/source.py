@@ -11,9 +11,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Spelling, Wanted
-from r2stream.io.connectors import Options, Piece
-from r2stream.run.judge import Judge
+from r2stream.io import Options, Piece, Reader, Spelling, Wanted
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
 from r2stream_connectors.files.opened import (
@@ -43,7 +41,8 @@ def _refuse(_name: str, why: str) -> NoReturn:
 
 
 class FileSource:
-    is_timed = False
+    is_timed = is_endless = False
+    backlog_unit = "bytes"
 
     def __init__(self, urls: Sequence[str], options: Options) -> None:
         paths = list(dict.fromkeys(url.removeprefix("file://") for url in urls))
@@ -52,7 +51,6 @@ class FileSource:
         self._patterns = [path for path in paths if path not in self._pipe_paths]
         self._listing = Listing(self._patterns, options.own_files)
         self._pipe: Pipe | None = None
-        self.judge: Judge | None = None
         if options.follow and self._pipe_paths and self._patterns:
             raise InputError("--follow cannot read a pipe and files together")
         for pattern in self._patterns:
@@ -79,33 +77,33 @@ class FileSource:
         return bool(self._pipe_paths) and not self._options.drain
 
     def read(
-        self, wanted: Wanted, positions: Mapping[str, Any] | None, stop: threading.Event
+        self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
     ) -> Iterator[Piece]:
-        judge, options = self.judge, self._options
-        if self._patterns and judge and (positions is not None or options.follow):
+        options = self._options
+        if self._patterns and (positions is not None or options.follow):
             tracker = Tracker(
-                self._listing, wanted, judge, positions or {}, options.encoding, goes_on=self.continuous
+                self._listing, reader, positions or {}, options.encoding, goes_on=self.continuous
             )
             yield from tracker.pieces(stop)
         else:
-            yield from self._read_once(wanted, stop)
+            yield from self._read_once(reader, stop)
         for path in self._pipe_paths:
-            yield from self._read_pipe(path, wanted)
+            yield from self._read_pipe(path, reader.wanted)
 
-    def _read_once(self, wanted: Wanted, stop: threading.Event) -> Iterator[Piece]:
-        judge = self.judge
-        by_time = judge is not None and judge.wants_written_order
-        files = self._listing.ordered(self._listing.files(_refuse).values(), by_time=by_time)
+    def _read_once(self, reader: Reader, stop: threading.Event) -> Iterator[Piece]:
+        files = self._listing.ordered(
+            self._listing.files(_refuse).values(), by_time=reader.wants_written_order
+        )
         unread = sum(found.signature.size for found in files)
         survey = Survey(unread, self._options.encoding)
-        if judge and judge.expires_rows:
-            survey.look_at(files, judge, stop)
+        if reader.expires_rows:
+            survey.look_at(files, reader, stop)
         for found in files:
             try:
                 with explaining(found.origin), closing(OpenFile(found, self._options.encoding)) as file:
-                    for number, part in enumerate(file.parts(wanted)):
+                    for number, part in enumerate(file.parts(reader.wanted)):
                         yield Piece(
-                            partial(with_partition, part.decode, found.origin, wanted),
+                            partial(with_partition, part.decode, found.origin, reader.wanted),
                             backlog={LANE: max(unread - int(min(part.done, 1) * found.signature.size), 1)},
                             leads=number == 0,
                             floor_us=survey.floor_us(part.line),

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate
 
 from r2stream.errors import InputError
-from r2stream.run.judge import Judge
+from r2stream.io import Reader
 from r2stream.text.times import MAX_TIME_US
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.layouts import Part
@@ -31,7 +31,7 @@ class Survey:
         self._later_us: list[int] = []
         self._index = 0
 
-    def look_at(self, files: Sequence[Found], judge: Judge, stop: threading.Event) -> None:
+    def look_at(self, files: Sequence[Found], reader: Reader, stop: threading.Event) -> None:
         # A little that is new in large files is not worth reading them for.
         if self._unread_bytes < max(_MIN_BYTES, sum(found.signature.size for found in files) // 8):
             return
@@ -41,7 +41,7 @@ class Survey:
             try:
                 with explaining(found.origin), closing(OpenFile(found, self._encoding)) as file:
                     for looked in map_after_first(
-                        partial(self._look, judge, found), file.parts(judge.timed_fields.wanted)
+                        partial(self._look, reader, found), file.parts(reader.wanted_for_times)
                     ):
                         if stop.is_set():
                             return
@@ -55,11 +55,8 @@ class Survey:
         earliest_us = [min((time_us for _, time_us in parts), default=MAX_TIME_US) for parts in surveyed]
         self._parts, self._later_us = surveyed, _from_each_on(earliest_us)
 
-    def _look(self, judge: Judge, found: Found, part: Part) -> tuple[int, int]:
-        fields = judge.timed_fields
-        times = (
-            fields.pick(batch).times for batch in with_partition(part.decode, found.origin, fields.wanted)
-        )
+    def _look(self, reader: Reader, found: Found, part: Part) -> tuple[int, int]:
+        times = map(reader.times, with_partition(part.decode, found.origin, reader.wanted_for_times))
         return part.line, min(
             (int(each.min()) for each in times if each is not None and len(each)), default=MAX_TIME_US
         )

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.io.batch import BATCH_ROWS, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
+from r2stream.io import BATCH_ROWS, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
 from r2stream.text import json_scan
 from r2stream.text.buffers import check_buffers, text_array, text_buffers
 from r2stream_connectors.files.layouts import BOM, Part

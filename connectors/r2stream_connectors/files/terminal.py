@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from rich.cells import cell_len, set_cell_size
 
-from r2stream.query.results import text_columns
+from r2stream.io import text_columns
 from r2stream.text.names import printable
 
 _ALWAYS = ("n", "r2")

@@ -11,9 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from r2stream.errors import InputError
-from r2stream.io.batch import Wanted
-from r2stream.io.connectors import Piece
-from r2stream.run.judge import Judge
+from r2stream.io import Piece, Reader
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader, NotYet, Rewritten
@@ -55,19 +53,12 @@ class _Held(NamedTuple):
 
 class Tracker:
     def __init__(
-        self,
-        listing: Listing,
-        wanted: Wanted,
-        judge: Judge,
-        stored: Mapping[str, Any],
-        encoding: str,
-        *,
-        goes_on: bool,
+        self, listing: Listing, reader: Reader, stored: Mapping[str, Any], encoding: str, *, goes_on: bool
     ) -> None:
-        self._listing, self._wanted, self._judge, self._encoding = listing, wanted, judge, encoding
+        self._listing, self._reader, self._encoding = listing, reader, encoding
         self._goes_on, self._ledger = goes_on, Ledger(stored)
-        self._reader = FileReader(wanted, judge, self._ledger, is_continuous=goes_on)
-        self._bookmarks = Bookmarks(stored, self._ledger, self._reader, wanted)
+        self._files = FileReader(reader, self._ledger, is_continuous=goes_on)
+        self._bookmarks = Bookmarks(stored, self._ledger, self._files, reader.wanted)
         self._held: dict[str, _Held] = {}
         self._faults: dict[str, str] = {}
         self._troubles: dict[str, str] = {}
@@ -125,7 +116,7 @@ class Tracker:
         }
         due = [found for found in (*self._rotated.values(), *self._named.values()) if self._is_due(found)]
         self._listing_s = time.thread_time() - started_s
-        return self._listing.ordered(due, by_time=self._judge.wants_written_order)
+        return self._listing.ordered(due, by_time=self._reader.wants_written_order)
 
     def _note_rotation(self, path: str) -> list[Found]:
         """The file at `path` has gone, or is another one. Its last rows may be in a neighbour."""
@@ -147,14 +138,14 @@ class Tracker:
         return found
 
     def _round(self, stop: threading.Event) -> Iterator[Piece]:
-        self._reached_us = self._judge.reached_us
+        self._reached_us = self._reader.reached_us
         files = self._list()
         self._bookmarks.adopt_all(files, self._open)
-        sizes = [self._reader.unread_bytes(found) for found in files]
+        sizes = [self._files.unread_bytes(found) for found in files]
         unread = sum(sizes)
         survey = Survey(unread, self._encoding)
-        if self._judge.expires_rows or (self._judge.prunes_panes and self._goes_on):
-            survey.look_at(files, self._judge, stop)
+        if self._reader.expires_rows or (self._reader.prunes_panes and self._goes_on):
+            survey.look_at(files, self._reader, stop)
         floors_us = self._floors_us()
         for found, size in zip(files, sizes, strict=True):
             for counted in self._attempt(found, stop) if self._is_due(found) and not stop.is_set() else ():
@@ -204,7 +195,7 @@ class Tracker:
                 yield from read_rotated()
                 if self._bookmarks.is_rewrite(file):
                     raise Rewritten(found.origin)
-            yield from self._reader.read(file, Attempt(waited_s, read_rotated, not is_named, settled or {}))
+            yield from self._files.read(file, Attempt(waited_s, read_rotated, not is_named, settled or {}))
 
     def _attempt(self, found: Found, stop: threading.Event) -> Iterator[Counted]:
         before, now_s = self._held.pop(found.path, None), time.monotonic()

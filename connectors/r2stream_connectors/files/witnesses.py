@@ -6,7 +6,7 @@ from math import comb
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.rows.fields import Rows
+from r2stream.io import Rows
 
 # From the start, from the end, and from all over.
 _EACH = 8

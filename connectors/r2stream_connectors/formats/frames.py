@@ -6,7 +6,7 @@ from uuid import UUID
 
 import numpy as np
 
-from r2stream.jit import Bytes, Ints
+from r2stream.io import Bytes, Ints
 from r2stream.text.buffers import Mask
 
 SCHEMA_HEADER = "__value_schema_id"

@@ -7,8 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io.batch import Batch, Spelling, Wanted, numbers_key
-from r2stream.jit import Bytes, Ints
+from r2stream.io import Batch, Bytes, Ints, Spelling, Wanted, numbers_key
 from r2stream.text import json_scan
 from r2stream.text.buffers import to_arrow
 

@@ -19,7 +19,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 from google.protobuf.message import DecodeError
 
-from r2stream.io.batch import pick_columns
+from r2stream.io import pick_columns
 from r2stream_connectors.formats.compiled import BadSchema, Schema, as_json
 
 _MAIN = "r2stream_value.proto"

@@ -9,7 +9,6 @@ from importlib import import_module
 from pathlib import Path
 
 from r2stream.errors import InputError
-from r2stream.io.connectors import Options
 from r2stream.text.names import printable
 from r2stream_connectors.formats.compiled import BadSchema, Schema
 from r2stream_connectors.formats.frames import SchemaId
@@ -44,14 +43,14 @@ def _compile(
 
 
 class Schemas:
-    def __init__(self, names: tuple[str, ...], options: Options) -> None:
+    def __init__(self, names: tuple[str, ...], registry: str | None, schema: str | None) -> None:
         self._names = names
-        self._registry = Registry(options.registry) if options.registry else None
+        self._registry = Registry(registry) if registry else None
         # None for a schema that cannot be used. An unknown id is not kept: it may be registered at any moment.
         self._known: dict[SchemaId, Schema | None] = {}
         self._from_file: Schema | None = None
-        if options.schema:
-            path = Path(options.schema)
+        if schema:
+            path = Path(schema)
             kind = "PROTOBUF" if path.suffix == ".proto" else "AVRO"
             self._from_file = _compile(kind, path.read_text("utf-8-sig"), {}, names, path.parent)
         self.has_registry = self._registry is not None

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io.batch import pick_columns, row_text
-from r2stream.io.connectors import Options
-from r2stream.jit import Ints
+from r2stream.io import Ints, pick_columns, row_text
 from r2stream.text.buffers import Mask, check_buffers
 from r2stream_connectors.formats.frames import Envelope, Frames, Values, find_frames
 from r2stream_connectors.formats.json_values import decode_json, json_names, span_text
@@ -51,11 +49,13 @@ def _row_text(table: pa.Table, row: int) -> str:
 
 
 class ValueDecoder:
-    def __init__(self, names: tuple[str, ...], options: Options) -> None:
+    def __init__(
+        self, names: tuple[str, ...], registry: str | None = None, schema: str | None = None
+    ) -> None:
         self._names = tuple(name for name in names if not name.startswith("kafka:"))
-        self._schemas = Schemas(self._names, options)
+        self._schemas = Schemas(self._names, registry, schema)
         # Without schemas, an envelope would be of no use.
-        self.reads_envelope = bool(options.registry or options.schema)
+        self.reads_envelope = bool(registry or schema)
 
     def fetch_schemas(self, values: Values, envelope: Envelope | None, stop: threading.Event) -> str | None:
         """Call before `decode`, until it no longer returns why the registry is unavailable."""

@@ -8,7 +8,7 @@ import numpy as np
 from crc32c import crc32c
 from kafka import TopicPartition
 
-from r2stream.jit import Bytes, Ints
+from r2stream.io import Bytes, Ints
 from r2stream.text.buffers import text_array, text_buffers
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.seam import Fetched

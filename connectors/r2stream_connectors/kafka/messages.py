@@ -5,9 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io.batch import Batch, Spelling, Wanted
-from r2stream.jit import Ints
-from r2stream.settings import RECORD_TIME
+from r2stream.io import RECORD_TIME, Batch, Ints, Spelling, Wanted
 from r2stream.text.buffers import gather_text, text_array, to_arrow
 from r2stream_connectors.formats.frames import SCHEMA_HEADER, Envelope, Values
 from r2stream_connectors.formats.values import Decoded, ValueDecoder

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kafka import TopicPartition
 
 from r2stream.errors import ConnectorError
-from r2stream.io.connectors import Options
+from r2stream.io import Options
 from r2stream.text.times import parse_time
 from r2stream_connectors.kafka.leaders import Answer, Leaders
 from r2stream_connectors.kafka.messages import lane_name

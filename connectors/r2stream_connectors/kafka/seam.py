@@ -17,7 +17,7 @@ import numpy as np
 from kafka import KafkaConsumer, OffsetAndMetadata, TopicPartition, errors
 from kafka.consumer.fetcher import Fetcher
 
-from r2stream.jit import Bytes, Ints
+from r2stream.io import Bytes, Ints
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.seam_network import side_node
 

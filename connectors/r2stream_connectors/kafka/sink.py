@@ -12,8 +12,7 @@ import pyarrow as pa
 from kafka import errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io.connectors import Options, SinkUnavailable
-from r2stream.query.results import json_records
+from r2stream.io import Options, SinkUnavailable, json_records
 from r2stream_connectors.kafka.client import connect, in_words, parse_address, user_settings
 from r2stream_connectors.kafka.seam_network import Producer
 

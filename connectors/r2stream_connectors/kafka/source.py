@@ -4,13 +4,12 @@ import threading
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kafka import TopicPartition, errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io.batch import Batch, Spelling, Wanted
-from r2stream.io.connectors import Options, Piece
+from r2stream.io import Batch, Options, Piece, Reader, Spelling
 from r2stream.text.times import parse_time
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka.backlog import Backlog
@@ -27,9 +26,6 @@ from r2stream_connectors.kafka.messages import decode_records, envelope_of, head
 from r2stream_connectors.kafka.offsets import NO_EPOCH, Offsets
 from r2stream_connectors.kafka.seam import RawConsumer
 from r2stream_connectors.kafka.troubles import Troubles
-
-if TYPE_CHECKING:
-    from r2stream.run.judge import Judge
 
 _DEFAULTS = {
     "metadata_max_age_ms": 5000,
@@ -51,9 +47,9 @@ _REGISTRY_RETRY_S = 1.0
 
 
 class KafkaSource:
-    is_timed = True
+    is_timed = is_endless = True
     may_turn_continuous = False
-    judge: "Judge | None" = None
+    backlog_unit = "records"
 
     def __init__(self, urls: Sequence[str], options: Options) -> None:
         addresses = [parse_address(url) for url in urls]
@@ -93,19 +89,10 @@ class KafkaSource:
         return not self._options.drain
 
     def read(
-        self, wanted: Wanted, positions: Mapping[str, Any] | None, stop: threading.Event
+        self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
     ) -> Iterator[Piece]:
-        judge = self.judge
-        # Labels, which want their written order, also set the clock by which windows mature.
-        paces_time = not judge or judge.expires_rows or judge.prunes_panes or judge.wants_written_order
         reading = _Reading(
-            self._consumer,
-            self._servers,
-            self._topics,
-            wanted,
-            positions or {},
-            self._options,
-            paces_time=paces_time,
+            self._consumer, self._servers, self._topics, reader, positions or {}, self._options
         )
         self._group.partitions = reading.partitions
         while not (stop.is_set() or reading.is_drained):
@@ -134,19 +121,19 @@ class _Reading:
         consumer: RawConsumer,
         servers: str,
         topics: Sequence[str],
-        wanted: Wanted,
+        reader: Reader,
         stored: Mapping[str, Any],
         options: Options,
-        *,
-        paces_time: bool,
     ) -> None:
-        self._consumer, self._wanted, self._drain = consumer, wanted, options.drain
+        # Labels, which want their written order, also set the clock by which windows mature.
+        paces_time = reader.expires_rows or reader.prunes_panes or reader.wants_written_order
+        self._consumer, self._wanted, self._drain = consumer, reader.wanted, options.drain
         self._offsets = Offsets(consumer, topics, stored, options)
         self._offsets.follow_topics()
         self._backlog = Backlog(consumer, self._offsets, drain=options.drain, paces_time=paces_time)
         self._troubles = Troubles(consumer, servers)
-        self._decoder = ValueDecoder(wanted.names, options)
-        self._unpacker = Unpacker(header_names(wanted, self._decoder), self._lose_batch)
+        self._decoder = ValueDecoder(reader.wanted.names, options.registry, options.schema)
+        self._unpacker = Unpacker(header_names(reader.wanted, self._decoder), self._lose_batch)
         self._spelling = Spelling(may_stop=False)
         self._last: Piece | None = None
         self.origin = f"topic {', '.join(topics)}"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from r2stream.jit import Bytes, IntGrid, Ints, at, inline, kernel
+from r2stream.io import Bytes, IntGrid, Ints, at, inline, kernel
 
 # The columns of a table of batches. BODY to END holds the records, compressed or not.
 (

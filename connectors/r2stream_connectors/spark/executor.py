@@ -9,11 +9,10 @@ from pyspark.sql import DataFrame
 
 from r2stream.engine.core import Engine
 from r2stream.errors import InputError, python_errors
-from r2stream.io.batch import Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
-from r2stream.io.connectors import Options
+from r2stream.io.batch import RECORD_TIME, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
 from r2stream.rows.fields import ROWS
 from r2stream.rows.first_look import FirstLook
-from r2stream.settings import RECORD_TIME, Settings
+from r2stream.settings import Settings
 from r2stream.text.buffers import text_buffers, to_arrow, valid_of
 from r2stream.text.times import TIMES_ONE_BY_ONE
 from r2stream_connectors.formats.values import Decoded, ValueDecoder, Values
@@ -80,7 +79,7 @@ def _batches(
     partition: Iterator[pa.RecordBatch], wanted: Wanted, *, from_kafka: bool, resumed: bool
 ) -> Iterator[Batch]:
     spelling, first_row = Spelling(may_stop=not from_kafka), 0
-    decoder = ValueDecoder(wanted.names, Options())
+    decoder = ValueDecoder(wanted.names)
     for records in even_batches(partition):
         if from_kafka:
             (offsets, data), valid = text_buffers(records["value"]), valid_of(records["value"])

@@ -14,10 +14,10 @@ from pyspark.sql.streaming.query import StreamingQuery
 from r2stream.alerts.watch import Watch, watching
 from r2stream.engine.core import Engine
 from r2stream.errors import StateError, python_errors
-from r2stream.io.connectors import Options
+from r2stream.io.batch import RECORD_TIME
 from r2stream.rows.fields import ROWS
 from r2stream.rows.rejects import Tally
-from r2stream.settings import RECORD_TIME, Settings
+from r2stream.settings import Settings
 from r2stream.stats.keys import pane_keys
 from r2stream.stats.panes import Panes, regroup
 from r2stream.stats.state import STATE
@@ -146,7 +146,7 @@ def write_state(
             alert_drift,
             alert_no_data,
             alert_to,
-            Options(),
+            {},
         )
         writer = _Writer(engine, database, stack.enter_context(alerts), from_kafka=from_kafka)
         stream = df.writeStream.foreachBatch(writer.write).option("checkpointLocation", str(checkpoint))

@@ -18,7 +18,6 @@ from confluent_kafka.schema_registry.common.protobuf import decimal_to_protobuf
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io.connectors import Options
 from r2stream_connectors.formats.compiled import as_json
 from r2stream_connectors.formats.values import Envelope, ValueDecoder, Values
 from r2stream_connectors.kafka import troubles
@@ -60,7 +59,7 @@ def values_of(messages):
 
 def fetched(server, messages, names=("y_pred",), topics=None):
     """The decoder and its arguments, and why the registry is unavailable."""
-    decoder, no_header = ValueDecoder(names, Options(registry=server.url)), np.full(len(messages), -1)
+    decoder, no_header = ValueDecoder(names, server.url), np.full(len(messages), -1)
     envelope = Envelope(topics or ["t"] * len(messages), np.arange(len(messages)), no_header, no_header)
     return decoder, envelope, decoder.fetch_schemas(values_of(messages), envelope, threading.Event())
 
@@ -232,7 +231,7 @@ def test_json_is_read_whatever_schema_its_header_names(server):
     bodies, header = [b'{"y_pred": 1.5}', b"\2avro"], b"\1" + bytes(16)
     whole = values_of([*bodies, header])
     values, headers = whole.only([0, 1]), whole.only([2, 2])
-    decoder = ValueDecoder(("y_pred",), Options(registry=server.url))
+    decoder = ValueDecoder(("y_pred",), server.url)
     envelope = Envelope(["t"], np.zeros(2, np.int64), headers.starts, headers.stops)
     assert decoder.fetch_schemas(values, envelope, threading.Event()) is None
     (decoded,) = decoder.decode(values, envelope)
@@ -250,7 +249,7 @@ def test_faults_of_our_own_set_up_stop_the_run(server, monkeypatch):
         with pytest.raises(ConnectorError, match="refuses our user or password"):
             fetched(server, [GOOD])
     with pytest.raises(InputError, match="%2F") as raised:
-        ValueDecoder((), Options(registry="https://me:s3c/ret@127.0.0.1"))
+        ValueDecoder((), "https://me:s3c/ret@127.0.0.1")
     assert "s3c" not in str(raised.value)
 
 
@@ -363,7 +362,7 @@ def arrow(*tables):
 def rows_by_message(messages):
     """How many rows each message gives, or None if it is rejected."""
     found = [0] * len(messages)
-    for decoded in ValueDecoder(("y_pred", "model"), Options()).decode(values_of(messages)):
+    for decoded in ValueDecoder(("y_pred", "model")).decode(values_of(messages)):
         faulty = {record for records in decoded.faults.values() for record in records.tolist()}
         own = range(len(messages)) if decoded.messages is None else decoded.messages.tolist()
         for record, message in enumerate(own):

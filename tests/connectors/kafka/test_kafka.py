@@ -14,8 +14,8 @@ from kafka import KafkaProducer
 
 from r2stream import Logger, Monitor
 from r2stream.errors import ConnectorError
+from r2stream.io import Options, PlainReader
 from r2stream.io.batch import Wanted
-from r2stream.io.connectors import Options
 from r2stream.text.buffers import raw_values, values_of
 from r2stream_connectors.kafka import backlog, troubles
 from r2stream_connectors.kafka.source import KafkaSource
@@ -38,7 +38,7 @@ def ours(topics, topic, positions=None, **options):
     found = []
     try:
         for piece in source.read(
-            Wanted(("kafka:time", "kafka:key", "kafka:header.h")), positions, threading.Event()
+            PlainReader(Wanted(("kafka:time", "kafka:key", "kafka:header.h"))), positions, threading.Event()
         ):
             for batch in piece.decode() if piece.decode else ():
                 times = values_of(batch.columns["kafka:time"], "i8").tolist()

@@ -13,7 +13,7 @@ import pytest
 from r2stream import Logger
 from r2stream.alerts.couriers import open_courier
 from r2stream.errors import ConnectorError
-from r2stream.io.connectors import Options, open_sink
+from r2stream.io import open_sink
 from r2stream_connectors.kafka import backlog, troubles
 from tests.support.broker import USER, has_java
 from tests.support.cluster import LOGIN, Cluster
@@ -303,7 +303,7 @@ def test_one_frozen_broker_of_three_does_not_hold_up_the_start(cluster, topics):
     with cluster.brokers[2].frozen():
         for number in range(1, 7):
             started_s = time.monotonic()
-            sink = open_sink(cluster.url(topic), Options())
+            sink = open_sink(cluster.url(topic), {})
             sink.publish([(None, b"{}")])
             sink.flush()
             sink.close(complete=True)
@@ -334,7 +334,7 @@ def test_a_run_needs_only_read_and_write_and_names_the_acl_that_it_lacks(cluster
 def test_a_write_acl_that_goes_and_comes_back(cluster, topics, caplog):
     alerts, logs = topics.create(), topics.create()
     cluster.allow(WRITE=[alerts, logs], DESCRIBE=[alerts])
-    url, options = cluster.url(alerts, "LOGIN"), Options(kafka=LOGIN)
+    url, options = cluster.url(alerts, "LOGIN"), {"kafka": LOGIN}
     sink = open_sink(url, options)
     with open_courier(url, options) as courier:
         cluster.revoke(alerts, "WRITE")
