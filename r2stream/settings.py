@@ -1,111 +1,158 @@
-"""What a monitor is told, checked once, and what a state file remembers of it."""
+"""What a monitor is told, each setting declared once, and what a state file remembers of it.
 
-from collections.abc import Iterable, Mapping, Sequence
+`--help` reads this file, so whatever needs numba or pyarrow is imported where it is used.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from r2stream.errors import InputError, StateError
-from r2stream.stats.keys import SEGMENT_MASK
-from r2stream.text.axis import Axis
-from r2stream.text.conditions import Conditions as Conditions
-from r2stream.text.conditions import condition_texts, listed, number_spellings
 from r2stream.text.durations import Length, Span, format_duration, parse_duration, parse_span
-from r2stream.text.times import TimeReader, check_timezone
+from r2stream.text.options import Is, check_names, declared, flag, option, parsed
+
+if TYPE_CHECKING:
+    from r2stream.text.axis import Axis
 
 MAX_STEPS_PER_WINDOW = 100_000
 # The segment field that named outputs add, and the word for lists that hold rows.
 OUTPUT = "output"
 _AS_ROWS = ("rows",)
-# Changing one of these would mix two meanings in the stored panes.
-FIXED = ("y_true", "y_pred", "weight", "time", "by", "where", "step", "timezone", "id", "outputs")
-_FIXED_FOR_LABELS = ("label_id", "label_time", "label_where")
+_OF_ROWS = Is.FIXED | Is.PEEKED
+_OF_LABELS = Is.LASTING | Is.FOR_LABELS | Is.FIXED
+_OF_JOIN = Is.LASTING | Is.FOR_LABELS | Is.INHERITED
 
 Names = str | Sequence[str] | None
-
-
-def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
-
+F = TypeVar("F")
 
 # Settings hold lengths as text, and a short run asks for them many times.
 _span = lru_cache(256)(parse_span)
 
 
-def _names(names: Any, setting: str) -> tuple[str, ...]:
-    names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    for name in names:
-        _check_is_name(name, setting)
-    return tuple(dict.fromkeys(names))
+def _name(name: Any, flag: str) -> str:
+    if not isinstance(name, str):
+        raise InputError(
+            f"{flag} takes the name of a field, not {type(name).__name__}. "
+            'An index of pandas that has no name is "index"'
+        )
+    return name
 
 
-def _output_names(outputs: Names) -> tuple[str, ...]:
-    names = [
-        str(name).strip() for name in (outputs.split(",") if isinstance(outputs, str) else outputs or ())
-    ]
+def _names(names: Any, flag: str) -> tuple[str, ...]:
+    names = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    return tuple(dict.fromkeys(_name(name, flag) for name in names))
+
+
+def _output_names(outputs: Any, flag: str) -> tuple[str, ...]:
+    names = [str(name).strip() for name in (outputs.split(",") if isinstance(outputs, str) else outputs)]
     if "" in names or len(set(names)) < len(names):
-        raise InputError(f'--outputs takes a different name for each position, or rows; not "{outputs}"')
+        raise InputError(f'{flag} takes a different name for each position, or rows; not "{outputs}"')
     return tuple(names)
 
 
-def _check_is_name(name: Any, setting: str) -> None:
-    if not isinstance(name, str):
-        raise InputError(
-            f"{flag(setting)} takes the name of a field, not {type(name).__name__}. "
-            'An index of pandas that has no name is "index"'
-        )
+def _length(length: Length, flag: str) -> str:
+    return str(parse_span(length, flag))
+
+
+def _duration(length: Length, flag: str) -> str:
+    return format_duration(parse_duration(length, flag))
+
+
+def _duration_or_zero(length: Length, flag: str) -> str:
+    return "0s" if length in (0, "0", "0s") else _duration(length, flag)
+
+
+_field = partial(option, metavar="F", traits=_OF_ROWS, parse=_name)
 
 
 @dataclass(frozen=True)
 class Settings:
     """Lengths are in their canonical spelling. `Settings.of` takes them as users write them."""
 
-    y_true: str = "y_true"
-    y_pred: str = "y_pred"
-    weight: str | None = None
-    time: str | None = None
-    by: tuple[str, ...] = ()
-    where: tuple[str, ...] = ()
-    window: str | None = None
-    step: str | None = None
-    timezone: str = "UTC"
-    time_format: str | None = None
-    decimal: str | None = None
-    n_features: int | None = None
-    max_segments: int = 100_000
-    retain: str | None = None
-    id: tuple[str, ...] = ()
-    label_id: tuple[str, ...] = ()
-    label_time: str | None = None
-    label_where: tuple[str, ...] = ()
-    max_delay: str | None = None
-    mature_after: str | None = None
-    outputs: tuple[str, ...] = ()
+    y_true: str = _field("y_true", "The true value's field, or a path such as outputs[0].data.")
+    y_pred: str = _field("y_pred", "The prediction's field.")
+    weight: str | None = _field(None, "Each row's weight.")
+    time: str | None = _field(
+        None, "Each row's time, or two fields: date+hour. Kafka's default is the record's own."
+    )
+    by: tuple[str, ...] = _field((), "Score each value of this field apart.", parse=_names)
+    where: tuple[str, ...] = option((), "Read only these records.", "F=VALUE", _OF_ROWS)
+    window: str | None = option(
+        None,
+        "A time, or a number of rows. Default: all of a file; 1h by 1m on Kafka.",
+        "1h|1000",
+        Is.INHERITED,
+        _length,
+    )
+    step: str | None = option(
+        None, "How far apart windows start. Default: the window.", "1m|100", Is.INHERITED | Is.FIXED, _length
+    )
+    timezone: str = option(
+        "UTC",
+        "The zone of times that name none, and of day-long steps.",
+        "TZ",
+        _OF_ROWS,
+        lambda zone, _: str(zone),
+    )
+    time_format: str | None = option(
+        None,
+        "Settle doubtful times: dmy, mdy, ymd, s, ms, us, ns, epoch, days, excel, or as in %Y%m.",
+        "FORMAT",
+        Is.PEEKED,
+    )
+    decimal: str | None = option(
+        None, "Settle doubtful numbers: the decimal mark is . or ,", "MARK", Is.PEEKED
+    )
+    n_features: int | None = option(
+        None, "The model's number of features, for adjusted R².", "N", Is.INHERITED, type=int
+    )
+    max_segments: int = option(100_000, "The most segments that may have rows.", "N", type=int)
+    retain: str | None = option(None, "Prune older panes. Default: keep all.", "90d", Is.LASTING, _duration)
+    id: tuple[str, ...] = option(
+        (), "The field that a prediction shares with its label.", "F", _OF_ROWS | Is.LASTING, _names
+    )
+    outputs: tuple[str, ...] = option(
+        (),
+        "Name the positions of a list of values, or say that they are rows.",
+        "a,b,c|rows",
+        _OF_ROWS,
+        _output_names,
+        multiple=False,
+    )
+    label_id: tuple[str, ...] = option(
+        (), "The id's field in the labels, if it differs.", "F", _OF_LABELS, _names
+    )
+    label_time: str | None = _field(
+        None, "Each label's time. Default: the Kafka record's; none in a file.", traits=_OF_LABELS
+    )
+    label_where: tuple[str, ...] = option((), "Read only these labels.", "F=VALUE", _OF_LABELS)
+    max_delay: str | None = option(
+        None,
+        "How far apart a pair's times may be. A continuous join needs it.",
+        "14d",
+        _OF_JOIN | Is.RISING,
+        _duration,
+    )
+    mature_after: str | None = option(
+        None, "How long a window stays provisional. Default: learnt.", "2d", _OF_JOIN, _duration_or_zero
+    )
     # Other spellings of the numbers in `where` and `label_where`. They are not stored.
     also_where: tuple[str, ...] = ()
     also_label_where: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in given.keys() & {"by", "id", "label_id"}:
-            given[name] = _names(given[name], name)
-        for name in given.keys() & {"y_true", "y_pred", "weight", "time", "label_time"}:
-            _check_is_name(given[name], name)
-        given["outputs"] = _output_names(given.get("outputs"))
-        if given["outputs"] not in ((), _AS_ROWS):
-            given["by"] = _names([*given.get("by", ()), OUTPUT], "by")
+        check_names(given, _DECLARED)
+        given = parsed(cls, given)
+        if given.get("outputs", ()) not in ((), _AS_ROWS):
+            given["by"] = _names([*given.get("by", ()), OUTPUT], "--by")
         for name in given.keys() & {"where", "label_where"}:
-            conditions = listed(given[name])
-            given[name] = condition_texts(conditions, flag(name))
-            given[f"also_{name}"] = number_spellings(conditions)
-        if "timezone" in given:  # A zone object prints as its name.
-            given["timezone"] = str(given["timezone"])
-        for name in given.keys() & {"window", "step"}:
-            given[name] = str(parse_span(given[name], flag(name)))
-        for name in given.keys() & {"retain", "max_delay", "mature_after"}:
-            is_zero = name == "mature_after" and given[name] in (0, "0", "0s")
-            given[name] = "0s" if is_zero else format_duration(parse_duration(given[name], flag(name)))
+            from r2stream.text.conditions import read_conditions
+
+            given[name], given[f"also_{name}"] = read_conditions(given[name], flag(name))
         given["label_id"] = given.get("label_id") or given.get("id", ())
         return cls(**given)
 
@@ -119,7 +166,9 @@ class Settings:
         return () if self.outputs == _AS_ROWS else self.outputs
 
     @property
-    def axis(self) -> Axis:
+    def axis(self) -> "Axis":
+        from r2stream.text.axis import Axis
+
         return Axis(None if self.step is None else _span(self.step, "--step"), self.timezone)
 
     @property
@@ -133,26 +182,23 @@ class Settings:
 
         A `live` topic with no window gets 1h by 1m.
         """
-        old = None if stored is None else Settings.of(**stored)
         new = self
-        if old is not None:
-            inherited = ("window", "step", "max_delay", "mature_after", "n_features")
-            new = replace(
-                new, **{name: getattr(old, name) for name in inherited if getattr(new, name) is None}
-            )
+        if stored is not None:
+            new = self._resuming(Settings.of(**stored), f"{state_name} was made with")
         elif new.window is None and live:
             new = replace(new, window="1h", step=new.step or "1m")
         elif new.step is None:
             new = replace(new, step=new.window)
-        if old is not None:
-            new.check_same(old, f"{state_name} was made with", FIXED + _FIXED_FOR_LABELS)
-            if (new.duration_us("max_delay") or 0) < (old.duration_us("max_delay") or 0) or (
-                new.max_delay and not old.max_delay
-            ):
-                raise StateError(
-                    f"{state_name} was made with --max-delay {old.max_delay or 'unset'}, which may only rise"
-                )
         new._check()
+        return new
+
+    def _resuming(self, old: "Settings", intro: str) -> "Settings":
+        left_out = [name for name in _names_of(Is.INHERITED) if getattr(self, name) is None]
+        new = replace(self, **{name: getattr(old, name) for name in left_out})
+        new.check_same(old, intro, _names_of(Is.FIXED))
+        for name in _names_of(Is.RISING):  # Unset, it has no bound.
+            if (new.duration_us(name) or math.inf) < (old.duration_us(name) or math.inf):
+                raise StateError(f"{intro} {flag(name)} {getattr(old, name) or 'unset'}, which may only rise")
         return new
 
     def check_same(self, other: "Settings", intro: str, names: Sequence[str]) -> None:
@@ -172,12 +218,13 @@ class Settings:
             raise StateError(f"{intro} {'; and '.join(changes)}. Use the same settings, or a new state file")
 
     def _check(self) -> None:
+        from r2stream.stats.keys import SEGMENT_MASK
+        from r2stream.text.times import TimeReader, check_timezone
+
         check_timezone(self.timezone)
         TimeReader(self.timezone, self.time_format)
         axis, steps = self.axis, self.steps_per_window
-        needs_id = next(
-            (name for name in (*_FIXED_FOR_LABELS, "max_delay", "mature_after") if getattr(self, name)), ""
-        )
+        needs_id = next((name for name in _names_of(Is.FOR_LABELS) if getattr(self, name)), "")
         names = (self.y_true, self.y_pred, self.weight, self.time, self.label_time)
         problems = {
             "a field's name is empty": "" in (*names, *self.by, *self.id, *self.label_id),
@@ -205,7 +252,7 @@ class Settings:
                 )
 
     def stored(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("also_")}
+        return {name: getattr(self, name) for name in _DECLARED}
 
 
 def steps_in(window: Span, step: Span | None) -> int:
@@ -218,3 +265,33 @@ def steps_in(window: Span, step: Span | None) -> int:
             f"--window {window} has more than {MAX_STEPS_PER_WINDOW:,} steps of {step}. Use a longer --step"
         )
     return window.amount // step.amount
+
+
+_DECLARED = declared(Settings)
+
+
+@cache
+def _names_of(traits: Is, but: Is = Is.PLAIN) -> tuple[str, ...]:
+    return tuple(name for name, each in _DECLARED.items() if traits in each.traits and not but & each.traits)
+
+
+# What state files must share to be merged, and what applies to one finite table.
+FIXED = _names_of(Is.FIXED, but=Is.FOR_LABELS)
+TABLE_SETTINGS = _names_of(Is.PLAIN, but=Is.LASTING)
+
+
+def lists_settings(names: Iterable[str] = _DECLARED) -> Callable[[F], F]:
+    """Has `help` show these in place of a function's `**settings`."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *own, rest = signature.parameters.values()
+        more = [
+            inspect.Parameter(name, rest.KEYWORD_ONLY, default=getattr(Settings, name) or None)
+            for name in names
+            if name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=own + more)
+        return function
+
+    return decorate

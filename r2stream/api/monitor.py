@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from datetime import tzinfo
 from typing import Any, Self
 
 import pyarrow as pa
@@ -16,7 +15,7 @@ from r2stream.io.batch import Spelling
 from r2stream.query.history import History
 from r2stream.rows.fields import LABELS, PREDICTIONS, ROWS
 from r2stream.run.pump import Pump, check_join
-from r2stream.settings import Conditions, Names, Settings
+from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
 from r2stream.text.durations import Length
 from r2stream.text.times import now_us
@@ -35,6 +34,7 @@ class Monitor:
     """
 
     @python_errors()
+    @lists_settings()
     def __init__(
         self,
         time: str | None = None,
@@ -42,29 +42,10 @@ class Monitor:
         step: Length | None = None,
         by: Names = None,
         state: StatePath | None = None,
-        *,
-        y_true: str = "y_true",
-        y_pred: str = "y_pred",
-        weight: str | None = None,
-        where: Conditions = None,
-        timezone: str | tzinfo = "UTC",
-        time_format: str | None = None,
-        decimal: str | None = None,
-        outputs: Names = None,
-        n_features: int | None = None,
-        max_segments: int = 100_000,
-        retain: Length | None = None,
-        id: Names = None,
-        label_id: Names = None,
-        label_time: str | None = None,
-        label_where: Conditions = None,
-        max_delay: Length | None = None,
-        mature_after: Length | None = None,
+        **settings: Any,
     ) -> None:
-        settings = Settings.of(
-            **{name: value for name, value in locals().items() if name not in ("self", "state")}
-        )
-        self._settings, self._is_browsable = settings, state is not None
+        self._settings = Settings.of(time=time, window=window, step=step, by=by, **settings)
+        self._is_browsable = state is not None
         self._lock = threading.RLock()
         self._is_closed = self._is_half_changed = False
         # By address, the call of `consume` that reads it.

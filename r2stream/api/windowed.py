@@ -1,7 +1,6 @@
 """Every window of a finite table."""
 
 import warnings
-from datetime import tzinfo
 from typing import Any
 
 import pyarrow as pa
@@ -11,28 +10,20 @@ from r2stream.errors import in_python_terms, python_errors
 from r2stream.io.batch import Spelling
 from r2stream.rows.fields import ROWS
 from r2stream.rows.rejects import MEANINGS, rejected_counts
-from r2stream.settings import Conditions, Names, Settings
+from r2stream.settings import TABLE_SETTINGS, Names, Settings, lists_settings
 from r2stream.stats.state import CAUSES
 from r2stream.text.durations import Length
+from r2stream.text.options import check_names
 
 
+@lists_settings(TABLE_SETTINGS)
 def windowed_r2(
     data: Any,
     time: str | None = None,
     window: Length | None = None,
     step: Length | None = None,
     by: Names = None,
-    *,
-    y_true: str = "y_true",
-    y_pred: str = "y_pred",
-    weight: str | None = None,
-    where: Conditions = None,
-    timezone: str | tzinfo = "UTC",
-    time_format: str | None = None,
-    decimal: str | None = None,
-    outputs: Names = None,
-    n_features: int | None = None,
-    max_segments: int = 100_000,
+    **settings: Any,
 ) -> pa.Table:
     """A row for each segment and window of `data`, which is anything with Arrow's stream or array interface.
 
@@ -40,9 +31,9 @@ def windowed_r2(
     >>> windowed_r2(rows, time="ts", window="1m", time_format="s").select(["n", "r2"]).to_pylist()
     [{'n': 3, 'r2': 0.7857142857142857}, {'n': 2, 'r2': 1.0}]
     """
-    given = {name: value for name, value in locals().items() if name != "data"}
+    check_names(settings, TABLE_SETTINGS)
     with python_errors():
-        engine = Engine(Settings.of(**given), None)
+        engine = Engine(Settings.of(time=time, window=window, step=step, by=by, **settings), None)
         for prepared in engine.prepare_table(engine.fields(ROWS), data, Spelling()):
             engine.apply(prepared, now_us=0)
     warn_of_unplaced(engine.tally.counts)

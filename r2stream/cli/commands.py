@@ -1,19 +1,19 @@
 """The commands."""
 
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import click
 
 from r2stream.cli import flags
-from r2stream.cli.flags import flag, repeated, switch
+from r2stream.cli.flags import flag
+from r2stream.cli.request import Request
+from r2stream.text.options import Is
 
-if TYPE_CHECKING:
-    from r2stream.cli.request import Request
+_SERVING = [flags.named("serve", default="8080", show_default=True), flags.named("no_token")]
 
 
-def _request(given: dict[str, Any]) -> "Request":
-    from r2stream.cli.request import Request
-
+def _request(given: dict[str, Any]) -> Request:
     return Request.of(given, click.get_current_context().obj)
 
 
@@ -39,9 +39,10 @@ def run(**given: Any) -> None:
 
 @app.command(
     params=[
-        *flags.FIELDS,
+        flags.SOURCES,
         flag("--rows", "N", "How many to show.", type=click.IntRange(1), default=10),
-        *flags.READING,
+        *flags.having(Is.PEEKED),
+        flags.CONFIG,
     ]
 )
 def peek(rows: int, **given: Any) -> None:
@@ -55,9 +56,9 @@ def peek(rows: int, **given: Any) -> None:
     params=[
         flags.STATE_FILE,
         flag("--window", "W", "Any multiple of the step. Default: the whole range."),
-        repeated("--by", "F", "Keep only this segment field."),
-        switch("--pooled", "Merge all segments."),
-        *(*flags.RANGE, flags.OUT, flags.KAFKA, flags.CONFIG),
+        flag("--by", "F", "Keep only this segment field.", multiple=True),
+        flag("--pooled", "", "Merge all segments.", is_flag=True),
+        *(*flags.RANGE, flags.named("out"), *flags.having(Is.FOR_SINKS), flags.CONFIG),
     ]
 )
 def query(
@@ -75,10 +76,10 @@ def query(
         *flags.RANGE,
         flag("--reference-since", "T", "Compare with the period from here."),
         flag("--reference-until", "T", "Compare with the period up to here."),
-        repeated("--where", "F=VALUE", "Only these segments."),
+        flag("--where", "F=VALUE", "Only these segments.", multiple=True),
     ]
 )
-def explain(state: str, where: tuple[str, ...], **bounds: str | None) -> None:
+def explain(state: Path, where: tuple[str, ...], **bounds: str | None) -> None:
     """Say why R² moved.
 
     By default, in the newest window against the 24 before it.
@@ -88,7 +89,7 @@ def explain(state: str, where: tuple[str, ...], **bounds: str | None) -> None:
     write_explanation(state, where, **bounds)
 
 
-@app.command(params=[flags.STATE_FILE, *flags.serve_flags("8080"), flags.CONFIG])
+@app.command(params=[flags.STATE_FILE, *_SERVING, flags.CONFIG])
 def serve(**given: Any) -> None:
     """Serve the dashboard from a state file."""
     from r2stream.cli.reading import serve_state
@@ -114,9 +115,9 @@ def merge(inputs: tuple[str, ...], state: str) -> None:
 
 @app.command(
     params=[
-        *flags.serve_flags("8080"),
+        *_SERVING,
         flag("--out", "kafka://HOST:PORT[/TOPIC]", "Only publish: to TOPIC (predictions) and to outcomes."),
-        flags.KAFKA,
+        *flags.having(Is.FOR_SINKS),
     ]
 )
 def demo(out: str | None, **given: Any) -> None:

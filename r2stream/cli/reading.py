@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from r2stream.cli.request import Request
 from r2stream.cli.run import opened_sinks, wait_for_stop_signal
 from r2stream.errors import InputError
 from r2stream.query.history import opened_history
-from r2stream.text.conditions import by_field, condition_texts, spellings
+from r2stream.text.conditions import by_field, read_conditions, spellings
 from r2stream.text.names import printable
 
 
@@ -35,10 +36,10 @@ def write_query(
                 sink.flush()
 
 
-def write_explanation(state: str, where: Sequence[str], **bounds: str | None) -> None:
+def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -> None:
     from r2stream.query.explain import explain_periods, periods
 
-    conditions = by_field(condition_texts(where, "--where"))
+    conditions = by_field(read_conditions(where, "--where")[0])
     with opened_history(state) as history:
         chosen = history.select({})
         for field, values in conditions.items():

@@ -1,67 +1,61 @@
-"""A command's flags, sorted into what the engine, the connectors and the server each take."""
+"""The run's own options, and a command's flags sorted into what the engine, the connectors and the run each take."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from r2stream.errors import InputError
-from r2stream.io import Options, scheme_of
+from r2stream.io import connector_options, scheme_of
 from r2stream.settings import Settings
-from r2stream.text.conditions import by_field
+from r2stream.text.options import declared, option, parsed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Request:
     settings: Settings
-    options: Mapping[str, Any] = field(repr=False)
+    options: Mapping[str, Any]
     sources: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-    out: tuple[str, ...] = ()
-    state: Path | None = None
-    rejects: Path | None = None
-    serve: str | None = None
-    no_token: bool = False
-    token: str | None = field(default=None, repr=False)
-    alert: tuple[str, ...] = ()
-    alert_drift: bool = False
-    alert_no_data: str | None = None
-    alert_to: tuple[str, ...] = field(default=(), repr=False)
+    token: str | None = None
+    labels: tuple[str, ...] = option(
+        (), "Where the true values come from, if not with the predictions.", "SOURCE"
+    )
+    state: Path | None = option(None, "Resume from, and keep everything in, this file.", "FILE", type=Path)
+    out: tuple[str, ...] = option(
+        (), "- (the default), FILE.jsonl|csv|parquet, or kafka://HOST:PORT/TOPIC.", "SINK"
+    )
+    rejects: Path | None = option(
+        None, "Keep each skipped record, with its place and cause, as JSON Lines.", "FILE", type=Path
+    )
+    serve: str | None = option(None, "Serve the dashboard, the JSON API and /metrics.", "[HOST:]PORT")
+    no_token: bool = option(False, "Serve beyond this machine without R2STREAM_TOKEN.")
+    alert: tuple[str, ...] = option(
+        (), "Alert when a figure crosses a line, as in 'r2<0.8' or 'mae>6'.", "RULE"
+    )
+    alert_drift: bool = option(False, "Alert when R² falls further than it usually varies.")
+    alert_no_data: str | None = option(
+        None, "Alert after this long without rows. Default: a window, at least 5m.", "10m"
+    )
+    alert_to: tuple[str, ...] = option(
+        (), "Also send alerts to a webhook or a topic.", "URL", envvar="R2STREAM_ALERT_TO"
+    )
 
     @classmethod
     def of(cls, flags: Mapping[str, Any], config: Mapping[str, Any] | None) -> "Request":
         """`config` has what a config file may hold and a flag may not."""
-        config = config or {}
-        given: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in flags.items()
-            if value not in (None, (), [])
-        }
-        given |= {name: Path(given[name]) for name in given.keys() & {"state", "rejects"}}
+        given = {name: value for name, value in flags.items() if value not in (None, ())}
         given["out"] = tuple(dict.fromkeys(given.get("out", ["-"])))
-        given["token"] = os.environ.get("R2STREAM_TOKEN") or config.get("token")
-        if any("=" not in setting for setting in given.get("kafka", ())):
-            raise InputError("--kafka takes NAME=VALUE")
-        for name, values in by_field(given.get("kafka", ())).items():
-            if len(set(values)) > 1:
-                raise InputError(f"--kafka {name} takes one value, and was given {len(values)}. Keep one")
-        given["kafka"] = config.get("kafka", {}) | dict(
-            setting.split("=", 1) for setting in given.get("kafka", ())
-        )
+        given["token"] = os.environ.get("R2STREAM_TOKEN") or (config or {}).get("token")
         written = [
-            Path(url.removeprefix("file://"))
-            for url in given["out"]
-            if scheme_of(url) == "file" and url != "-"
+            url.removeprefix("file://") for url in given["out"] if scheme_of(url) == "file" and url != "-"
         ]
-        given["own_files"] = (*written, *(given[name] for name in ("state", "rejects") if name in given))
-        if len({path.resolve() for path in given["own_files"]}) < len(given["own_files"]):
+        own_files = (*map(Path, written), *(given[name] for name in ("state", "rejects") if name in given))
+        if len({path.resolve() for path in own_files}) < len(own_files):
             raise InputError("--out, --state and --rejects must name different files")
-
-        def part(kind: Any) -> dict[str, Any]:
-            return {each.name: given[each.name] for each in fields(kind) if each.name in given}
-
-        return cls(Settings.of(**part(Settings)), part(Options), **part(cls))
+        settings = Settings.of(**{name: given.get(name) for name in declared(Settings)})
+        options = {name: given[name] for name in given.keys() & connector_options()}
+        return cls(settings, options | {"own_files": own_files}, **parsed(cls, given))
 
     @property
     def has_alerts(self) -> bool:

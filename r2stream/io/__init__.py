@@ -4,7 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 # Each name is loaded on first use, the light ones first: `--help` needs connectors' options, but not numba or pyarrow.
-_HOMES = ("io.connectors", "io.registry", "jit", "jit.threads", "io.batch", "io.reader", "io.results")
+_HOMES = (
+    "text.options",
+    "io.connectors",
+    "io.registry",
+    "jit",
+    "jit.threads",
+    "io.batch",
+    "io.reader",
+    "io.results",
+)
 
 if TYPE_CHECKING:
     from r2stream.io.batch import *
@@ -14,6 +23,7 @@ if TYPE_CHECKING:
     from r2stream.io.results import *
     from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, at, inline, kernel
     from r2stream.jit.threads import map_in_order
+    from r2stream.text.options import Is, option
 else:
 
     def __getattr__(name: str) -> Any:

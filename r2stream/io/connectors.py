@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from r2stream.errors import ConnectorError
+from r2stream.text.options import option
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -17,19 +18,15 @@ if TYPE_CHECKING:
     from r2stream.io.reader import Reader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Options:
-    """Settings that only connectors read."""
+    """What every connector is told. One with options of its own has a subclass, in its package or its module."""
 
-    follow: bool = False
-    drain: bool = False
-    encoding: str = "utf-8"
-    start: str = "earliest"
-    group: str | None = None
-    accept_loss: bool = False
-    schema: str | None = None
-    registry: str | None = field(default=None, repr=False)
-    kafka: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    follow: bool = option(False, "Keep reading files and folders as they grow.")
+    drain: bool = option(
+        False,
+        "Stop at the topics' present ends, or at the end of a pipe.",
+    )
     # Files that this run writes, which a source must not pick up from a folder.
     own_files: tuple[Path, ...] = ()
 

@@ -1,14 +1,17 @@
-"""Finding sources and sinks by URL scheme, and opening them."""
+"""Finding sources and sinks by URL scheme, with their options, and opening them."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import fields
-from importlib.metadata import entry_points
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+from itertools import accumulate
 from typing import Any, cast
 
 from r2stream.errors import InputError
 from r2stream.io.connectors import Options, Sink, Source
+from r2stream.text.options import Option, check_names, declared, parsed
 
 
 def scheme_of(url: str) -> str:
@@ -16,21 +19,48 @@ def scheme_of(url: str) -> str:
     return match[1].lower() if match else "file"
 
 
+@cache
+def _installed() -> dict[str, dict[str, EntryPoint]]:
+    every = entry_points()
+    return {
+        kind: {each.name: each for each in every.select(group=f"r2stream.{kind}s")}
+        for kind in ("source", "sink")
+    }
+
+
+def _options_class(entry: EntryPoint) -> type[Options]:
+    """The outermost on the way to its module, so that a package's options are known without its heavy imports."""
+    for name in accumulate(entry.module.split("."), "{}.{}".format):
+        for each in vars(import_module(name)).values():
+            if isinstance(each, type) and issubclass(each, Options) and each is not Options:
+                return each
+    return Options
+
+
+def connector_options() -> dict[str, Option]:
+    found: dict[str, Option] = {}
+    for entries in _installed().values():
+        for entry in entries.values():
+            with suppress(Exception):  # A broken connector fails when it is used, and stops no other.
+                found |= declared(_options_class(entry))
+    return found
+
+
 def load_connector(kind: str, url: str) -> Any:
     """`kind` is "source" or "sink"."""
-    found = entry_points(group=f"r2stream.{kind}s")
-    if scheme_of(url) not in found.names:
+    found = _installed()[kind]
+    if scheme_of(url) not in found:
         raise InputError(
-            f"no {kind} reads {scheme_of(url)}:// addresses; there are: {', '.join(sorted(found.names))}"
+            f"no {kind} reads {scheme_of(url)}:// addresses; there are: {', '.join(sorted(found))}"
         )
     return found[scheme_of(url)].load()
 
 
-def _options(given: Mapping[str, Any]) -> Options:
-    known = [each.name for each in fields(Options)]
-    for name in given.keys() - known:
-        raise InputError(f'no source or sink has an option "{name}"; there are: {", ".join(known)}')
-    return Options(**given)
+def _open(kind: str, url: str, addresses: Any, options: Mapping[str, Any]) -> Any:
+    connector = load_connector(kind, url)
+    check_names(options.keys() - {"own_files"}, connector_options())
+    own = _options_class(_installed()[kind][scheme_of(url)])
+    return connector(addresses, own(**parsed(own, options)))
 
 
 def open_sides(
@@ -40,17 +70,18 @@ def open_sides(
 
     Beside a source that goes on by itself, the others are followed too. `stack` closes them.
     """
-    kinds = {scheme_of(url): load_connector("source", url) for url in (*urls, *label_urls)}
-    if not options.get("drain") and any(kind.is_endless for kind in kinds.values()):
+    if not options.get("drain") and any(
+        load_connector("source", url).is_endless for url in (*urls, *label_urls)
+    ):
         options = {**options, "follow": True}
 
     def opened(side: Sequence[str]) -> Iterator[Source]:
         for scheme in dict.fromkeys(map(scheme_of, side)):
             own = [url for url in side if scheme_of(url) == scheme]
-            yield stack.enter_context(closing(kinds[scheme](own, _options(options))))
+            yield stack.enter_context(closing(_open("source", own[0], own, options)))
 
     return list(opened(urls)), list(opened(label_urls))
 
 
 def open_sink(url: str, options: Mapping[str, Any]) -> Sink:
-    return cast(Sink, load_connector("sink", url)(url, _options(options)))
+    return cast(Sink, _open("sink", url, url, options))

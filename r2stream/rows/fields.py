@@ -14,7 +14,7 @@ from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
 from r2stream.rows.selection import Key, Selection
-from r2stream.settings import OUTPUT, Settings, flag
+from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.state import CAUSES
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import UNWEIGHTED, Values
@@ -23,6 +23,7 @@ from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids
 from r2stream.text.names import fold
 from r2stream.text.numbers import find_decimal_mark, to_floats
+from r2stream.text.options import flag
 from r2stream.text.times import NO_TIME, TimeReader, all_in_range
 
 ROWS, PREDICTIONS, LABELS = "rows", "predictions", "labels"

@@ -32,48 +32,34 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _alternatives(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-
-
-def listed(conditions: Conditions) -> Conditions:
-    """Fit to be read twice, as a generator of alternatives is not."""
-    if isinstance(conditions, Mapping):
-        return {name: _alternatives(given) for name, given in conditions.items()}
-    return conditions
-
-
 def _whole_spellings(value: str) -> list[str]:
     whole = _WHOLE_NUMBER.fullmatch(value)
     return [whole[1], f"{whole[1]}.0"] if whole else []
 
 
-def number_spellings(conditions: Conditions) -> tuple[str, ...]:
-    """Further conditions: a whole number of Python's matches text with or without ".0"."""
-    return tuple(
-        f"{name}={text}"
-        for name, given in (conditions.items() if isinstance(conditions, Mapping) else ())
-        for value in _alternatives(given)
-        if isinstance(value, Number)
-        for text in _whole_spellings(str(value))
-    )
+def read_conditions(conditions: Conditions, setting: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """As FIELD=VALUE; and further ones, since a whole number of Python's matches text with or without ".0".
 
-
-def condition_texts(conditions: Conditions, setting: str) -> tuple[str, ...]:
-    """In a mapping, a list holds alternatives."""
+    In a mapping, a list holds alternatives.
+    """
     texts = [conditions] if isinstance(conditions, str) else []
+    further = []
     if isinstance(conditions, Mapping):
         for name, given in conditions.items():
-            values = _alternatives(given)
+            values = (
+                list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+            )
             if not values:
                 raise InputError(f'{setting} has no value for "{name}", so no row would be read')
             texts += [f"{name}={_text(value)}" for value in values]
+            numbers = [str(value) for value in values if isinstance(value, Number)]
+            further += [f"{name}={text}" for number in numbers for text in _whole_spellings(number)]
     elif not texts:
         texts = list(conditions or ())
     for text in texts:
         if not isinstance(text, str) or text.find("=") < 1:
             raise InputError(f'{setting} takes FIELD=VALUE, not "{text}"')
-    return tuple(sorted(set(texts)))
+    return tuple(sorted(set(texts))), tuple(further)
 
 
 def by_field(conditions: Iterable[str]) -> dict[str, tuple[str, ...]]:

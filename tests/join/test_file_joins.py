@@ -16,8 +16,9 @@ from r2stream.engine.core import Engine
 from r2stream.io.batch import Spelling
 from r2stream.join.kept import Kept
 from r2stream.run import pump
-from r2stream.settings import Settings, flag
+from r2stream.settings import Settings
 from r2stream.store.database import Database
+from r2stream.text.options import flag
 from r2stream.text.times import now_us
 from r2stream_connectors.files import survey
 from tests.support.command import Running, counts, r2stream

@@ -6,10 +6,10 @@ import msgspec
 import pyarrow as pa
 
 from r2stream.engine.core import Engine
-from r2stream.io.connectors import Options
 from r2stream.rows.fields import ROWS
 from r2stream.run.judge import Judge
 from r2stream.settings import Settings
+from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.source import FileSource
 from tests.support.oracle import START_S
 
@@ -54,7 +54,7 @@ class Follower:
     def _start(self):
         engine, source = (
             Engine(self._settings, None),
-            FileSource(self._patterns, Options(follow=self._follow)),
+            FileSource(self._patterns, FileOptions(follow=self._follow)),
         )
         stored = {name: msgspec.msgpack.decode(value) for name, value in self.positions.items()}
         return source.read(Judge(engine, engine.fields(ROWS), is_timed=False), stored, _Never())

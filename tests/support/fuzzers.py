@@ -28,11 +28,12 @@ from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from r2stream import DecayedR2, InputError, Monitor, OnlineR2, RollingR2, StateError, windowed_r2
 from r2stream.engine.core import Engine
-from r2stream.io import Options, PlainReader
+from r2stream.io import PlainReader
 from r2stream.io.batch import Spelling
 from r2stream.rows.fields import ROWS
 from r2stream.settings import Settings
 from r2stream.text.durations import parse_span
+from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.source import FileSource
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import wire
@@ -220,7 +221,7 @@ def text_files(rng):
             engine = Engine(Settings.of(time="ts", by="model", window="1h"), None)
             fields, outcome = engine.fields(ROWS), "refused"
             with suppress(InputError):
-                for piece in FileSource([str(path)], Options()).read(
+                for piece in FileSource([str(path)], FileOptions()).read(
                     PlainReader(fields.wanted), None, threading.Event()
                 ):
                     for batch in piece.decode() if piece.decode else ():

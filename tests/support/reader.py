@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from kafka import TopicPartition
 
-from r2stream.io import Options, PlainReader, Wanted
+from r2stream.io import PlainReader, Wanted
+from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.source import KafkaSource
 from tests.support.command import eventually
 
@@ -23,7 +24,7 @@ class _Pacing(PlainReader):
 
 class Reader:
     def __init__(self, url, positions=None, **options):
-        self._source, self._stop = KafkaSource([url], Options(**options)), threading.Event()
+        self._source, self._stop = KafkaSource([url], KafkaOptions(**options)), threading.Event()
         self.seen, self.positions, self.rejected = [], dict(positions or {}), 0
         self.error, self.has_ended = None, False
         self._thread = threading.Thread(target=self._read, args=(positions,))

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from r2stream.errors import InputError
-from r2stream.io import Options, Piece, Reader, Spelling, Wanted
+from r2stream.io import Piece, Reader, Spelling, Wanted
+from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
 from r2stream_connectors.files.opened import (
@@ -44,7 +45,7 @@ class FileSource:
     is_timed = is_endless = False
     backlog_unit = "bytes"
 
-    def __init__(self, urls: Sequence[str], options: Options) -> None:
+    def __init__(self, urls: Sequence[str], options: FileOptions) -> None:
         paths = list(dict.fromkeys(url.removeprefix("file://") for url in urls))
         self._options = options
         self._pipe_paths = [path for path in paths if _is_pipe(path)]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from kafka import TopicPartition
 
 from r2stream.errors import ConnectorError
-from r2stream.io import Options
 from r2stream.text.times import parse_time
+from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.leaders import Answer, Leaders
 from r2stream_connectors.kafka.messages import lane_name
 from r2stream_connectors.kafka.seam import EARLIEST, LATEST, RawConsumer
@@ -36,7 +36,7 @@ class Offsets:
     """A partition is read only once it is placed: its leader has confirmed that its position is in the log."""
 
     def __init__(
-        self, consumer: RawConsumer, topics: Sequence[str], stored: Mapping[str, Any], options: Options
+        self, consumer: RawConsumer, topics: Sequence[str], stored: Mapping[str, Any], options: KafkaOptions
     ) -> None:
         self._consumer, self._topics, self._stored, self._options = consumer, topics, stored, options
         self.positions: dict[TopicPartition, Position] = {}

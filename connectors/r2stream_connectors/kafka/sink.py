@@ -12,7 +12,8 @@ import pyarrow as pa
 from kafka import errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Options, SinkUnavailable, json_records
+from r2stream.io import SinkUnavailable, json_records
+from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.client import connect, in_words, parse_address, user_settings
 from r2stream_connectors.kafka.seam_network import Producer
 
@@ -38,7 +39,7 @@ class KafkaSink:
     remembers = True
     streams = True
 
-    def __init__(self, url: str, options: Options) -> None:
+    def __init__(self, url: str, options: KafkaOptions) -> None:
         self._servers, topics = parse_address(url)
         if len(topics) > 1:
             raise InputError(f"{url} names several topics. Give --out once for each")

@@ -9,9 +9,10 @@ from typing import Any
 from kafka import TopicPartition, errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Batch, Options, Piece, Reader, Spelling
+from r2stream.io import Batch, Piece, Reader, Spelling
 from r2stream.text.times import parse_time
 from r2stream_connectors.formats.values import ValueDecoder
+from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.backlog import Backlog
 from r2stream_connectors.kafka.batches import PIECE_BYTES, Run, Unpacker
 from r2stream_connectors.kafka.client import (
@@ -51,7 +52,7 @@ class KafkaSource:
     may_turn_continuous = False
     backlog_unit = "records"
 
-    def __init__(self, urls: Sequence[str], options: Options) -> None:
+    def __init__(self, urls: Sequence[str], options: KafkaOptions) -> None:
         addresses = [parse_address(url) for url in urls]
         self._servers, self._options = addresses[0].servers, options
         if any(address.servers != self._servers for address in addresses):
@@ -123,7 +124,7 @@ class _Reading:
         topics: Sequence[str],
         reader: Reader,
         stored: Mapping[str, Any],
-        options: Options,
+        options: KafkaOptions,
     ) -> None:
         # Labels, which want their written order, also set the clock by which windows mature.
         paces_time = reader.expires_rows or reader.prunes_panes or reader.wants_written_order

@@ -14,10 +14,10 @@ from kafka import KafkaProducer
 
 from r2stream import Logger, Monitor
 from r2stream.errors import ConnectorError
-from r2stream.io import Options, PlainReader
+from r2stream.io import PlainReader
 from r2stream.io.batch import Wanted
 from r2stream.text.buffers import raw_values, values_of
-from r2stream_connectors.kafka import backlog, troubles
+from r2stream_connectors.kafka import KafkaOptions, backlog, troubles
 from r2stream_connectors.kafka.source import KafkaSource
 from tests.support.broker import PASSWORD, USER, Broker, free_port, has_java
 from tests.support.command import Running, counts, eventually, r2stream, write_lines
@@ -34,7 +34,7 @@ HOPPING = ["--time", "ts", "--by", "model", "--window", "5m", "--step", "1m"]
 
 def ours(topics, topic, positions=None, **options):
     """Each record as the source reads it: place, time, key, header and value."""
-    source = KafkaSource([topics.url(topic)], Options(drain=True, **options))
+    source = KafkaSource([topics.url(topic)], KafkaOptions(drain=True, **options))
     found = []
     try:
         for piece in source.read(

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 import pytest
 
 from r2stream.errors import R2StreamError
-from r2stream.io.connectors import Options
+from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.source import KafkaSource
 from tests.support.command import r2stream
 from tests.support.needs import need
@@ -122,7 +122,7 @@ def test_msk_iam_from_the_command(topics, broker, state):
 
 def refusal(settings):
     with pytest.raises(R2StreamError) as raised:
-        KafkaSource(["kafka://127.0.0.1:1/t"], Options(kafka=settings))
+        KafkaSource(["kafka://127.0.0.1:1/t"], KafkaOptions(kafka=settings))
     return str(raised.value)
 
 
