@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from r2stream.alerts.couriers import Courier, Event
-from r2stream.store.database import Database
+from r2stream.store.checkpoint import AlertNotes
 from r2stream.text.times import format_time
 
 log = logging.getLogger("r2stream")
@@ -17,17 +16,14 @@ _RECENT_EVENTS = 50
 
 
 class Ledger:
-    def __init__(self, database: Database, couriers: Sequence[Courier], rules: Collection[str]) -> None:
-        self._database, self._couriers = database, couriers
-        stored = database.load("alerts", {})
-        self._firing: dict[tuple[str, int], Event] = {
-            (rule, number): event for rule, number, event in stored.get("firing", ())
-        }
-        self._recent: list[Event] = stored.get("recent", [])
+    def __init__(self, stored: AlertNotes, couriers: Sequence[Courier], rules: Collection[str]) -> None:
+        self._couriers = couriers
+        self._firing = {(rule, number): event for rule, number, event in stored.firing}
+        self._recent = stored.recent
         self._fresh: list[Event] = []
         self._rules = sorted(rules)
         for courier in couriers:
-            courier.take(stored.get("unsent", {}).get(courier.name, []))
+            courier.take(stored.unsent.get(courier.name, []))
 
     def firing(self, rule: str) -> dict[int, Event]:
         return {number: event for (own, number), event in self._firing.items() if own == rule}
@@ -50,21 +46,27 @@ class Ledger:
                 {"state": "resolved", "time": format_time(now_us), **kept, "detail": detail, "text": text}
             )
 
-    def settle(self, now_us: int) -> None:
-        """Store first and send after, so that a crash may repeat a message but never loses one."""
+    def settle(self, now_us: int) -> AlertNotes:
+        """Store these before `send`, so that a crash may repeat a message but never loses one."""
         for rule, number in [key for key in self._firing if key[0] not in self._rules]:
             self.resolve(rule, number, now_us, "the rule was removed")
+        self._recent = (self._recent + self._fresh)[-_RECENT_EVENTS:]
+        return self._notes()
+
+    def _notes(self) -> AlertNotes:
+        unsent = {courier.name: [*courier.unsent.copy(), *self._fresh] for courier in self._couriers}
+        return AlertNotes(
+            self._rules, [(*key, event) for key, event in self._firing.items()], self._recent, unsent
+        )
+
+    def send(self) -> None:
         fresh, self._fresh = self._fresh, []
-        self._recent = (self._recent + fresh)[-_RECENT_EVENTS:]
-        stored: dict[str, Any] = {
-            "rules": self._rules,
-            "firing": [(*key, event) for key, event in self._firing.items()],
-            "recent": self._recent,
-            "unsent": {courier.name: [*courier.unsent.copy(), *fresh] for courier in self._couriers},
-        }
-        with self._database.transaction(write=True):
-            self._database.save(alerts=stored)
         for event in fresh:
             log.warning("%s", event["text"])
         for courier in self._couriers if fresh else ():
             courier.take(fresh)
+
+    def close(self) -> AlertNotes:
+        for courier in self._couriers:
+            courier.close()
+        return self._notes()

@@ -2,43 +2,41 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from r2stream.alerts import drift
-from r2stream.alerts.couriers import Courier, Event, open_courier
+from r2stream.alerts.couriers import Courier, Event
 from r2stream.alerts.ledger import WHOLE_RUN, Ledger
 from r2stream.alerts.rules import DEFAULT_INVALID_RULE, MIN_ROWS, Figures, Threshold, judged_figures
-from r2stream.engine.core import Engine
 from r2stream.errors import InputError
 from r2stream.jit import Floats, Ints
 from r2stream.query.causes import log_losses
 from r2stream.query.explain import REFERENCE_WINDOWS, Period, explain_periods, totals_of
 from r2stream.query.history import History
-from r2stream.rows.fields import LABELS
-from r2stream.rows.rejects import MEANINGS, rejected_counts
+from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS, Counts
+from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import show_name
+from r2stream.settings import Settings
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes
 from r2stream.stats.state import CAUSES
+from r2stream.store.checkpoint import AlertNotes
 from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, format_duration, parse_duration
-from r2stream.text.times import now_us
 
 DRIFT, NO_DATA, OVERDUE_LABELS, UNREADABLE = "drift", "no_data", "overdue_labels", "unreadable"
 NOT_READING, NOT_SENDING = "not_reading", "not_sending"
 _MIN_SILENCE_US = 5 * MINUTE_US
-# With more unread than this, in records or bytes, the run is still replaying.
-_REPLAY_BACKLOG = 100_000
 
 
 class Watch:
     def __init__(
         self,
-        engine: Engine,
+        settings: Settings,
+        stored: AlertNotes,
         thresholds: Sequence[str],
         *,
         drifts: bool,
@@ -46,61 +44,59 @@ class Watch:
         couriers: Sequence[Courier],
         now_us: int,
     ) -> None:
-        assert engine.database
-        if drifts and engine.axis.step is None:
+        if drifts and settings.axis.step is None:
             raise InputError("--alert-drift compares windows, so it needs --window")
-        self._engine, self._database, self._drifts, self._couriers = engine, engine.database, drifts, couriers
+        self._drifts = drifts
         self._thresholds = list(map(Threshold.parse, thresholds))
         if not any(rule.figure == "invalid" for rule in self._thresholds):
             self._thresholds.append(Threshold.parse(DEFAULT_INVALID_RULE))
         self._invalid_line = min(rule.line for rule in self._thresholds if rule.figure == "invalid")
-        self._window_us = (engine.settings.duration_us("window") or 0) if engine.axis.is_time else 0
+        self._window_us = (settings.duration_us("window") or 0) if settings.axis.is_time else 0
         self._silence_us = (
             parse_duration(no_data, "--alert-no-data") if no_data else max(self._window_us, _MIN_SILENCE_US)
         )
         rules = [*map(str, self._thresholds), NO_DATA, OVERDUE_LABELS, UNREADABLE, NOT_READING, NOT_SENDING]
         rules += [DRIFT] * drifts
-        self._ledger = Ledger(engine.database, couriers, rules)
+        self.ledger = Ledger(stored, couriers, rules)
         self._started_us = now_us
         self._met_troubles: set[int] = set()
         # The counters, and each segment's newest pane, when the replay ended.
-        self._samples: deque[tuple[int, dict[str, int]]] = deque()
+        self._samples: deque[tuple[int, Counts]] = deque()
         self._replayed_to: Ints | None = None
         self._replayed_rows = self._judged_rows = -1
 
     def check(
         self,
+        history: History,
         now_us: int,
         last_row_us: Mapping[str, int],
-        backlog: int,
         *,
         is_behind: bool,
-        troubles: Mapping[str, str] | None = None,
-        output_trouble: str | None = None,
-    ) -> None:
-        """Call after a commit. `troubles` is what the sources cannot read."""
-        self._judge_troubles(now_us, troubles or {}, is_behind=is_behind)
+        is_replaying: bool,
+        troubles: Mapping[str, str],
+        output_trouble: str | None,
+    ) -> AlertNotes:
+        """`troubles` is what the sources cannot read."""
+        self._judge_troubles(now_us, troubles, is_behind=is_behind)
         self._set_alert(now_us, NOT_SENDING, output_trouble, "results are being sent")
-        rows = sum(self._engine.tally.counts[f"{side}.read"] for side in self._engine.sides)
-        with self._database.transaction():
-            history = History(self._database, self._engine.segments)
-            self._resolve_renamed(history, now_us)
-            if self._replayed_to is None and not is_behind:
-                self._replayed_to, self._replayed_rows = history.outbox.current, rows
-            if self._replayed_to is not None or backlog < _REPLAY_BACKLOG:
-                if rows != self._judged_rows:
-                    self._judge_windows(history, now_us, has_news=rows > self._replayed_rows >= 0)
-                self._judged_rows = rows
-            if self._replayed_to is not None:
-                self._judge_flow(now_us, last_row_us)
-        self._ledger.settle(now_us)
+        rows = history.checkpoint.counts.read
+        self._resolve_renamed(history, now_us)
+        if self._replayed_to is None and not is_behind:
+            self._replayed_to, self._replayed_rows = history.frontier.current, rows
+        if self._replayed_to is not None or not is_replaying:
+            if rows != self._judged_rows:
+                self._judge_windows(history, now_us, has_news=rows > self._replayed_rows >= 0)
+            self._judged_rows = rows
+        if self._replayed_to is not None:
+            self._judge_flow(history, now_us, last_row_us)
+        return self.ledger.settle(now_us)
 
     def _resolve_renamed(self, history: History, now_us: int) -> None:
         """A freed segment's alert must not pass to the one that got its number."""
         for rule in (*map(str, self._thresholds), DRIFT):
-            for number, event in self._ledger.firing(rule).items():
+            for number, event in self.ledger.firing(rule).items():
                 if tuple(event["segment"].values()) != history.segments.names[number]:
-                    self._ledger.resolve(rule, number, now_us, "its rows are older than --retain")
+                    self.ledger.resolve(rule, number, now_us, "its rows are older than --retain")
 
     def _judge_troubles(self, now_us: int, troubles: Mapping[str, str], *, is_behind: bool) -> None:
         """Each has an alert of its own, or one that lasts would hide the next."""
@@ -108,18 +104,13 @@ class Watch:
         self._met_troubles |= by_number.keys()
         # After a restart, a source takes a while to meet its troubles again.
         has_looked = now_us > self._started_us + (_MIN_SILENCE_US if is_behind else MINUTE_US)
-        for number in self._ledger.firing(NOT_READING).keys() - by_number.keys():
+        for number in self.ledger.firing(NOT_READING).keys() - by_number.keys():
             if has_looked or number in self._met_troubles:
-                self._ledger.resolve(NOT_READING, number, now_us, "it is no longer in the way")
+                self.ledger.resolve(NOT_READING, number, now_us, "it is no longer in the way")
                 self._met_troubles.discard(number)
         for number, name in by_number.items():
             event = {"title": f"not reading {name}", "detail": troubles[name]}
-            self._ledger.fire(NOT_READING, number, now_us, event.copy)
-
-    def close(self, now_us: int) -> None:
-        for courier in self._couriers:
-            courier.close()
-        self._ledger.settle(now_us)
+            self.ledger.fire(NOT_READING, number, now_us, event.copy)
 
     def _live(self, history: History, ends: Ints, now_us: int, wait_us: int, *, has_news: bool) -> Ints:
         """`ends`, less those of windows that are only history."""
@@ -131,18 +122,18 @@ class Watch:
             before = np.pad(
                 self._replayed_to, (0, len(ends) - len(self._replayed_to)), constant_values=-MAX_PANE
             )
-            has_moved = has_news & ((history.outbox.current > before) | (history.join is not None))
+            has_moved = has_news & ((history.frontier.current > before) | (history.join is not None))
             is_live |= has_moved & (ends >= history.axis.pane_at(now_us - wait_us - self._window_us - DAY_US))
         return np.where(is_live, ends, -MAX_PANE)
 
     def _judge_windows(self, history: History, now_us: int, *, has_news: bool) -> None:
-        wait_us = (self._engine.join.mature_after_us or 0) if self._engine.join else 0
+        wait_us = (history.join.mature_after_us or 0) if history.join else 0
         settled_ends = self._live(history, history.settled_ends(), now_us, wait_us, has_news=has_news)
         settled = history.windows_ending(settled_ends, history.length)
         # Invalid predictions are known at once, so they need not wait for labels.
         newest = (
             history.windows_ending(
-                self._live(history, history.outbox.current, now_us, 0, has_news=has_news), history.length
+                self._live(history, history.frontier.current, now_us, 0, has_news=has_news), history.length
             )
             if history.join
             else settled
@@ -191,7 +182,7 @@ class Watch:
             losses_ending(range(aligned, aligned - drift.REFERENCE_WINDOWS * length, -length))[0],
         )
         # The limit is kept from when the alert fired, or a lasting fault would become the norm.
-        limits = {number: event["usual_limit"] for number, event in self._ledger.firing(DRIFT).items()}
+        limits = {number: event["usual_limit"] for number, event in self.ledger.firing(DRIFT).items()}
         resolves = recent[0] <= np.array([limits.get(number, np.nan) for number in windows.segments.tolist()])
         figures = {**judged_figures(windows.states), "usual_limit": found.usual_limit}
         self._update(
@@ -220,8 +211,8 @@ class Watch:
     ) -> None:
         """`badness` is NaN where the rule does not fire."""
         segments, values = windows.segments, figures[figure]
-        for row in np.flatnonzero(resolves & np.isin(segments, list(self._ledger.firing(rule)))).tolist():
-            self._ledger.resolve(rule, int(segments[row]), now_us, f"{figure} is {values[row]:.4g}")
+        for row in np.flatnonzero(resolves & np.isin(segments, list(self.ledger.firing(rule)))).tolist():
+            self.ledger.resolve(rule, int(segments[row]), now_us, f"{figure} is {values[row]:.4g}")
 
         def describe(row: int) -> Event:
             by, name = history.segments.by, history.segments.names[segments[row]]
@@ -252,26 +243,25 @@ class Watch:
             return event | ({"usual_limit": float(figures["usual_limit"][row])} if rule == DRIFT else {})
 
         for row in np.argsort(-badness)[: np.count_nonzero(badness == badness)].tolist():
-            if not self._ledger.fire(rule, int(segments[row]), now_us, partial(describe, row)):
+            if not self.ledger.fire(rule, int(segments[row]), now_us, partial(describe, row)):
                 break
 
     def _set_alert(self, now_us: int, rule: str, problem: str | None, recovery: str | None) -> None:
         if problem:
-            self._ledger.fire(
+            self.ledger.fire(
                 rule, WHOLE_RUN, now_us, lambda: {"title": rule.replace("_", " "), "detail": problem}
             )
         elif recovery:
-            self._ledger.resolve(rule, WHOLE_RUN, now_us, recovery)
+            self.ledger.resolve(rule, WHOLE_RUN, now_us, recovery)
 
-    def _judge_flow(self, now_us: int, last_row_us: Mapping[str, int]) -> None:
-        engine = self._engine
-
-        limits = {engine.sides[0]: (NO_DATA, self._silence_us)}
-        if engine.join and engine.join.mature_after_us is not None:
-            limits[LABELS] = (OVERDUE_LABELS, max(engine.join.mature_after_us, self._silence_us))
+    def _judge_flow(self, history: History, now_us: int, last_row_us: Mapping[str, int]) -> None:
+        counts, join = history.checkpoint.counts, history.join
+        limits = {PREDICTIONS if join else ROWS: (NO_DATA, self._silence_us)}
+        if join and join.mature_after_us is not None:
+            limits[LABELS] = (OVERDUE_LABELS, max(join.mature_after_us, self._silence_us))
         for side, (rule, limit_us) in limits.items():
             is_silent = now_us - last_row_us.get(side, self._started_us) > limit_us
-            is_owed = side != LABELS or engine.tally.counts["predictions.waiting"] > 0
+            is_owed = side != LABELS or counts[PREDICTIONS].waiting > 0
             problem = f"no {side} have arrived for {format_duration(limit_us // SECOND_US * SECOND_US or limit_us)}."
             self._set_alert(
                 now_us,
@@ -280,15 +270,13 @@ class Watch:
                 f"{side} are arriving" if side in last_row_us and not is_silent else None,
             )
         # Records that reach no window, so that no window's `invalid` can show them.
-        self._samples.append((now_us, dict(engine.tally.counts)))
+        self._samples.append((now_us, counts))
         while len(self._samples) > 2 and self._samples[1][0] < now_us - _MIN_SILENCE_US:
             self._samples.popleft()
-        new = {name: count - self._samples[0][1].get(name, 0) for name, count in engine.tally.counts.items()}
-        read = sum(new.get(f"{side}.read", 0) for side in engine.sides)
+        new = counts - self._samples[0][1]
+        read = new.read
         lost = [
-            (cause, count)
-            for side, cause, count in rejected_counts(new)
-            if side == LABELS or cause not in CAUSES
+            (cause, count) for side, cause, count in new.rejected() if side == LABELS or cause not in CAUSES
         ]
         share = sum(count for _, count in lost) / max(read, 1)
         if read >= MIN_ROWS:
@@ -303,23 +291,3 @@ class Watch:
                 problem if share > self._invalid_line else None,
                 "records are readable" if share <= self._invalid_line / 2 else None,
             )
-
-
-@contextmanager
-def watching(
-    engine: Engine,
-    thresholds: Sequence[str],
-    drifts: bool,
-    no_data: str | None,
-    urls: Sequence[str],
-    options: Mapping[str, Any],
-) -> Iterator[Watch | None]:
-    """None unless some alert is asked for."""
-    if not (thresholds or drifts or no_data or urls):
-        yield None
-        return
-    with ExitStack() as stack:
-        couriers = [stack.enter_context(open_courier(url, options)) for url in urls]
-        watch = Watch(engine, thresholds, drifts=drifts, no_data=no_data, couriers=couriers, now_us=now_us())
-        yield watch
-        watch.close(now_us())

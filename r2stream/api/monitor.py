@@ -1,26 +1,31 @@
 """The engine, for use inside a Python program."""
 
-import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import pyarrow as pa
 
-from r2stream.engine.core import Engine, Prepared
-from r2stream.errors import InputError, StateError, in_python_terms, python_errors
-from r2stream.io import open_sides
+from r2stream.errors import (
+    InputError,
+    R2StreamError,
+    StateError,
+    TooManySegments,
+    in_python_terms,
+    python_errors,
+)
+from r2stream.io import RECORD_TIME, Source, open_sides
 from r2stream.io.batch import Spelling
 from r2stream.query.history import History
-from r2stream.rows.fields import LABELS, PREDICTIONS, ROWS
-from r2stream.run.pump import Pump, check_join
+from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
+from r2stream.run.delivery import ToCaller, Turn
+from r2stream.run.feeds import Inflow, with_default_time
+from r2stream.run.job import Job
 from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
 from r2stream.text.durations import Length
-from r2stream.text.times import now_us
-
-log = logging.getLogger("r2stream")
 
 
 class Monitor:
@@ -50,7 +55,6 @@ class Monitor:
         self._is_closed = self._is_half_changed = False
         # By address, the call of `consume` that reads it.
         self._consumers: dict[str, object] = {}
-        self._said: set[str] = set()
         self._database = Database(state, write=True)
         try:
             self._load()
@@ -58,15 +62,21 @@ class Monitor:
             self._database.close()
             raise
 
+    def _open(self, settings: Settings, *, live: bool = False) -> Job:
+        return Job(settings, self._database, live=live, browsable=self._is_browsable, reword=in_python_terms)
+
     def _load(self) -> None:
         """From the last commit."""
         self._database.forget_uncommitted()
-        with self._database.transaction():
-            self._engine = Engine(self._settings, self._database, browsable=self._is_browsable)
-            has_counted = any(self._engine.tally.counts.values())
-            settled = self._database.load("spellings", {}) if has_counted else {}
-        self._fields = {side: self._engine.fields(side) for side in self._engine.sides}
-        self._spellings = {side: Spelling(settled=settled.get(side, {})) for side in self._engine.sides}
+        try:
+            self._job = self._open(self._settings)
+        except R2StreamError as error:
+            try:  # All that is missing may be the time, which a topic brings.
+                self._job = self._open(replace(self._settings, time=self._settings.time or RECORD_TIME))
+            except R2StreamError:
+                raise error from None
+        self._fields = {side: self._job.reducer.fields(side) for side in self._job.reducer.sides}
+        self._first_lists: dict[str, list[tuple[float, ...]]] = {}
         self._is_half_changed = False
 
     def update(self, batch: Any) -> pa.Table:
@@ -86,52 +96,40 @@ class Monitor:
         if side not in self._fields:
             raise InputError("with id=, call add_predictions and add_labels; without it, call update")
         with self._lock:
-            engine = self._usable_engine()
+            job, fields = self._usable_job(), self._fields[side]
+            reducer, delivery = job.reducer, ToCaller()
             # A copy, so that a call that is refused settles nothing.
-            fields, spelling = self._fields[side], self._spellings[side].copy()
-        with self._refusable():
-            batches = list(engine.prepare_table(fields, data, spelling, may_overflow=True))
+            settled, first_lists = reducer.notes.spellings, self._first_lists
+            spelling = Spelling(settled=settled.get(side, {}), first_lists=first_lists.get(side, [])).copy()
+        with self._refusable(job):
+            batches = list(reducer.prepare_table(fields, data, spelling))
         with self._lock:
-            batches = engine.refreshed(batches)
-            if engine.settings.retain and any(prepared.is_crowded for prepared in batches):
-                with self._changing(engine):
-                    engine.reach_start_of(batches, now_us())
-                    engine.prune()
-            with self._refusable():
-                batches = engine.make_room(batches, may_overflow=False)
-            changed = self._count(engine, side, batches, spelling)
-            self._warn(final=False)
-        return changed
-
-    def _warn(self, *, final: bool) -> None:
-        warnings = self._engine.join.warnings(final=final) if self._engine.join else {}
-        for name in warnings.keys() - self._said:
-            log.warning("%s", in_python_terms(warnings[name]))
-        # What only a last look shows stays said, or each query would say it again.
-        self._said = (
-            self._said | warnings.keys() if final or not self._engine.settings.max_delay else set(warnings)
-        )
+            batches = reducer.refreshed(batches)
+            if job.settings.retain and any(prepared.is_crowded for prepared in batches):
+                with self._changing(job):
+                    reducer.reach_start_of(batches, job.clock.now_us())
+                    job.turn(Turn(), delivery)
+            with self._refusable(job):
+                batches = reducer.make_room(batches, job.engine.used_segments, may_overflow=False)
+            with self._changing(job):
+                for prepared in batches:
+                    job.count(prepared)
+                settled[side] = spelling.settled | settled.get(
+                    side, {}
+                )  # Another thread may have come first.
+                first_lists[side] = spelling.first_lists
+                job.turn(Turn(), delivery)
+        return delivery.take()
 
     @contextmanager
-    def _refusable(self) -> Iterator[None]:
+    def _refusable(self, job: Job) -> Iterator[None]:
         """Bad input fails in here, before anything has changed but the names of segments."""
         try:
             yield
         except InputError:
             with self._lock:
-                self._engine.free_segments()
+                job.reducer.segments.free_all_but(job.engine.used_segments())
             raise
-
-    def _count(self, engine: Engine, side: str, batches: list[Prepared], spelling: Spelling) -> pa.Table:
-        with self._changing(engine):
-            for prepared in batches:
-                engine.apply(prepared, now_us())
-            spelling.settled |= self._spellings[side].settled  # Another thread's call may have come first.
-            self._spellings[side] = spelling
-            engine.commit(now_us(), spellings={name: each.settled for name, each in self._spellings.items()})
-            changed = engine.results(typed=True).whole_table(engine.due_windows())
-            engine.prune()
-        return changed
 
     def consume(
         self, source: str | Sequence[str], labels: str | Sequence[str] = (), **options: Any
@@ -142,37 +140,38 @@ class Monitor:
         """
         urls = [[given] if isinstance(given, str) else list(given) for given in (source, labels)]
         addresses, token = urls[0] + urls[1], object()
-        with self._lock:
-            engine = self._usable_engine()
-            self._consumers |= dict.fromkeys(addresses, token)
-            self._commit_pending()  # An earlier call may have been cut off between commits.
 
         def guard() -> AbstractContextManager[None]:
             if any(self._consumers[address] is not token for address in addresses):
                 raise StateError("a later call of consume has taken over these sources")
-            return self._changing(engine)
+            return self._changing(job)
 
         with python_errors(), ExitStack() as stack:
-            sources = open_sides(urls[0], urls[1], options, stack)
-            continuous = any(each.continuous for side in sources for each in side)
-            check_join(urls[1], engine.settings.id, engine.settings.max_delay, continuous=continuous)
-            sides = dict(zip(engine.sides, sources, strict=False))
-            pump = stack.enter_context(Pump(engine, sides, guard=guard, reword=in_python_terms))
-            for turn in pump.turns():
-                with guard():
-                    pump.commit()
-                    windows = engine.due_windows(current_only=not turn.is_thorough, final=turn.is_final)
-                    changed = engine.results(typed=True).whole_table(windows)
-                    if turn.is_thorough:
-                        engine.prune()
-                if changed.num_rows:
+            sources, label_sources = open_sides(urls[0], urls[1], options, stack)
+            with self._lock:
+                self._commit_pending()  # An earlier call may have been cut off between commits.
+                job, delivery = self._job_for(sources), ToCaller()
+                self._consumers |= dict.fromkeys(addresses, token)
+                feeds = stack.enter_context(job.feeds(sources, label_sources))
+            for _ in job.run(feeds, delivery, guard):
+                if (changed := delivery.take()).num_rows:
                     yield changed
-            self._said |= pump.warned
+
+    def _job_for(self, sources: Sequence[Source]) -> Job:
+        """Until it has read something, a monitor takes a topic's defaults, as the command does."""
+        if not self._job.checkpoint.counts.read:
+            job = self._open(
+                with_default_time(self._settings, sources), live=any(each.is_timed for each in sources)
+            )
+            if job.settings != self._job.settings:
+                self._job = job
+                self._fields = {side: job.reducer.fields(side) for side in job.reducer.sides}
+        return self._job
 
     def _commit_pending(self) -> None:
-        if any(self._engine.tally.counts.values()):
-            with self._changing(self._engine):
-                self._engine.commit(now_us())
+        if (job := self._usable_job()).checkpoint.counts.read:
+            with self._changing(job):
+                job.commit()
 
     @python_errors()
     def query(
@@ -180,9 +179,9 @@ class Monitor:
     ) -> pa.Table:
         """Like `r2stream query`. `by=[]` pools all segments."""
         with self._lock:
-            with self._changing(engine := self._usable_engine()):
-                engine.commit(now_us())
-            self._warn(final=True)
+            with self._changing(job := self._usable_job()):
+                job.commit()
+            job.warn(Inflow(has_ended=True))
             with self._database.transaction():
                 fields = [by] if isinstance(by, str) else by
                 return pa.concat_tables(
@@ -193,25 +192,29 @@ class Monitor:
     def counts(self) -> dict[str, int]:
         """What became of every row, such as "rows.counted" or "labels.rejected.null"."""
         with self._lock:
-            return dict((self._engine if self._is_closed else self._usable_engine()).tally.counts)
+            return (self._job if self._is_closed else self._usable_job()).checkpoint.counts.named()
 
-    def _usable_engine(self) -> Engine:
+    def _usable_job(self) -> Job:
         """After a call that was cut off part-way, as by Ctrl-C, this is one that goes on from the last commit."""
         if self._is_closed:
             raise StateError("this Monitor is closed")
         if self._is_half_changed:
             self._load()
-        return self._engine
+        return self._job
 
     @contextmanager
-    def _changing(self, engine: Engine) -> Iterator[None]:
+    def _changing(self, job: Job) -> Iterator[None]:
         with self._lock:
-            if self._usable_engine() is not engine:
+            if self._usable_job() is not job:
                 raise StateError(
                     "another call failed part-way, so this one has changed nothing more. Repeat it"
                 )
             self._is_half_changed = True
-            yield
+            try:
+                yield
+            except TooManySegments:  # It comes before any change.
+                self._is_half_changed = False
+                raise
             self._is_half_changed = False
 
     def close(self) -> None:
@@ -219,7 +222,7 @@ class Monitor:
             try:
                 if not (self._is_closed or self._is_half_changed):
                     self._commit_pending()
-                    self._warn(final=True)
+                    self._job.warn(Inflow(has_ended=True))
             finally:
                 self._is_closed = True
                 self._database.close()

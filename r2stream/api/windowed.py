@@ -1,17 +1,15 @@
 """Every window of a finite table."""
 
-import warnings
 from typing import Any
 
 import pyarrow as pa
 
-from r2stream.engine.core import Engine
-from r2stream.errors import in_python_terms, python_errors
+from r2stream.errors import python_errors
 from r2stream.io.batch import Spelling
-from r2stream.rows.fields import ROWS
-from r2stream.rows.rejects import MEANINGS, rejected_counts
+from r2stream.rows.counts import ROWS
+from r2stream.rows.rejects import warn_of_unplaced
+from r2stream.run.job import Job
 from r2stream.settings import TABLE_SETTINGS, Names, Settings, lists_settings
-from r2stream.stats.state import CAUSES
 from r2stream.text.durations import Length
 from r2stream.text.options import check_names
 
@@ -33,17 +31,10 @@ def windowed_r2(
     """
     check_names(settings, TABLE_SETTINGS)
     with python_errors():
-        engine = Engine(Settings.of(time=time, window=window, step=step, by=by, **settings), None)
-        for prepared in engine.prepare_table(engine.fields(ROWS), data, Spelling()):
-            engine.apply(prepared, now_us=0)
-    warn_of_unplaced(engine.tally.counts)
-    return engine.results(typed=True).whole_table(engine.every_window())
-
-
-def warn_of_unplaced(counts: dict[str, int]) -> None:
-    """A row that belongs to no window cannot show in any window's `skipped`."""
-    for _, cause, count in rejected_counts(counts):
-        if cause not in CAUSES:
-            warnings.warn(
-                f"{count:,} rows are in no window: {in_python_terms(MEANINGS[cause])}", stacklevel=3
-            )
+        job = Job(Settings.of(time=time, window=window, step=step, by=by, **settings))
+        for prepared in job.reducer.prepare_table(
+            job.reducer.fields(ROWS), data, Spelling(), may_overflow=False
+        ):
+            job.count(prepared)
+    warn_of_unplaced(job.checkpoint.counts)
+    return job.results(typed=True).whole_table(job.engine.every_window())

@@ -9,13 +9,14 @@ import numpy as np
 
 from r2stream.cli.console import say, show_rows
 from r2stream.cli.request import Request
-from r2stream.cli.run import with_default_time
 from r2stream.errors import ConnectorError, InputError
 from r2stream.io import Batch, Piece, PlainReader, open_sides
-from r2stream.rows.fields import PREDICTIONS, ROWS, Fields, Rows, unusable
+from r2stream.rows.counts import PREDICTIONS, ROWS
+from r2stream.rows.fields import Fields, Rows, unusable
 from r2stream.rows.first_look import FirstLook
 from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import Segments
+from r2stream.run.feeds import with_default_time
 from r2stream.text.times import format_time
 
 

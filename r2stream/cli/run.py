@@ -3,27 +3,21 @@
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from r2stream.cli.console import say
-from r2stream.cli.reporting import RejectsFile, progress_bar, summary
+from r2stream.cli.reporting import progress_bar, summary
 from r2stream.cli.request import Request
-from r2stream.engine.core import Engine
 from r2stream.errors import InputError, R2StreamError
-from r2stream.io import RECORD_TIME, Sink, Source, open_sides, open_sink
-from r2stream.rows.fields import PREDICTIONS
-from r2stream.run.delivery import Delivery
-from r2stream.run.pump import Pump, check_join
-from r2stream.settings import Settings
+from r2stream.io import Sink, open_sides, open_sink
+from r2stream.rows.counts import PREDICTIONS, Counts
+from r2stream.run.delivery import ToSinks
+from r2stream.run.feeds import with_default_time
+from r2stream.run.job import Job
 from r2stream.store.database import Database
-from r2stream.text.times import now_us
-
-if TYPE_CHECKING:
-    from r2stream.alerts.watch import Watch
 
 
 @contextmanager
@@ -62,13 +56,6 @@ def opened_sinks(request: Request) -> Iterator[list[Sink]]:
             sink.close(complete=complete)
 
 
-def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings:
-    if not sources:
-        raise InputError("name a SOURCE: a file, folder, glob, - (stdin), or kafka://HOST:PORT/TOPIC")
-    is_timed = all(source.is_timed for source in sources)
-    return replace(settings, time=RECORD_TIME) if is_timed and not settings.time else settings
-
-
 def run_monitor(request: Request) -> None:
     with ExitStack() as stack:
         sources, labels = open_sides(request.sources, request.labels, request.options, stack)
@@ -92,85 +79,32 @@ def run_monitor(request: Request) -> None:
         if state or may_go_on or request.has_alerts or settings.max_delay:
             database = Database(state, write=True, durable=request.state is not None)
             stack.callback(database.close)
-        engine = Engine(
-            settings,
-            database,
-            live=any(source.is_timed for source in sources),
-            browsable=bool(state) or request.has_alerts,
-        )
-        check_join(request.labels, engine.settings.id, engine.settings.max_delay, continuous=continuous)
-        rejects = stack.enter_context(
-            RejectsFile(request.rejects, append=continuous or request.state is not None)
-        )
-        pump = Pump(
-            engine,
-            dict(zip(engine.sides, (sources, labels), strict=False)),
-            resumable=request.state is not None,
-            on_rejects=rejects.write,
-        )
-        watch = _start_alerts(stack, request, engine)
-        server = None
-        if state and request.serve:
-            from r2stream.serve.server import Server
+        live = any(source.is_timed for source in sources)
+        job = Job(settings, database, live=live, browsable=bool(state) or request.has_alerts)
+        alerts = (request.alert, request.alert_drift, request.alert_no_data, request.alert_to)
+        stack.enter_context(job.watching(*alerts, request.options))
+        before = Counts(job.checkpoint.counts.named())
+        with job.feeds(sources, labels) as feeds:
+            mode = "ab" if continuous or request.state else "wb"
+            rejects = stack.enter_context(request.rejects.open(mode)) if request.rejects else None
+            if state and request.serve:
+                from r2stream.serve.server import Server
 
-            pump.commit()
-            server = stack.enter_context(
-                Server(state, request.serve, request.token, no_token=request.no_token)
-            )
-        if continuous:
-            say(f"reading {', '.join(request.sources + request.labels)} until stopped")
-        before = engine.tally.counts.copy()
-        _pump_all(pump, Delivery(engine, sinks), rejects, watch, can_stream=can_stream)
-        is_finite = not (pump.continuous and can_stream)
-        if is_finite and pump.was_stopped and not request.state:
+                job.commit()
+                stack.enter_context(Server(state, request.serve, request.token, no_token=request.no_token))
+            if continuous:
+                say(f"reading {', '.join(request.sources + request.labels)} until stopped")
+            with on_stop_signals(feeds.stop), progress_bar(job, feeds) as end_progress:
+                for _ in job.run(feeds, ToSinks(sinks, rejects, end_progress)):
+                    pass
+        is_finite = not (feeds.inflow().continuous and can_stream)
+        if is_finite and feeds.was_stopped and not request.state:
             raise R2StreamError("stopped before the end of the input, so no results were written")
-        if not (pump.records or request.state or continuous or sources[0].is_timed):
+        if not (job.records or request.state or continuous or live):
             raise InputError(f"{', '.join(request.sources)} has no rows")
-        say(summary(engine, before, request.rejects))
+        say(summary(job, before, request.rejects))
         outputs.close()
-        if server and not pump.was_stopped:
+        if request.serve and not feeds.was_stopped:
             wait_for_stop_signal()
-    if engine.join and is_finite and not request.state and not engine.tally.counts[f"{PREDICTIONS}.paired"]:
+    if labels and is_finite and not request.state and not job.checkpoint.counts[PREDICTIONS].paired:
         raise InputError("no prediction has a label")
-
-
-def _start_alerts(stack: ExitStack, request: Request, engine: Engine) -> "Watch | None":
-    if not request.has_alerts:
-        return None
-    from r2stream.alerts.watch import watching
-
-    return stack.enter_context(
-        watching(
-            engine,
-            request.alert,
-            request.alert_drift,
-            request.alert_no_data,
-            request.alert_to,
-            request.options,
-        )
-    )
-
-
-def _pump_all(
-    pump: Pump, delivery: Delivery, rejects: RejectsFile, watch: "Watch | None", *, can_stream: bool
-) -> None:
-    with on_stop_signals(pump.stop), pump, progress_bar(pump) as end_progress:
-        for turn in pump.turns():
-            continuous = pump.continuous and can_stream
-            if continuous or turn.is_final:
-                end_progress()
-            rejects.flush()
-            pump.commit()
-            if pump.records or pump.is_resumable or continuous:
-                delivery.send(turn, continuous=continuous)
-                pump.output_trouble = delivery.trouble
-            if watch and turn.is_thorough:
-                watch.check(
-                    now_us(),
-                    pump.last_row_us,
-                    pump.backlog,
-                    is_behind=pump.is_behind,
-                    troubles=pump.troubles,
-                    output_trouble=delivery.trouble,
-                )
-        pump.commit()  # Records that the last windows went.

@@ -1,1 +1,1 @@
-"""From batches of records to windows: fields, panes, the label join and the run loop."""
+"""Applying deltas, committing them, and knowing which windows are due."""

@@ -1,6 +1,5 @@
 """What a join notices about its input that its user should hear."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 import msgspec
@@ -11,12 +10,11 @@ from r2stream.join import index
 from r2stream.join.examples import Example, Examples
 from r2stream.join.kept import Arrival, Kept
 from r2stream.join.overdue import LARGE_SHARE, Limits, Unmatched, overdue_shares
-from r2stream.rows.fields import LABELS, PREDICTIONS
+from r2stream.rows.counts import LABELS, PREDICTIONS, Counts, Tally
 from r2stream.text.ids import Ids
 
 _SHOWN_IDS = 3
-_GONE = {PREDICTIONS: "expired", LABELS: "orphans"}
-_MATCHED = {PREDICTIONS: "paired", LABELS: "matched"}
+_SIDES = (PREDICTIONS, LABELS)
 
 
 class _Clash(msgspec.Struct):
@@ -31,12 +29,19 @@ class _Stored(msgspec.Struct):
     clashes: dict[str, _Clash] = {}
 
 
+def _unmatched_rows(tally: Tally) -> int:
+    return tally.waiting + tally.expired + tally.orphans
+
+
+def _share_in_all(tally: Tally) -> Unmatched:
+    return Unmatched(_unmatched_rows(tally) / max(_unmatched_rows(tally) + tally.paired + tally.matched, 1))
+
+
 class Findings:
-    def __init__(self, kept: Kept, counts: Counter[str], stored: bytes) -> None:
+    def __init__(self, kept: Kept, stored: bytes) -> None:
         self._kept = kept
-        self._counts = counts
         known = msgspec.msgpack.decode(stored, type=_Stored) if stored else _Stored()
-        self._examples = {side: Examples(kept, known.examples.get(side, [])) for side in _GONE}
+        self._examples = {side: Examples(kept, known.examples.get(side, [])) for side in _SIDES}
         self._clashes = known.clashes
         # The last verdict, and what it was reached under.
         self._overdue: tuple[Unmatched, Unmatched] | None = None
@@ -75,13 +80,6 @@ class Findings:
             )
         return found
 
-    def _unmatched_rows(self, side: str) -> int:
-        return self._counts[f"{side}.waiting"] + self._counts[f"{side}.{_GONE[side]}"]
-
-    def _share_in_all(self, side: str) -> Unmatched:
-        unmatched = self._unmatched_rows(side)
-        return Unmatched(unmatched / max(unmatched + self._counts[f"{side}.{_MATCHED[side]}"], 1))
-
     def _shown(self, side: str, until_us: int | None) -> str:
         """The newest up to `until_us`, if given. Otherwise the oldest, which are least likely just to be early."""
         examples = self._examples[side].unmatched()
@@ -90,32 +88,28 @@ class Findings:
         shown = ", ".join(f'"{text}"' for text in texts[:_SHOWN_IDS])
         return f"{side.capitalize().removesuffix('s')} ids: {shown}. " if shown else ""
 
-    def _evidence(self, until_us: Mapping[str, int], out_of_reach: int) -> str:
-        is_time_at_fault = 2 * out_of_reach >= min(map(self._unmatched_rows, _GONE))
+    def _evidence(self, until_us: Mapping[str, int], counts: Counts, out_of_reach: int) -> str:
+        is_time_at_fault = 2 * out_of_reach >= min(_unmatched_rows(counts[side]) for side in _SIDES)
         advice = (
             f"{out_of_reach:,} ids match, but their times are further apart than --max-delay; check --label-time"
             if is_time_at_fault
             else "Check --id and --label-id"
         )
-        return "".join(self._shown(side, until_us.get(side)) for side in _GONE) + advice
-
-    def nothing_joins(self, out_of_reach: int) -> str | None:
-        if self._counts[f"{PREDICTIONS}.paired"] or not all(map(self._unmatched_rows, _GONE)):
-            return None
-        return f"no label has joined a prediction. {self._evidence({}, out_of_reach)}"
+        return "".join(self._shown(side, until_us.get(side)) for side in _SIDES) + advice
 
     def unmatched(
-        self, limits: Limits | None, out_of_reach: int, *, final: bool, is_behind: bool
+        self, counts: Counts, limits: Limits | None, out_of_reach: int, *, final: bool, is_behind: bool
     ) -> dict[str, str]:
         """Without `limits` nothing new can be judged, and the last verdict stands."""
         final &= not is_behind  # A run that was stopped early.
-        arrived = sum(self._counts[f"{side}.read"] for side in _GONE)
-        if limits and self._judged != (arrived, limits):
-            self._judged = (arrived, limits)
-            self._overdue = overdue_shares(self._kept, limits) if self._counts[f"{LABELS}.waiting"] else None
-        if (not is_behind or self._overdue) and (reason := self.nothing_joins(out_of_reach)):
-            return {"nothing_joins": reason}
-        in_all = (self._share_in_all(PREDICTIONS), self._share_in_all(LABELS))
+        if limits and self._judged != (counts.read, limits):
+            self._judged = (counts.read, limits)
+            self._overdue = overdue_shares(self._kept, limits) if counts[LABELS].waiting else None
+        in_all = (_share_in_all(counts[PREDICTIONS]), _share_in_all(counts[LABELS]))
+        if (not is_behind or self._overdue) and not counts[PREDICTIONS].paired and min(in_all).share:
+            return {
+                "nothing_joins": f"no label has joined a prediction. {self._evidence({}, counts, out_of_reach)}"
+            }
         if final and min(side.share for side in in_all) >= LARGE_SHARE:
             predictions, labels = in_all
             which = ""
@@ -124,8 +118,9 @@ class Findings:
             which = "recent "
         else:
             return {}
-        until_us = {side: each.until_us for side, each in zip(_GONE, self._overdue or (), strict=False)}
+        until_us = {side: each.until_us for side, each in zip(_SIDES, self._overdue or (), strict=False)}
         return {
             "many_unmatched": f"{predictions.share:.0%} of {which}predictions have no label, and {labels.share:.0%} "
-            f"of {which}labels no prediction, so the scores leave them out. {self._evidence(until_us, out_of_reach)}"
+            f"of {which}labels no prediction, so the scores leave them out. "
+            + self._evidence(until_us, counts, out_of_reach)
         }

@@ -9,10 +9,9 @@ from r2stream.errors import InputError
 from r2stream.jit import Bytes, Codes, Floats, Ints
 from r2stream.jit.threads import map_ranges
 from r2stream.join import index, scans, search
+from r2stream.join.blocks import KeptBlocks
 from r2stream.stats.keys import segment_of
 from r2stream.stats.values import Values
-from r2stream.store.database import Database
-from r2stream.store.kept_blocks import KeptBlocks
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints, first_rows
 
@@ -61,13 +60,12 @@ class Respelt(NamedTuple):
 
 class Kept:
     def __init__(
-        self, database: Database | None, delay_us: int, window_us: int, rows_as_written: int | None
+        self, blocks: KeptBlocks | None, delay_us: int, window_us: int, rows_as_written: int
     ) -> None:
         self._delay_us, self._window_us = delay_us, window_us
-        self._blocks = KeptBlocks(database) if database else None
-        self.count = self._blocks.count(index.ROW) if self._blocks else 0
-        # The oldest rows may be from a file that matched ids by spelling. One that does not say has only such.
-        self.rows_as_written = self.count if rows_as_written is None else rows_as_written
+        self._blocks = blocks
+        self.count = blocks.size // index.ROW.itemsize if blocks else 0
+        self.rows_as_written = min(self.count, rows_as_written)
         self._rows = np.empty(_room_for(self.count), index.ROW)
         if self._blocks:
             self._blocks.load(self._rows)
@@ -226,6 +224,5 @@ class Kept:
             self._blocks.changed(places)
         return Respelt(before, self.predictions(predictions), self.use_labels_now_in_reach(places))
 
-    def save(self) -> None:
-        if self._blocks:
-            self._blocks.save(self._rows[: self.count])
+    def take_changed_blocks(self) -> dict[int, memoryview]:
+        return self._blocks.take_changed(self._rows[: self.count]) if self._blocks else {}

@@ -38,7 +38,7 @@ class Period(NamedTuple):
 def newest_settled_end(history: History, chosen: Mask) -> int:
     """Where the newest window that is not provisional ends, or failing that, the newest window."""
     extent = history.panes.extent(history.horizon)
-    ends = history.outbox.current[chosen[: len(history.outbox.current)]]
+    ends = history.frontier.current[chosen[: len(history.frontier.current)]]
     if extent is None or not len(ends):
         raise InputError("there are no rows for these segments")
     newest = int(ends.max()) + 1 if ends.max() > -MAX_PANE else extent[1]
@@ -87,7 +87,7 @@ def periods(
 def totals_of(history: History, period: Period) -> Panes:
     if period.newest is None:
         return history.panes.total(max(period.low, history.horizon), period.high)
-    ends = history.outbox.current + (period.high - 1 - period.newest)
+    ends = history.frontier.current + (period.high - 1 - period.newest)
     windows = history.windows_ending(ends, period.high - period.low)
     return regroup(windows.segments, windows.states)
 

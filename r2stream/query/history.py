@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from r2stream.engine.outbox import Outbox
 from r2stream.errors import InputError, StateError
 from r2stream.jit import Ints
+from r2stream.join.notes import JoinNotes
 from r2stream.query.results import Results, pool
 from r2stream.rows.segments import Segments
 from r2stream.settings import Settings, steps_in
@@ -19,12 +19,11 @@ from r2stream.stats.keys import MAX_PANE, pane_keys, segment_major
 from r2stream.stats.panes import NO_PANES, Panes, regroup
 from r2stream.stats.windows import Marks, marked_windows
 from r2stream.store.database import Database, StatePath
+from r2stream.store.frontier import Frontier
 from r2stream.store.pane_table import PaneTable
 from r2stream.text.buffers import Mask
 from r2stream.text.durations import Length, parse_span
 from r2stream.text.times import MAX_TIME_US, format_time, parse_time
-
-_SCAN_PANES = 4096
 
 
 @dataclass(frozen=True)
@@ -36,40 +35,33 @@ class Grouping:
     numbers: Ints | None
 
 
+def results_of(
+    settings: Settings, segments: Segments, length: int, reading: object, *, typed: bool
+) -> Results:
+    join = reading if isinstance(reading, JoinNotes) else None
+    provisional_from = join.provisional_from if join else MAX_PANE
+    return Results(segments, settings.axis, length, settings.n_features, bool(join), provisional_from, typed)
+
+
 class History:
     """One commit of a state file. Use it inside a transaction of its database."""
 
     def __init__(self, database: Database, segments: Segments | None = None) -> None:
         """`segments` from an earlier reading of the same file saves loading them again."""
         self.database = database
-        stored = database.load("settings")
-        if stored is None:
+        self.checkpoint = checkpoint = database.load()
+        if checkpoint.settings is None:
             raise StateError(f"{database.name} holds nothing yet")
-        self.settings = Settings.of(**stored)
+        self.settings = Settings.of(**checkpoint.settings)
         self.axis, self.length = self.settings.axis, self.settings.steps_per_window
-        self.panes = PaneTable(database, database.load("levels"))
-        renames = database.load("segment_renames", 0)
-        if segments is None or segments.renames != renames:
-            segments = Segments(self.settings.by, 0)
-            segments.renames = renames
+        self.panes = PaneTable(database, checkpoint.levels)
+        if segments is None or segments.renames != checkpoint.segment_renames:
+            segments = Segments(self.settings.by, 0, renames=checkpoint.segment_renames)
         self.segments = segments
         self.segments.number(database.load_segments(len(self.segments)), limited=False)
-        self.outbox = Outbox(database.load("outbox"), self.length)
-        self.join: dict[str, Any] | None = database.load("join")
-        self.provisional_from: int = self.join["provisional_from"] if self.join else MAX_PANE
-        # Panes before this were pruned.
-        self.horizon: int = database.load("horizon", -MAX_PANE)
-
-    def results(self, segments: Segments, length: int, *, typed: bool = False) -> Results:
-        return Results(
-            segments,
-            self.axis,
-            length,
-            self.settings.n_features,
-            self.join is not None,
-            self.provisional_from,
-            typed,
-        )
+        self.frontier = Frontier(checkpoint.outbox)
+        self.join, self.horizon = checkpoint.join, checkpoint.horizon
+        self.provisional_from = self.join.provisional_from if self.join else MAX_PANE
 
     def grouping(self, by: Sequence[str] | None) -> Grouping:
         stored = self.segments
@@ -98,7 +90,7 @@ class History:
 
     def settled_ends(self) -> Ints:
         """By segment: the last pane of the newest window that is not provisional."""
-        return np.minimum(self.outbox.current, self.provisional_from - 1)
+        return np.minimum(self.frontier.current, self.provisional_from - 1)
 
     def windows_ending(self, ends: Ints, length: int) -> Panes:
         """One window a segment, where it has rows and was not pruned, keyed by its last pane."""
@@ -128,27 +120,6 @@ class History:
         time_us = parse_time(value, name, self.settings.timezone, self.settings.time_format)
         return self.axis.pane_at(time_us - 1) + 1 if round_up else self.axis.pane_at(time_us)
 
-    def _stretches(self, low: int, high: int, gap: int) -> Iterator[tuple[int, int]]:
-        """Ranges of last panes that cover every non-empty window, passing over long silences."""
-        while extent := self.panes.extent(low - gap + 1, high):
-            low = max(low, extent[0])
-            if low >= high:
-                return
-            yield low, min(low + _SCAN_PANES + gap, high)
-            low += _SCAN_PANES + gap
-
-    def windows(
-        self, length: int, low: int = -MAX_PANE, high: int = MAX_PANE, *, last: Ints | None = None
-    ) -> Iterator[Panes]:
-        """The whole windows with a last pane from `low` up to `high`, and no later than `last` for its segment."""
-        last = self.outbox.newest() if last is None else last
-        segments = np.arange(len(last))
-        for start, stop in self._stretches(max(low, self.horizon + length - 1), min(high, MAX_PANE), length):
-            marks = Marks.of(
-                segment_major(segments, start), segment_major(segments, np.minimum(last + 1, stop))
-            )
-            yield from marked_windows(self.panes, marks, length)
-
     def query(
         self,
         window: Length | None = None,
@@ -164,7 +135,7 @@ class History:
         """
         grouping = self.grouping(by)
         if typed:
-            grouping.segments.load_types(self.database.load("segment_types"))
+            grouping.segments.load_types(self.checkpoint.segment_types)
         low = (
             self.horizon if since is None else max(self.bound(since, "--since", round_up=False), self.horizon)
         )
@@ -181,13 +152,13 @@ class History:
             )
         else:
             length = steps_in(parse_span(window, "--window"), self.axis.step)
-            last = self.outbox.newest()
+            last = self.frontier.newest()
             if grouping.numbers is not None:  # A quiet segment still belongs in its group's later windows.
                 newest = np.full(len(grouping.segments), -MAX_PANE)
                 np.maximum.at(newest, grouping.numbers[: len(last)], last)
                 last = newest[grouping.numbers[: len(last)]]
-            slices = self.windows(length, low if since is None else low + length - 1, high, last=last)
-        results = self.results(grouping.segments, length, typed=typed)
+            slices = self.panes.windows(length, low + length - 1, high, last)
+        results = results_of(self.settings, grouping.segments, length, self.join, typed=typed)
         for windows in chain([NO_PANES], slices):
             yield (
                 results.table(windows)

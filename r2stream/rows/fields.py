@@ -9,6 +9,7 @@ import pyarrow as pa
 from r2stream.errors import InputError, TooManySegments
 from r2stream.io.batch import RECORD_TIME, Batch, Wanted
 from r2stream.jit import Codes, Ints
+from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
@@ -25,8 +26,6 @@ from r2stream.text.names import fold
 from r2stream.text.numbers import find_decimal_mark, to_floats
 from r2stream.text.options import flag
 from r2stream.text.times import NO_TIME, TimeReader, all_in_range
-
-ROWS, PREDICTIONS, LABELS = "rows", "predictions", "labels"
 
 _LIKELY_WORDS = {
     "y_true": ("actual", "true", "truth", "label", "target", "observed", "outcome", "real"),
@@ -128,6 +127,10 @@ class Fields:
 
     def missing(self, path: str, origin: str, names: list[str]) -> InputError:
         setting = self.settings_by_path[path]
+        if path == RECORD_TIME:
+            return InputError(
+                f"{origin} is no topic, so it needs --time to name the field that holds each row's time"
+            )
         names = [" ".join(name.splitlines()) for name in names]
         others = [name for name in names if name not in self.settings_by_path]
         words = _LIKELY_WORDS.get(setting.removeprefix("label_"), ())

@@ -5,7 +5,6 @@ fast clock, or be wild. They count once they have behaved like the first two: th
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -87,16 +86,10 @@ class Lane(msgspec.Struct):
         self.streak = _Streak(ahead_us, now_us, self.reached_us)
 
 
-def _stored_lane(stored: Any) -> Lane:
-    if isinstance(stored, list):  # Older files hold the time reached, then the recent ones.
-        return Lane(stored[0], recent=stored[1:])
-    return msgspec.convert(stored, Lane)
-
-
 class Progress:
-    def __init__(self, stored: dict[str, Any] | None = None, *, was_held: bool = False) -> None:
+    def __init__(self, lanes: dict[str, Lane], *, was_held: bool = False) -> None:
         """If it `was_held` back when it was stored, it stays so until there is news of its lanes."""
-        self.lanes = {name: _stored_lane(lane) for name, lane in (stored or {}).items()}
+        self.lanes = lanes
         self._behind = {_UNKNOWN} if was_held else set[str]()
         self._floors_us: Mapping[str, int] = {}
 

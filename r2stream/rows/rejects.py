@@ -1,14 +1,20 @@
 """Records that add nothing, each with its cause and its place in the source."""
 
-from collections import Counter
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from r2stream.errors import in_python_terms
 from r2stream.io.batch import Batch
 from r2stream.jit import Ints
+from r2stream.rows.counts import Counts
+from r2stream.stats.state import CAUSES
 
 _EXAMPLES_PER_CAUSE = 5
 _EXAMPLE_CHARACTERS = 300
+
+# By counter: the place and the start of a few records.
+Examples = dict[str, list[tuple[str, str]]]
 
 TOO_MANY_SEGMENTS = "too_many_segments"
 MEANINGS = {
@@ -51,33 +57,20 @@ class Rejected(NamedTuple):
         for record in self.records[:limit].tolist():
             yield Reject(self.batch.place(record), self.cause, self.batch.raw(record))
 
-
-class Tally:
-    """Counters, and the newest few examples of each cause."""
-
-    def __init__(
-        self, counts: dict[str, int] | None = None, examples: dict[str, list[list[str]]] | None = None
-    ) -> None:
-        self.counts = Counter(counts or {})
-        self.examples = examples or {}
-
-    def reject(self, rejected: Rejected, side: str) -> None:
-        name = f"{side}.rejected.{rejected.cause}"
-        self.counts[name] += len(rejected.records)
-        examples = self.examples.setdefault(name, [])
-        fresh = rejected.spell_out(1 if examples else _EXAMPLES_PER_CAUSE)
-        examples.extend([reject.place, reject.record[:_EXAMPLE_CHARACTERS]] for reject in fresh)
-        del examples[:-_EXAMPLES_PER_CAUSE]
-
-    def absorb(self, other: "Tally") -> None:
-        self.counts.update(other.counts)
-        for name, examples in other.examples.items():
-            self.examples[name] = (self.examples.get(name, []) + examples)[-_EXAMPLES_PER_CAUSE:]
+    def examples(self, *, is_first: bool) -> list[tuple[str, str]]:
+        found = self.spell_out(_EXAMPLES_PER_CAUSE if is_first else 1)
+        return [(reject.place, reject.record[:_EXAMPLE_CHARACTERS]) for reject in found]
 
 
-def rejected_counts(counts: dict[str, int]) -> list[tuple[str, str, int]]:
-    """Side, cause and count, largest first."""
-    found = [
-        (*name.split(".rejected."), count) for name, count in counts.items() if ".rejected." in name and count
-    ]
-    return sorted(((side, cause, count) for side, cause, count in found), key=lambda entry: -entry[2])  # type: ignore[misc]
+def keep_newest(examples: Examples, fresh: Examples) -> None:
+    for name, own in fresh.items():
+        examples[name] = (examples.get(name, []) + own)[-_EXAMPLES_PER_CAUSE:]
+
+
+def warn_of_unplaced(counts: Counts) -> None:
+    """A row that belongs to no window cannot show in any window's `skipped`."""
+    for _, cause, count in counts.rejected():
+        if cause not in CAUSES:
+            warnings.warn(
+                f"{count:,} rows are in no window: {in_python_terms(MEANINGS[cause])}", stacklevel=3
+            )

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import compress, filterfalse, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,10 +49,19 @@ def show_name(by: Sequence[str], name: Name) -> str:
     )
 
 
+class Naming(NamedTuple):
+    """The names that are new since the last commit, by number, and what else the state file keeps of them."""
+
+    names: dict[int, Name]
+    size: int
+    renames: int
+    types: bytes | None
+
+
 class Segments:
     """Numbers are given out in order of first sight, and stay until they are freed. Safe across threads."""
 
-    def __init__(self, by: Sequence[str], limit: int, names: Iterable[Name] = ()) -> None:
+    def __init__(self, by: Sequence[str], limit: int, names: Iterable[Name] = (), renames: int = 0) -> None:
         self.by, self._limit = tuple(by), limit
         self.names: list[Name] = []
         # The types that the fields came in, so that results can give numbers back as numbers.
@@ -63,7 +72,7 @@ class Segments:
         # Rows that were encoded in an earlier epoch may hold numbers that have been freed since.
         self.epoch = 0
         # How often a number has changed its name, which tells a reader to load the names again.
-        self.renames = 0
+        self.renames = renames
         self._unsaved: set[int] = set()
         self._indexes: defaultdict[str, PrintIndex] = defaultdict(PrintIndex)
         self.lock = threading.RLock()
@@ -133,12 +142,14 @@ class Segments:
             self.epoch += 1
             return True
 
-    def take_unsaved(self) -> tuple[dict[int, Name], int]:
-        """The names that are new since the last call, by number; and how many names there are."""
+    def take_unsaved(self) -> Naming:
         with self.lock:
             numbers = [*self._unsaved, *range(self._saved_count, len(self.names))]
             self._unsaved, self._saved_count = set(), len(self.names)
-            return {number: self.names[number] for number in numbers}, len(self.names)
+            types = bytes(pa.schema(self.types).serialize()) if self.types else None
+            return Naming(
+                {number: self.names[number] for number in numbers}, len(self.names), self.renames, types
+            )
 
     def note_types(self, types: Mapping[str, pa.DataType]) -> None:
         """A field keeps the first type in which it had values."""
@@ -147,9 +158,6 @@ class Segments:
             if field not in self.types and kind != pa.null():
                 is_plain = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
                 self.types[field] = kind if is_plain else pa.string()
-
-    def stored_types(self) -> bytes | None:
-        return bytes(pa.schema(self.types).serialize()) if self.types else None
 
     def load_types(self, stored: bytes | None) -> None:
         if stored:

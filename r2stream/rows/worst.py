@@ -1,16 +1,26 @@
 """Picking the rows with the largest errors, since one wild prediction is a common cause of a fall."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from r2stream.jit import Codes, Floats, FloatsOut, Ints, IntsOut, kernel
 from r2stream.stats.state import is_usable
 from r2stream.stats.values import Values
-from r2stream.store.worst_rows import ROWS_PER_PANE, WorstRow
 
 # A batch that spans more panes than this keeps its worst rows for stretches of several panes.
 _STRETCHES = 64
+ROWS_PER_PANE = 3
+
+
+class WorstRow(NamedTuple):
+    pane: int
+    error: float
+    segment: int
+    y_true: float
+    y_pred: float
+    place: str
 
 
 @kernel

@@ -1,67 +1,129 @@
-"""Handing windows to sinks, at each turn of the pump."""
+"""Where a job's windows and rejects go."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, NamedTuple
 
-from r2stream.engine.core import Engine
-from r2stream.io.connectors import Sink, SinkUnavailable
-from r2stream.run.pump import Turn
+import msgspec
+import pyarrow as pa
+
+from r2stream.engine.memory import Engine
+from r2stream.io import Sink, SinkUnavailable
+from r2stream.query.results import Results
+from r2stream.rows.rejects import Rejected
+from r2stream.run.feeds import Inflow
 from r2stream.stats.panes import NO_PANES, Panes
 
 log = logging.getLogger("r2stream")
 
 
+class Turn(NamedTuple):
+    """A moment to commit and send. Only a thorough one sends corrections to older windows."""
+
+    is_thorough: bool = True
+    # No more rows will come.
+    is_final: bool = False
+    # None where rows are handed in by calls.
+    inflow: Inflow | None = None
+
+    def due_windows(self, engine: Engine) -> Iterator[Panes]:
+        return engine.due_windows(current_only=not self.is_thorough, final=self.is_final)
+
+
 class Delivery:
+    """To nobody: the state file is the only output."""
+
+    # Why results are being held back.
+    trouble: str | None = None
+    # Whether segments come back in the types that tables gave them.
+    is_typed = False
+
+    def reject(self, rejects: list[Rejected]) -> None:
+        """Called before the commit that counts them, so a crash may repeat one but never loses it."""
+
+    def send(self, engine: Engine, results: Results, turn: Turn) -> bool:
+        """Returns whether the due windows have gone."""
+        engine.forget_due()
+        return True
+
+
+class ToCaller(Delivery):
+    is_typed = True
+
+    def __init__(self) -> None:
+        self._tables: list[pa.Table] = []
+
+    def send(self, engine: Engine, results: Results, turn: Turn) -> bool:
+        self._tables.append(results.whole_table(turn.due_windows(engine)))
+        return True
+
+    def take(self) -> pa.Table:
+        tables, self._tables = [table for table in self._tables if table.num_rows] or self._tables[-1:], []
+        return tables[0] if len(tables) == 1 else pa.concat_tables(tables)
+
+
+class ToSinks(Delivery):
     """A finite run writes once, at its end. A continuous one sends at every turn."""
 
-    def __init__(self, engine: Engine, sinks: Sequence[Sink]) -> None:
-        self._engine, self._sinks = engine, sinks
+    def __init__(
+        self,
+        sinks: Sequence[Sink],
+        rejects: IO[bytes] | None = None,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._sinks, self._rejects, self._on_start = sinks, rejects, on_start
         self._has_started = False
-        # Why results are being held back.
-        self.trouble: str | None = None
 
-    def send(self, turn: Turn, *, continuous: bool) -> None:
-        engine, sinks = self._engine, self._sinks
+    def reject(self, rejects: list[Rejected]) -> None:
+        if self._rejects and rejects:
+            numbered = (
+                pair for each in rejects for pair in zip(each.records.tolist(), each.spell_out(), strict=True)
+            )
+            self._rejects.write(
+                msgspec.json.Encoder().encode_lines([each._asdict() for _, each in sorted(numbered)])
+            )
+            self._rejects.flush()
+
+    def send(self, engine: Engine, results: Results, turn: Turn) -> bool:
+        continuous = bool(turn.inflow and turn.inflow.continuous) and all(
+            sink.streams for sink in self._sinks
+        )
         if not (continuous or turn.is_final):
-            return
+            return False
         if not self._has_started:
             self._has_started = True
-            for sink in sinks:
+            self._on_start()
+            for sink in self._sinks:
                 sink.start(continuous=continuous)
-                sink.write(engine.results().table(NO_PANES))
-        upserted = [sink for sink in sinks if continuous or (sink.remembers and engine.database)]
-        if whole := [sink for sink in sinks if sink not in upserted]:
-            self._write(engine.every_window(), whole)
-        if engine.database is None:
-            return
+                sink.write(results.table(NO_PANES))
+        upserted = [sink for sink in self._sinks if continuous or sink.remembers]
+        if whole := [sink for sink in self._sinks if sink not in upserted]:
+            _write(engine.every_window(), results, whole)
         if not upserted:
-            engine.forget_due()
+            return super().send(engine, results, turn)
         try:
-            self._write(engine.due_windows(current_only=not turn.is_thorough, final=turn.is_final), upserted)
+            _write(turn.due_windows(engine), results, upserted)
         except SinkUnavailable as error:
             if turn.is_final:
                 raise
             if not self.trouble:
                 log.warning("%s. Results are kept, and will be sent when it is back", error)
             self.trouble = str(error)
-            return
-        if self.trouble and not turn.is_thorough:
-            return  # It may have had nothing to send.
-        if self.trouble:
+            return False
+        if self.trouble and turn.is_thorough:  # Another turn may have had nothing to send.
             log.warning("results are going out again")
-        self.trouble = None
-        if turn.is_thorough:
-            engine.prune()
+            self.trouble = None
+        return True
 
-    def _write(self, slices: Iterator[Panes], sinks: Sequence[Sink]) -> None:
-        results = self._engine.results()
-        try:
-            for windows in slices:
-                if len(windows.keys):
-                    table = results.table(windows)
-                    # Before the next slice is asked for, which is what marks the last one as sent.
-                    for sink in sinks:
-                        sink.write(table)
-                        sink.flush()
-        finally:
-            getattr(slices, "close", lambda: None)()
+
+def _write(slices: Iterator[Panes], results: Results, sinks: Sequence[Sink]) -> None:
+    try:
+        for windows in slices:
+            if len(windows.keys):
+                table = results.table(windows)
+                # Before the next slice is asked for, which is what marks the last one as sent.
+                for sink in sinks:
+                    sink.write(table)
+                    sink.flush()
+    finally:
+        getattr(slices, "close", lambda: None)()

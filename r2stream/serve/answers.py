@@ -60,7 +60,7 @@ class Answers:
     def check(self) -> None:
         """Raises if the state cannot be read."""
         with self._lock:
-            self._database.load("identity")
+            self._database.load()
 
     def close(self) -> None:
         with self._lock:

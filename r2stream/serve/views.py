@@ -11,7 +11,8 @@ from r2stream.errors import InputError
 from r2stream.query.explain import Period, explain_periods, newest_settled_end, periods, totals_of
 from r2stream.query.history import History
 from r2stream.query.results import coverage_of, pool
-from r2stream.rows.rejects import MEANINGS, rejected_counts
+from r2stream.rows.counts import PREDICTIONS, rejected_name
+from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import show_name
 from r2stream.serve.series import lines_of, plan, read_stretches, series, windows_on
 from r2stream.settings import steps_in
@@ -56,7 +57,7 @@ def _span(history: History, query: QueryParams) -> Period:
     if history.axis.step is None:
         raise InputError("this state was kept without a window, so it has no series")
     first, stop = history.panes.extent(history.horizon) or (0, 0)
-    begun = int(history.outbox.current.max(initial=-MAX_PANE)) + 1
+    begun = int(history.frontier.current.max(initial=-MAX_PANE)) + 1
     high = (
         min(history.bound(query["until"], "until", round_up=True), stop)
         if "until" in query
@@ -180,47 +181,40 @@ def segments_view(history: History, query: QueryParams) -> dict[str, Any]:
 
 
 def health(history: History, _query: QueryParams) -> dict[str, Any]:
-    load, join = history.database.load, history.join or {}
-    counts, examples, run, alerts = (
-        load("counts", {}),
-        load("examples", {}),
-        load("health", {}),
-        load("alerts", {}),
-    )
-    paired, unpaired = (
-        counts.get("predictions.paired", 0),
-        sum(counts.get(f"predictions.{name}", 0) for name in ("waiting", "expired")),
-    )
+    checkpoint, join = history.checkpoint, history.join
+    counts, run, alerts = checkpoint.counts, checkpoint.health, checkpoint.alerts
+    predictions = counts[PREDICTIONS]
+    usable = predictions.paired + predictions.waiting + predictions.expired
 
     def seconds(duration_us: int | None) -> float | None:
         return None if duration_us is None else duration_us / 1e6
 
     return {
-        "seconds_since_commit": seconds(now_us() - run["updated_us"] if run else None),
-        "rows_per_second": run.get("rows_per_second"),
-        "lag_records": run.get("lag_records"),
-        "unread_sources": run.get("unread_sources"),
-        "warnings": list(run.get("warnings", {}).values()),
-        "counts": counts,
-        "coverage": paired / (paired + unpaired) if paired + unpaired else None,
-        "label_delay_median_seconds": seconds(join.get("median_delay_us")),
-        "label_delay_p99_seconds": seconds(join.get("late_delay_us")),
+        "seconds_since_commit": seconds(now_us() - run.updated_us if run else None),
+        "rows_per_second": run and run.rows_per_second,
+        "lag_records": run and run.lag_records,
+        "unread_sources": run and run.unread_sources,
+        "warnings": list(run.warnings.values()) if run else [],
+        "counts": counts.named(),
+        "coverage": predictions.paired / usable if usable else None,
+        "label_delay_median_seconds": seconds(join.median_delay_us if join else None),
+        "label_delay_p99_seconds": seconds(join.late_delay_us if join else None),
         "rejects": [
             {"side": side, "cause": cause, "meaning": MEANINGS[cause], "count": count}
             | {
                 "examples": [
                     {"place": place, "record": record}
-                    for place, record in examples.get(f"{side}.rejected.{cause}", ())
+                    for place, record in checkpoint.examples.get(rejected_name(side, cause), ())
                 ]
             }
-            for side, cause, count in rejected_counts(counts)
+            for side, cause, count in counts.rejected()
         ],
         "alerts": {
-            "rules": alerts.get("rules", []),
-            "firing": [event for *_, event in alerts.get("firing", ())],
+            "rules": alerts.rules,
+            "firing": [event for *_, event in alerts.firing],
             "recent": [
                 {name: event[name] for name in ("time", "state", "title", "detail")}
-                for event in reversed(alerts.get("recent", ()))
+                for event in reversed(alerts.recent)
             ],
         },
     }

@@ -259,8 +259,12 @@ class PaneBuffer:
         self._parts.append(panes)
         self._added += len(panes.keys)
         if self._added > max(self._merged, self._MIN_STATES) or len(self._parts) > 1000 + self._merged // 100:
-            self._parts = [combine(self._parts)]
-            self._merged, self._added = len(self._parts[0].keys), 0
+            self.merged()
+
+    def merged(self) -> Panes:
+        self._parts = [combine(self._parts)]
+        self._merged, self._added = len(self._parts[0].keys), 0
+        return self._parts[0]
 
     def take(self) -> Panes:
         parts, self._parts = self._parts, []

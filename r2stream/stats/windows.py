@@ -59,13 +59,6 @@ class Marks(NamedTuple):
         )
         return Marks(starts[starts < stops], stops[starts < stops]), rest
 
-    def encode(self) -> bytes:
-        return np.concatenate(self).astype("<i8").tobytes()
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Marks":
-        return cls(*np.frombuffer(data, "<i8").reshape(2, -1))
-
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
     shifts: Ints = (starts - (counts.cumsum() - counts)).repeat(counts)

@@ -12,8 +12,10 @@ import msgspec
 from crc32c import crc32c
 
 from r2stream.errors import StateError
+from r2stream.rows.counts import Counts
+from r2stream.store.checkpoint import Checkpoint
+from r2stream.store.upgrade import upgraded
 
-# Format 1 has the same tables. What differs is taken over by its owner, as files/format1.py does.
 FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"R2ST")
 _WRITER_WAIT_S = 3.0
@@ -29,12 +31,14 @@ _SCHEMA = (
     "CREATE INDEX worst_by_pane ON worst (pane, error)",
 )
 
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=Counts.named)
+
 StatePath = str | os.PathLike[str]
 
 
 def _seal(value: Any) -> bytes:
     """SQLite does not notice a changed byte inside a value, so each carries a checksum."""
-    encoded = msgspec.msgpack.encode(value)
+    encoded = _ENCODER.encode(value)
     return crc32c(encoded).to_bytes(4, "little") + encoded
 
 
@@ -47,7 +51,6 @@ class Database:
         self.is_durable = durable
         self._lock: Any = None
         self._saved: dict[str, bytes] = {}
-        self._is_current = False
         self._file = file = None if path is None else Path(path).resolve()
         # How the file stood when it was opened as one that nobody writes.
         self._frozen_as: tuple[int, ...] | None = None
@@ -132,7 +135,7 @@ class Database:
                 for statement in _SCHEMA:
                     self.sql.execute(statement)
                 self.sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self.save(identity=uuid.uuid4().hex)
+                self.save(Checkpoint(uuid.uuid4().hex))
 
     def damaged(self, detail: object) -> StateError:
         return StateError(
@@ -175,10 +178,7 @@ class Database:
                 yield
                 if self._has_thawed:
                     raise StateError(f"a run began to write {self.name} while it was being read. Try again")
-                if write and not self._is_current:
-                    self.sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
                 self.sql.execute("COMMIT")
-                self._is_current |= write
             except BaseException:
                 self.forget_uncommitted()
                 raise
@@ -187,17 +187,42 @@ class Database:
         self._saved.clear()
         self.sql.rollback()
 
-    def load(self, name: str, default: Any = None) -> Any:
+    def load(self) -> Checkpoint:
+        """In today's format, whichever the file has."""
         with self.transaction():
-            row = self.sql.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
-            return default if row is None else self._unseal(row[0])
+            notes = {name: self._unseal(value) for name, value in self.sql.execute("SELECT * FROM notes")}
+            return msgspec.convert(upgraded(notes), Checkpoint, dec_hook=lambda _, named: Counts(named))
 
-    def save(self, **notes: Any) -> None:
-        for name, value in notes.items():
-            encoded = _seal(value)
+    def save(self, checkpoint: Checkpoint) -> None:
+        """The first time, it replaces every note. So an older file is upgraded with a commit, or not at all."""
+        if not self._saved:
+            self.sql.execute("DELETE FROM notes")
+            self.sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        for name, value in msgspec.structs.asdict(checkpoint).items():
+            encoded = _ENCODER.encode(value)
             if self._saved.get(name) != encoded:
-                self.sql.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, encoded))
+                self.sql.execute(
+                    "INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, _seal(msgspec.Raw(encoded)))
+                )
                 self._saved[name] = encoded
+
+    def load_kept(self) -> tuple[int, Iterator[tuple[int, bytes]]]:
+        """The size of the join's kept rows, and their blocks by number."""
+
+        def blocks() -> Iterator[tuple[int, bytes]]:
+            for number, checksum, block in self.sql.execute("SELECT * FROM kept ORDER BY id"):
+                if not isinstance(block, bytes) or crc32c(block) != checksum:
+                    raise self.damaged("a block of kept rows fails its checksum")
+                yield number, block
+
+        return self.sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[0], blocks()
+
+    def save_kept(self, blocks: Mapping[int, memoryview]) -> None:
+        for number, block in blocks.items():
+            if len(block):
+                self.sql.execute("REPLACE INTO kept VALUES (?, ?, ?)", (number, crc32c(block), block))
+            else:
+                self.sql.execute("DELETE FROM kept WHERE id = ?", (number,))
 
     def load_positions(self) -> dict[str, Any]:
         with self.transaction():

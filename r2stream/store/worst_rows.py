@@ -1,24 +1,12 @@
 """The few rows of each pane with the largest errors."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
+from r2stream.rows.worst import ROWS_PER_PANE, WorstRow
 from r2stream.store.database import Database
-from r2stream.store.pane_table import OWN_ORIGIN
-
-ROWS_PER_PANE = 3
 
 
-class WorstRow(NamedTuple):
-    pane: int
-    error: float
-    segment: int
-    y_true: float
-    y_pred: float
-    place: str
-
-
-def add_worst(database: Database, rows: Sequence[WorstRow], origin: int = OWN_ORIGIN) -> None:
+def add_worst(database: Database, rows: Sequence[WorstRow], origin: int) -> None:
     database.sql.executemany(
         "INSERT INTO worst VALUES (?, ?, ?, ?, ?, ?, ?)", [(*row, origin) for row in rows]
     )

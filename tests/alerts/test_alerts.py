@@ -2,7 +2,7 @@ import json
 import os
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -11,25 +11,27 @@ import pyarrow as pa
 import pytest
 
 from r2stream.alerts.watch import Watch
-from r2stream.engine.core import Engine
-from r2stream.io.batch import Spelling
-from r2stream.settings import Settings
-from r2stream.store.database import Database
-from tests.support.command import Running, counts, note, r2stream, write_lines
+from r2stream.store.checkpoint import AlertNotes
+from tests.support.command import Running, checkpoint, counts, r2stream, write_lines
 from tests.support.oracle import START_S
+from tests.support.scripted import Scripted
 from tests.support.served import HOSTILE, recent_rows
 
 
-class Clocked:
-    """An engine and its alerts, on a clock that moves a minute at a time."""
+class Clocked(Scripted):
+    """A job and its alerts, on a clock that moves a minute at a time."""
 
-    def __init__(self, database, rules=(), drifts=False, **settings):
-        self.engine = Engine(
-            Settings.of(time="ts", window="1m", by="city", **settings), database, browsable=True
-        )
-        self.now_s, self.rng, self.last_row_us = START_S, np.random.default_rng(0), {}
-        self.watch = Watch(
-            self.engine, rules, drifts=drifts, no_data=None, couriers=[], now_us=START_S * 10**6
+    def __init__(self, rules=(), drifts=False, **settings):
+        super().__init__(time="ts", window="1m", by="city", **settings)
+        self.now_s, self.rng = START_S, np.random.default_rng(0)
+        self.job.watch = Watch(
+            self.job.settings,
+            AlertNotes(),
+            rules,
+            drifts=drifts,
+            no_data=None,
+            couriers=[],
+            now_us=self.now_us(),
         )
 
     def rows(self, count=400, noise=1.0, **columns):
@@ -39,29 +41,20 @@ class Clocked:
 
     def minute(self, *sides):
         """Returns the rules that are firing."""
-        self.now_s += 60
-        now_us = (self.now_s - 1) * 10**6
-        for side, rows in zip(self.engine.sides, sides, strict=False):
-            for prepared in self.engine.prepare_table(self.engine.fields(side), rows, Spelling()):
-                self.engine.apply(prepared, now_us)
-                self.last_row_us[side] = now_us
-        self.engine.commit(now_us)
-        self.watch.check(now_us, self.last_row_us, 0, is_behind=False)
-        return {rule for rule, *_ in self.engine.database.load("alerts")["firing"]}
+        self.now_s += 59
+        for side, rows in zip(self.reducer.sides, sides, strict=False):
+            self.count(side, rows)
+        self.commit()
+        self.now_s += 1
+        return {rule for rule, *_ in self.job.checkpoint.alerts.firing}
 
     @property
     def events(self):
-        return self.engine.database.load("alerts")["recent"]
+        return self.job.checkpoint.alerts.recent
 
 
-@pytest.fixture
-def database():
-    with closing(Database(None, write=True)) as opened:
-        yield opened
-
-
-def test_a_threshold_needs_the_whole_interval_and_fires_once(database):
-    run = Clocked(database, ["r2<0.8", "mae>1.5"])
+def test_a_threshold_needs_the_whole_interval_and_fires_once():
+    run = Clocked(["r2<0.8", "mae>1.5"])
     assert [run.minute(run.rows()) for _ in range(5)] == [set()] * 5
     assert run.minute(run.rows(8, noise=2.2)) == set()
     assert [run.minute(run.rows(noise=3)) for _ in range(3)] == [{"r2<0.8", "mae>1.5"}] * 3
@@ -70,15 +63,15 @@ def test_a_threshold_needs_the_whole_interval_and_fires_once(database):
     assert run.events[0]["explanation"]["cause"] == "noise"
 
 
-def test_drift_needs_no_threshold_and_a_lasting_fault_stays_one(database):
-    run = Clocked(database, drifts=True)
+def test_drift_needs_no_threshold_and_a_lasting_fault_stays_one():
+    run = Clocked(drifts=True)
     assert not any(run.minute(run.rows()) for _ in range(30))
     assert all(run.minute(run.rows(noise=1.5)) == {"drift"} for _ in range(60))
     assert run.minute(run.rows(noise=0.9)) == set()
 
 
-def test_silence_invalid_predictions_and_unreadable_records(database):
-    run = Clocked(database)
+def test_silence_invalid_predictions_and_unreadable_records():
+    run = Clocked()
     assert run.minute(run.rows()) == set()
     assert run.minute(run.rows(y_pred=[np.nan] * 40 + [0.0] * 360)) == {"invalid>0.05"}
     assert run.minute(run.rows()) == set()
@@ -86,8 +79,8 @@ def test_silence_invalid_predictions_and_unreadable_records(database):
     assert run.minute(run.rows(ts=pa.array([None] * 200 + [run.now_s] * 200))) == {"unreadable"}
 
 
-def test_a_provisional_window_is_not_judged_and_labels_can_be_overdue(database):
-    run = Clocked(database, ["r2<0.8"], id="id", label_time="ts", max_delay="1h", mature_after="3m")
+def test_a_provisional_window_is_not_judged_and_labels_can_be_overdue():
+    run = Clocked(["r2<0.8"], id="id", label_time="ts", max_delay="1h", mature_after="3m")
     fired = [run.minute(rows := run.rows(noise=4), rows) for _ in range(5)]
     assert fired == [set()] * 4 + [{"r2<0.8"}]
     assert ["overdue_labels" in run.minute(run.rows()) for _ in range(6)] == [False] * 5 + [True]
@@ -152,7 +145,7 @@ def test_replaying_history_pages_no_one(tmp_path, state):
     last_week = [row | {"ts": row["ts"] - 7 * 86_400} for row in records()]
     done = r2stream("run", write_lines(tmp_path / "log.jsonl", last_week), *FLAGS, "--state", state)
     assert done.results[-2]["r2"] < 0.5
-    assert note(state, "alerts")["recent"] == []
+    assert checkpoint(state).alerts.recent == []
 
 
 def test_alerts_go_to_a_topic(topics):
@@ -183,17 +176,16 @@ def test_a_file_that_is_set_aside_fires_once_and_shows_on_the_page(tmp_path, sta
         run.until(lambda: "set aside" in run.stderr)
         (folder / "b.csv").write_text("y_true,y_pred\n3,4\n")
         run.until(lambda: "RESOLVED not reading" in run.stderr)
-    assert [event["state"] for event in note(state, "alerts")["recent"]] == ["firing", "resolved"]
+    assert [event["state"] for event in checkpoint(state).alerts.recent] == ["firing", "resolved"]
     assert counts(state)["rows.counted"] == 2
 
 
-def test_an_output_that_takes_no_results_fires_once_and_resolves(database):
-    clocked = Clocked(database)
+def test_an_output_that_takes_no_results_fires_once_and_resolves():
+    clocked = Clocked()
     clocked.minute(clocked.rows())
     for trouble in ("cannot write", "cannot write", None):
-        clocked.watch.check(
-            clocked.now_s * 10**6, clocked.last_row_us, 0, is_behind=False, output_trouble=trouble
-        )
+        clocked.delivery.trouble = trouble
+        clocked.commit()
     assert [(each["rule"], each["state"]) for each in clocked.events] == [
         ("not_sending", "firing"),
         ("not_sending", "resolved"),

@@ -3,8 +3,8 @@
 import pytest
 
 from r2stream import InputError, Monitor, StateError
-from r2stream.engine.core import Engine
-from r2stream.run.feed import Feed
+from r2stream.engine.memory import Engine
+from r2stream.run.feeds import Feed
 from r2stream.store.database import Database
 from tests.support.folders import csv, table
 

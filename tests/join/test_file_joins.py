@@ -12,17 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from r2stream import Monitor
-from r2stream.engine.core import Engine
-from r2stream.io.batch import Spelling
 from r2stream.join.kept import Kept
-from r2stream.run import pump
-from r2stream.settings import Settings
-from r2stream.store.database import Database
+from r2stream.run import job
 from r2stream.text.options import flag
-from r2stream.text.times import now_us
 from r2stream_connectors.files import survey
 from tests.support.command import Running, counts, r2stream
 from tests.support.oracle import START_S
+from tests.support.scripted import Scripted
 
 DAYS, ROWS = 30, 500
 
@@ -30,9 +26,9 @@ DAYS, ROWS = 30, 500
 @pytest.mark.parametrize("is_in_order", [True, False])
 def test_rows_expire_while_a_backlog_is_read_and_no_pair_is_lost(tmp_path, monkeypatch, is_in_order):
     monkeypatch.setattr(survey, "_MIN_BYTES", 0)
-    monkeypatch.setattr(pump, "_MAX_PENDING_RECORDS", ROWS)
-    kept, save = [], Kept.save
-    monkeypatch.setattr(Kept, "save", lambda self: kept.append(self.count) or save(self))
+    monkeypatch.setattr(job, "_MAX_PENDING_RECORDS", ROWS)
+    kept, save = [], Kept.take_changed_blocks
+    monkeypatch.setattr(Kept, "take_changed_blocks", lambda self: kept.append(self.count) or save(self))
     rng = np.random.default_rng(0)
     for side, value in (("p", "y_pred"), ("l", "y_true")):
         (tmp_path / side).mkdir()
@@ -111,15 +107,12 @@ def test_opening_a_state_that_stopped_in_mid_backlog_expires_nothing(tmp_path, s
         pq.write_table(pa.table(rows), tmp_path / f"{side}/1.parquet")
         pq.write_table(pa.table(rows | {"ts": [START_S] * 10}), tmp_path / f"{side}/2.parquet")
     settings = {"time": "ts", "window": "1h", "id": "id", "label_time": "ts", "max_delay": "1h"}
-    with closing(Database(state, write=True)) as database:
-        engine = Engine(Settings.of(**settings), database)
-        for side, folder in zip(engine.sides, "pl", strict=True):
-            for prepared in engine.prepare_table(
-                engine.fields(side), pq.read_table(tmp_path / f"{folder}/1.parquet"), Spelling()
-            ):
-                engine.apply(prepared, now_us())
-            engine.progress[side].set_behind(["files"])
-        engine.commit(now_us())
+    with closing(Scripted(state, **settings)) as run:
+        run.now_s = time.time()
+        for side, folder in zip(run.reducer.sides, "pl", strict=True):
+            run.count(side, pq.read_table(tmp_path / f"{folder}/1.parquet"))
+            run.reducer.progress[side].set_behind(["files"])
+        run.commit()
     if opener == "monitor":
         with Monitor(state=state, **settings) as monitor:
             monitor.query()

@@ -7,7 +7,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from r2stream.rows.fields import LABELS, PREDICTIONS
+from r2stream.rows.counts import LABELS, PREDICTIONS
+from r2stream.run.feeds import Inflow
 from tests.support.scripted import NOW_S, Scripted
 
 JOIN = {"time": "ts", "window": "5m", "id": "id", "max_delay": "14d"}
@@ -26,7 +27,7 @@ def table(ids, ts=NOW_S, value=1.0):
 
 
 def warnings(run, final=False):
-    return run.engine.join.warnings(final=final)
+    return run.job.warn(Inflow(has_ended=final))
 
 
 def shown(sentence):
@@ -146,13 +147,13 @@ def test_a_finite_run_shows_ids_that_really_are_unmatched(state, rows):
 def test_a_replay_is_not_judged_by_what_is_still_unread(settings):
     run, start_s = Scripted(**settings), NOW_S - 10**7
     ids = np.arange(4000)
-    for progress in run.engine.progress.values():
+    for progress in run.reducer.progress.values():
         progress.set_behind(["", "unread"])
     for side, part in [(LABELS, 1), (PREDICTIONS, 0), (PREDICTIONS, 2), (LABELS, 0), (LABELS, 3)]:
         run.add(side, table(ids[part::4], start_s + ids[part::4]))
         assert not warnings(run)
     assert not warnings(run, final=True)
-    for progress in run.engine.progress.values():
+    for progress in run.reducer.progress.values():
         progress.set_behind([])
     assert list(warnings(run, final=True)) == ["many_unmatched"]
 
@@ -179,7 +180,7 @@ def test_clashes_are_said_until_their_rows_expire(state, label_time):
         assert list(warnings(run)) == ["predictions_differ"]
         for value in (3.0, 1.0):
             run.add(LABELS, table("b", value=value))
-            assert list(run.engine.join.kept.predictions(np.array([1])).values.y) == [value]
+            assert list(run.reducer.kept.predictions(np.array([1])).values.y) == [value]
     with closing(Scripted(state, **settings)) as run:
         assert re.search('id "b".* --by', warnings(run)["predictions_differ"])
         assert re.search('id "b".* last to arrive', warnings(run)["labels_conflict"])

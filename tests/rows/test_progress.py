@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from r2stream.rows.fields import LABELS, PREDICTIONS, ROWS
+from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Progress
 from r2stream.text.times import NO_TIME
 from tests.support.scripted import NOW_S, Scripted
@@ -32,7 +32,7 @@ def test_a_fast_clock_expires_as_a_true_one_does(ahead_s):
         run.add(PREDICTIONS, rows(minute, run.now_s + ahead_s))
         run.add(LABELS, rows(minute, run.now_s + ahead_s, 5))
     assert 5 * 11 <= run.counts["predictions.waiting"] <= 5 * (14 + ahead_s / MINUTE)
-    assert (run.now_s - 22 * MINUTE) <= run.engine.horizon * MINUTE <= run.now_s - 20 * MINUTE
+    assert (run.now_s - 22 * MINUTE) <= run.job.checkpoint.horizon * MINUTE <= run.now_s - 20 * MINUTE
     assert not rejected(run)
 
 
@@ -51,13 +51,13 @@ def test_forecasts_move_retention_to_the_clock_and_no_further(state, leads_d, ba
                     run.add(ROWS, rows(hour, run.now_s + lead_d * DAY, batch_rows))
     with closing(Scripted(state, **settings)) as run:
         run.now_s = NOW_S + 7 * HOUR
-        assert run.now_s - 5 * HOUR <= run.engine.horizon * HOUR <= run.now_s - 2 * HOUR
+        assert run.now_s - 5 * HOUR <= run.job.checkpoint.horizon * HOUR <= run.now_s - 2 * HOUR
         run.add(ROWS, rows(0, run.now_s - 2 * HOUR))
         assert not rejected(run)
 
 
 def test_a_live_lane_that_turns_to_forecasts_keeps_moving():
-    progress = Progress()
+    progress = Progress({})
     for second in range(20):
         now_us = (NOW_S + second) * 10**6
         progress.observe("", np.full(10, now_us + (21 * DAY * 10**6 if second else 0)), now_us)
@@ -89,7 +89,7 @@ def test_a_burst_of_wild_times_in_a_replay_expires_nothing(wild, is_first):
 
 
 def test_a_wild_burst_is_forgotten_before_the_clock_reaches_it():
-    progress, start_us, now_us = Progress(), (NOW_S - 300 * DAY) * 10**6, NOW_S * 10**6
+    progress, start_us, now_us = Progress({}), (NOW_S - 300 * DAY) * 10**6, NOW_S * 10**6
     for step in range(10):
         now_us += HOUR * 10**6
         progress.observe("", np.full(10, start_us + step), now_us)
@@ -121,12 +121,12 @@ def test_a_label_for_one_wild_prediction_expires_nothing():
 @pytest.mark.parametrize("lane", ["", "files", "starting"])
 def test_a_backlog_of_untimed_labels_holds_expiry(lane):
     run = Scripted(**JOIN)
-    run.engine.progress[LABELS].set_behind([lane])
+    run.reducer.progress[LABELS].set_behind([lane])
     run.add(PREDICTIONS, rows(0, NOW_S - DAY))
     run.add(PREDICTIONS, rows(1, NOW_S))
     run.add(LABELS, rows(1, 0))
     assert run.counts["predictions.expired"] == 0
-    run.engine.progress[LABELS].set_behind([])
+    run.reducer.progress[LABELS].set_behind([])
     run.commit()
     assert run.counts["predictions.expired"] == 10
 
@@ -134,7 +134,7 @@ def test_a_backlog_of_untimed_labels_holds_expiry(lane):
 @pytest.mark.parametrize("leads", [[0], [0, 500, 2000]], ids=["in order", "forecasts"])
 @pytest.mark.parametrize("seed", range(10))
 def test_progress_never_passes_an_unread_row(seed, leads):
-    rng, progress = np.random.default_rng(seed), Progress()
+    rng, progress = np.random.default_rng(seed), Progress({})
     unread = {
         lane: np.add.outer(np.sort(rng.integers(0, rng.choice([100, 10_000]), 300)), leads) for lane in "abcd"
     }

@@ -8,7 +8,7 @@ import pytest
 from r2stream import InputError, Monitor
 from r2stream.run.merge import merge_states
 from r2stream_connectors.files import survey
-from tests.support.command import Running, counts, note, r2stream, write_lines
+from tests.support.command import Running, checkpoint, counts, r2stream, write_lines
 from tests.support.oracle import START_S, assert_r2, exact_r2
 from tests.support.served import served
 
@@ -99,7 +99,7 @@ def test_a_continuous_run_at_the_limit_rejects_new_segments_and_alerts(tmp_path,
     assert counts(state) == {"rows.read": 160, "rows.counted": 140, "rows.rejected.too_many_segments": 20}
     with Running("run", log, *flags, "--follow") as run:
         run.until(lambda: "rows of new ones are rejected" in run.stderr)
-    assert "Raise --max-segments" in note(state, "health")["warnings"]["rows of new segments"]
+    assert "Raise --max-segments" in checkpoint(state).health.warnings["rows of new segments"]
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

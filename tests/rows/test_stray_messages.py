@@ -10,10 +10,10 @@ import pyarrow as pa
 import pytest
 
 from r2stream import InputError
-from r2stream.engine.core import Engine
 from r2stream.io.batch import Spelling, batch_of
-from r2stream.rows.fields import PREDICTIONS, ROWS
+from r2stream.rows.counts import PREDICTIONS, ROWS
 from r2stream.rows.first_look import FirstLook
+from r2stream.run.job import Job
 from r2stream.settings import Settings
 from r2stream.text.buffers import text_array, text_buffers
 from r2stream_connectors.formats.json_values import json_batch
@@ -74,8 +74,8 @@ def picked(fields, messages):
 )
 def test_a_message_reads_the_same_alone_and_in_company(settings):
     rng = random.Random(0)
-    engine = Engine(Settings.of(**{"time": "ts", "by": "k", "outputs": "rows"} | settings), None)
-    fields = engine.fields(PREDICTIONS if "id" in settings else ROWS)
+    job = Job(Settings.of(**{"time": "ts", "by": "k", "outputs": "rows"} | settings))
+    fields = job.reducer.fields(PREDICTIONS if "id" in settings else ROWS)
     messages = [{name: rng.choice(values) for name, values in CHOICES.items()} for _ in range(250)]
     together = picked(fields, messages)
     assert together == [picked(fields, [message])[0] for message in messages]
@@ -83,7 +83,7 @@ def test_a_message_reads_the_same_alone_and_in_company(settings):
 
 
 def test_rows_of_several_values_lead_to_the_flag():
-    fields = Engine(Settings.of(time="ts"), None).fields(ROWS)
+    fields = Job(Settings.of(time="ts")).reducer.fields(ROWS)
     assert picked(fields, [{"ts": START_S, "y_true": [[1, 2]], "y_pred": [[1, 2]]}]) == [["unequal_lists"]]
 
 
@@ -110,8 +110,8 @@ ODD_COLUMNS = [
 @pytest.mark.parametrize("setting", ["y_pred", "weight", "time", "by", "where", "id"])
 @pytest.mark.parametrize("path", ["odd", "odd.a", "odd[0]", "odd|ts", "odd+odd"])
 def test_no_column_type_stops_a_topic(setting, path):
-    engine = Engine(Settings.of(**{setting: f"{path}=1" if setting == "where" else path}), None)
-    fields = engine.fields(engine.sides[0])
+    job = Job(Settings.of(**{setting: f"{path}=1" if setting == "where" else path}))
+    fields = job.reducer.fields(job.reducer.sides[0])
     for column in ODD_COLUMNS:
         records = pa.record_batch({"odd": column, "ts": [START_S], "y_true": [1], "y_pred": [2]})
         batch = batch_of(records, fields.wanted, "t", 0, Spelling(may_stop=False))
@@ -122,7 +122,7 @@ def test_no_column_type_stops_a_topic(setting, path):
 
 
 def test_one_large_message_does_not_use_up_the_patience_but_many_do():
-    fields = Engine(Settings.of(time="ts"), None).fields(ROWS)
+    fields = Job(Settings.of(time="ts")).reducer.fields(ROWS)
     records = pa.record_batch({"ts": [20513] * 2000, "y_true": [1] * 2000, "y_pred": [2] * 2000})
     look, batch = (
         FirstLook(fields, resumed=False),

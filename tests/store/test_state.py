@@ -187,7 +187,7 @@ def read_only(folder):
 
 def test_a_closed_state_in_a_read_only_folder_is_read_until_and_after_a_run_takes_it(filled):
     def rows_read():
-        return reader.load("counts")["rows.read"]
+        return reader.load().counts.read
 
     with tempfile.TemporaryDirectory() as folder:
         path = shutil.copy(filled, folder)

@@ -42,9 +42,9 @@ def eventually(condition, seconds=60):
     return found
 
 
-def note(state, name):
+def checkpoint(state):
     with closing(Database(state, write=False)) as database:
-        return database.load(name)
+        return database.load()
 
 
 def counts(state):
@@ -52,7 +52,7 @@ def counts(state):
     from r2stream import StateError
 
     try:
-        return note(state, "counts") or {}
+        return checkpoint(state).counts.named()
     except StateError:
         return {}
 

@@ -5,9 +5,9 @@ import json
 import msgspec
 import pyarrow as pa
 
-from r2stream.engine.core import Engine
-from r2stream.rows.fields import ROWS
-from r2stream.run.judge import Judge
+from r2stream.rows.counts import ROWS
+from r2stream.run.job import Job
+from r2stream.run.reader import SideReader
 from r2stream.settings import Settings
 from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.source import FileSource
@@ -52,12 +52,12 @@ class Follower:
         self._pieces = None
 
     def _start(self):
-        engine, source = (
-            Engine(self._settings, None),
+        reducer, source = (
+            Job(self._settings).reducer,
             FileSource(self._patterns, FileOptions(follow=self._follow)),
         )
         stored = {name: msgspec.msgpack.decode(value) for name, value in self.positions.items()}
-        return source.read(Judge(engine, engine.fields(ROWS), is_timed=False), stored, _Never())
+        return source.read(SideReader(reducer, ROWS, is_timed=False), stored, _Never())
 
     def look(self, pieces=None):
         """One round, or a whole finite run. With `pieces`, it crashes after committing that many."""

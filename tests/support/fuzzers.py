@@ -27,10 +27,10 @@ from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from r2stream import DecayedR2, InputError, Monitor, OnlineR2, RollingR2, StateError, windowed_r2
-from r2stream.engine.core import Engine
 from r2stream.io import PlainReader
 from r2stream.io.batch import Spelling
-from r2stream.rows.fields import ROWS
+from r2stream.rows.counts import ROWS
+from r2stream.run.job import Job
 from r2stream.settings import Settings
 from r2stream.text.durations import parse_span
 from r2stream_connectors.files import FileOptions
@@ -69,8 +69,8 @@ def _batch(rng):
 
 def record_batches(rng):
     """With the checksum put right, so that the damage reaches the walker."""
-    engine = Engine(Settings.of(time="ts", by=["model", "kafka:key", "kafka:header.id"]), None)
-    fields, losses, partition = engine.fields(ROWS), [], TopicPartition("t", 0)
+    job = Job(Settings.of(time="ts", by=["model", "kafka:key", "kafka:header.id"]))
+    fields, losses, partition = job.reducer.fields(ROWS), [], TopicPartition("t", 0)
     unpacker = Unpacker(["id"], lambda *loss: losses.append(loss))
     decoder = ValueDecoder(fields.wanted.names)
     while True:
@@ -89,7 +89,7 @@ def record_batches(rng):
             values += [None if start < 0 else records.data[start:stop].tobytes() for start, stop in spans]
             decoded = decode_records(records, decoder, fields.wanted, "t", Spelling(may_stop=False))
             for batch in decoded if values else ():
-                engine.apply(engine.prepare(fields, batch), 0)
+                job.count(job.reducer.prepare(fields, batch))
         try:
             stock = [each.value for each in MemoryRecords(bytes(data)).next_batch() if each.offset >= 0]
         except Exception:
@@ -218,15 +218,15 @@ def text_files(rng):
     with tempfile.TemporaryDirectory() as folder:
         while True:
             (path := Path(folder, "rows")).write_bytes(mutated(rng, rng.choice(samples).encode()))
-            engine = Engine(Settings.of(time="ts", by="model", window="1h"), None)
-            fields, outcome = engine.fields(ROWS), "refused"
+            job = Job(Settings.of(time="ts", by="model", window="1h"))
+            fields, outcome = job.reducer.fields(ROWS), "refused"
             with suppress(InputError):
                 for piece in FileSource([str(path)], FileOptions()).read(
                     PlainReader(fields.wanted), None, threading.Event()
                 ):
                     for batch in piece.decode() if piece.decode else ():
-                        engine.apply(engine.prepare(fields, batch), 0)
-                engine.results().whole_table(engine.every_window())
+                        job.count(job.reducer.prepare(fields, batch))
+                job.results().whole_table(job.engine.every_window())
                 outcome = "read"
             yield outcome
 

@@ -1,41 +1,41 @@
 """Every window of a Spark DataFrame."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pyspark import AccumulatorParam
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import BooleanType, DateType, NumericType
 
-from r2stream.api.windowed import warn_of_unplaced
-from r2stream.engine.core import Engine
 from r2stream.errors import InputError, python_errors
-from r2stream.io.batch import even_batches
+from r2stream.io import even_batches
 from r2stream.query.results import column_name
-from r2stream.settings import Settings
-from r2stream.stats.keys import pane_keys
-from r2stream.stats.panes import NO_PANES, regroup
-from r2stream.stats.state import STATE
-from r2stream.text.buffers import text_buffers, to_arrow, to_text, values_of
+from r2stream.rows.counts import Counts
+from r2stream.rows.rejects import warn_of_unplaced
+from r2stream.rows.shipping import packed, pane_schema, unpacked
+from r2stream.run.job import Job
 from r2stream.text.durations import Length
-from r2stream_connectors.spark.executor import is_from_kafka, prepare, quoted, reduce_partition
+from r2stream_connectors.spark.executor import (
+    is_from_kafka,
+    narrowed,
+    quoted,
+    reduce_partition,
+    with_default_time,
+)
 
-_SLICE_STATES = 100_000
 
-
-class _Warner(AccumulatorParam[dict[str, int]]):
+class _Warner(AccumulatorParam[Counts]):
     """A DataFrame is lazy, so the driver hears of rows with no window only as each task ends."""
 
-    def zero(self, value: dict[str, int]) -> dict[str, int]:
-        return {}
+    def zero(self, value: Counts) -> Counts:
+        return Counts()
 
-    def addInPlace(self, value1: dict[str, int], value2: dict[str, int]) -> dict[str, int]:
+    def addInPlace(self, value1: Counts, value2: Counts) -> Counts:
         warn_of_unplaced(value2)
-        return dict(Counter(value1) + Counter(value2))
+        value1.add(value2)
+        return value1
 
 
 @python_errors()
@@ -51,35 +51,27 @@ def windowed_r2(
     if df.isStreaming:
         raise InputError("for a streaming DataFrame, use r2stream_connectors.spark.write_state")
     from_kafka, types = is_from_kafka(df), {field.name: field.dataType for field in df.schema}
-    df, settings = prepare(df, Settings.of(time=time, window=window, step=step, by=by, **more))
-    keys = [f"by{index}" for index in range(len(settings.by))]
-    state_schema = pa.schema(
-        [*((key, pa.string()) for key in keys), ("pane", pa.int64()), ("state", pa.binary())]
-    )
-    result_schema = from_arrow_schema(Engine(settings, None).results().table(NO_PANES).schema)
-    counts = df.sparkSession.sparkContext.accumulator({}, _Warner())
+    with Job.opened(
+        with_default_time(df, {"time": time, "window": window, "step": step, "by": by, **more})
+    ) as driver:
+        df, settings = narrowed(df, driver), driver.settings
+        state_schema = pane_schema(driver.reducer.segments)
+        result_schema = from_arrow_schema(driver.results().whole_table([]).schema)
+    keys = state_schema.names[: len(settings.by)]
+    counts = df.sparkSession.sparkContext.accumulator(Counts(), _Warner())
 
     def to_states(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        engine = reduce_partition(partition, settings, from_kafka=from_kafka, keep_worst=False)
-        counts.add(dict(engine.tally.counts))
-        panes = engine.take_changes().panes.take()
-        for start in range(0, len(panes.keys), _SLICE_STATES):
-            part = panes.where(slice(start, start + _SLICE_STATES))
-            states = to_text(np.arange(len(part.keys) + 1) * STATE.itemsize, part.states.view(np.uint8))
-            names = [values.take(to_arrow(part.segments)) for values in engine.segments.columns()]
-            yield pa.record_batch(
-                [*names, to_arrow(part.panes), states.cast(pa.binary())], schema=state_schema
-            )
+        job = Job(settings)
+        delta = reduce_partition(partition, job, from_kafka=from_kafka, is_stream=False)
+        counts.add(delta.counts)
+        yield from packed(delta, job.reducer.segments)
 
     def to_windows(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        engine = Engine(settings, None)
+        job = Job(settings)
         for records in even_batches(partition):
-            segments = engine.segments.encode([records[key] for key in keys], records.num_rows)
-            offsets, data = text_buffers(records["state"])
-            states = data[offsets[0] : offsets[-1]].copy().view(STATE)
-            engine.add_panes(regroup(pane_keys(values_of(records["pane"], np.int64), segments), states))
-        for windows in engine.every_window():
-            yield from engine.results().table(windows).to_batches()
+            job.engine.apply(unpacked(records, job.reducer.segments))
+        for windows in job.engine.every_window():
+            yield from job.results().table(windows).to_batches()
 
     # A hopping window needs its segment's neighbouring panes in the same task.
     together = [*keys, "pane"] if settings.steps_per_window == 1 else keys

@@ -1,18 +1,18 @@
 """Reducing one partition of a DataFrame to panes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from r2stream.engine.core import Engine
 from r2stream.errors import InputError, python_errors
-from r2stream.io.batch import RECORD_TIME, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
-from r2stream.rows.fields import ROWS
+from r2stream.io import RECORD_TIME, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
+from r2stream.rows.counts import ROWS
+from r2stream.rows.delta import Delta
 from r2stream.rows.first_look import FirstLook
-from r2stream.settings import Settings
+from r2stream.run.job import Job
 from r2stream.text.buffers import text_buffers, to_arrow, valid_of
 from r2stream.text.times import TIMES_ONE_BY_ONE
 from r2stream_connectors.formats.values import Decoded, ValueDecoder, Values
@@ -37,25 +37,25 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def prepare(df: DataFrame, settings: Settings) -> tuple[DataFrame, Settings]:
-    """Only the columns that are read, and the settings with their defaults, checked on the driver."""
-    if is_from_kafka(df):
-        settings = replace(settings, time=settings.time or RECORD_TIME)
-    engine = Engine(settings, None)
-    if engine.axis.in_rows:
+def with_default_time(df: DataFrame, given: dict[str, Any]) -> dict[str, Any]:
+    return given | {"time": given.get("time") or (RECORD_TIME if is_from_kafka(df) else None)}
+
+
+def narrowed(df: DataFrame, job: Job) -> DataFrame:
+    """Only the columns that are read, checked on the driver."""
+    if job.reducer.axis.in_rows:
         raise InputError("a DataFrame's rows have no order, so the window must be a time, such as 1h")
-    fields = engine.fields(ROWS)
+    if job.settings.id:
+        raise InputError("join the labels with Spark first, and leave out --id")
+    fields = job.reducer.fields(ROWS)
     if is_from_kafka(df):
-        return df.select(
-            *dict.fromkeys(
-                ["value", *_PLACE, *(own for name, own in _ENVELOPE.items() if name in fields.wanted.names)]
-            )
-        ), engine.settings
+        envelope = [own for name, own in _ENVELOPE.items() if name in fields.wanted.names]
+        return df.select(*dict.fromkeys(["value", *_PLACE, *envelope]))
     picked = pick_columns(fields.wanted.names, tuple(df.columns))
     for path in fields.settings_by_path:
         if not picked.keys() & set(fields.top_level_names(path)):
             raise fields.missing(path, "the DataFrame", df.columns)
-    return df.select(*(quoted(df.columns[index]) for index in sorted(set(picked.values())))), engine.settings
+    return df.select(*(quoted(df.columns[index]) for index in sorted(set(picked.values()))))
 
 
 def _message_batch(records: pa.RecordBatch, decoded: Decoded, spelling: Spelling) -> Batch:
@@ -97,18 +97,13 @@ def _batches(
 
 @python_errors()
 def reduce_partition(
-    partition: Iterator[pa.RecordBatch],
-    settings: Settings,
-    *,
-    from_kafka: bool,
-    keep_worst: bool,
-    resumed: bool = False,
-) -> Engine:
+    partition: Iterator[pa.RecordBatch], job: Job, *, from_kafka: bool, is_stream: bool, resumed: bool = False
+) -> Delta:
     """On one thread: Spark runs a task for each core. `resumed` says that a stream has counted rows."""
-    engine = Engine(settings, None, browsable=keep_worst)
-    fields = engine.fields(ROWS)
+    fields = job.reducer.fields(ROWS)
     look = FirstLook(fields, resumed=not from_kafka)
     for batch in _batches(partition, fields.wanted, from_kafka=from_kafka, resumed=resumed):
-        prepared = engine.prepare(fields, batch)
-        look.see(prepared.rows, engine.apply(prepared, now_us=0), continuous=True)
-    return engine
+        prepared = job.reducer.prepare(fields, batch, may_overflow=is_stream)
+        look.see(prepared.rows, job.count(prepared).rejects, continuous=True)
+    job.commit()
+    return job.engine.total()

@@ -17,7 +17,7 @@ from r2stream.io import open_sink
 from r2stream_connectors.kafka import backlog, troubles
 from tests.support.broker import USER, has_java
 from tests.support.cluster import LOGIN, Cluster
-from tests.support.command import Running, counts, eventually, note, r2stream
+from tests.support.command import Running, checkpoint, counts, eventually, r2stream
 from tests.support.needs import need
 from tests.support.oracle import START_S
 from tests.support.reader import Reader
@@ -116,7 +116,7 @@ def test_retain_on_a_slow_link_counts_every_row_and_still_prunes(cluster, topics
     flags = ["--time", "ts", "--window", "1h", "--retain", "3d", "--state", state]
     with cluster.slowed(3e6, brokers=[2]), Running("run", cluster.url(month[0], "RELAYED"), *flags) as run:
         run.until(lambda: counts(state).get("rows.read") == 36_000)
-        run.until(lambda: note(state, "horizon") * 3600 > START_S + 26 * DAY_S)
+        run.until(lambda: checkpoint(state).horizon * 3600 > START_S + 26 * DAY_S)
     assert counts(state)["rows.counted"] == 36_000
 
 
@@ -276,7 +276,7 @@ def test_a_broker_that_is_down_is_waited_for(cluster, topics, state, short_grace
             writing.until(lambda: "FIRING not sending" in writing.stderr)
             writing.terminate()
             run.until(lambda: f"no leader for {labels}[2]" in run.stderr)
-            assert f"{labels}[2]" in str(note(state, "health")["warnings"])
+            assert f"{labels}[2]" in str(checkpoint(state).health.warnings)
             assert not counts(state).get("predictions.expired")
             assert not draining.has_ended
         run.until(lambda: "is back" in run.stderr)

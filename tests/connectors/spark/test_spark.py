@@ -14,7 +14,7 @@ import r2stream
 from r2stream_connectors.spark import windowed_r2, write_state
 from tests.support import command
 from tests.support.broker import has_java
-from tests.support.command import ROOT, counts, eventually, note
+from tests.support.command import ROOT, checkpoint, counts, eventually
 from tests.support.needs import need
 from tests.support.oracle import (
     assert_r2,
@@ -127,7 +127,7 @@ def test_a_replayed_batch_counts_once_and_a_foreign_checkpoint_is_refused(spark,
         ).awaitTermination()
 
     run("own")
-    for commit in (tmp_path / "own/commits").glob(f"*{note(state, 'spark')[1]}*"):
+    for commit in (tmp_path / "own/commits").glob(f"*{checkpoint(state).spark[1]}*"):
         commit.unlink()  # As after a crash between our commit and Spark's.
     run("own")
     with pytest.raises(r2stream.StateError, match="does not belong"):

@@ -1,13 +1,11 @@
 """The join's array of kept rows, mirrored in the state file as consecutive blocks."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
-from crc32c import crc32c
 from numpy.typing import NDArray
 
 from r2stream.jit import Ints
-from r2stream.store.database import Database
 
 # The last block is rewritten until it is this long, so that frequent commits leave no crumbs.
 _MIN_BLOCK_ROWS = 1024
@@ -15,23 +13,16 @@ _MAX_BLOCK_ROWS = 16_384
 
 
 class KeptBlocks:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, size: int, stored: Iterable[tuple[int, bytes]]) -> None:
+        """`stored` has the blocks by number, and `size` bytes in all."""
+        self.size, self._stored = size, stored
         self._ids: list[int] = []
         self._ends: list[int] = []
         self._changed: set[int] = set()
 
-    def count(self, dtype: np.dtype[Any]) -> int:
-        size: int = self._database.sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[
-            0
-        ]
-        return size // dtype.itemsize
-
     def load(self, rows: NDArray[np.void]) -> None:
         flat, filled = rows.view(np.uint8), 0
-        for block_id, checksum, block in self._database.sql.execute("SELECT * FROM kept ORDER BY id"):
-            if not isinstance(block, bytes) or len(block) % rows.itemsize or crc32c(block) != checksum:
-                raise self._database.damaged("a block of kept rows fails its checksum")
+        for block_id, block in self._stored:
             flat[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
             filled += len(block)
             self._ids.append(block_id)
@@ -56,7 +47,8 @@ class KeptBlocks:
             lost, start = lost + count, end
             self._ends[block] = end - lost
 
-    def save(self, rows: NDArray[np.void]) -> None:
+    def take_changed(self, rows: NDArray[np.void]) -> dict[int, memoryview]:
+        """Views of `rows`, by number."""
         if (
             self._ends
             and self._ends[-1] < len(rows)
@@ -68,22 +60,16 @@ class KeptBlocks:
             self._changed.add(len(self._ends))
             self._ids.append(self._ids[-1] + 1 if self._ids else 0)
             self._ends.append(min(len(rows), start + _MAX_BLOCK_ROWS))
-        emptied = set()
-        for block in sorted(self._changed):
-            data = rows[self._start(block) : self._ends[block]].view(np.uint8).data
-            if len(data):
-                self._database.sql.execute(
-                    "REPLACE INTO kept VALUES (?, ?, ?)", (self._ids[block], crc32c(data), data)
-                )
-            else:
-                self._database.sql.execute("DELETE FROM kept WHERE id = ?", (self._ids[block],))
-                emptied.add(block)
+        changed = {
+            self._ids[block]: rows[self._start(block) : self._ends[block]].view(np.uint8).data
+            for block in sorted(self._changed)
+        }
         self._changed.clear()
-        if emptied:
-            self._ids, self._ends = (
-                [value for block, value in enumerate(values) if block not in emptied]
-                for values in (self._ids, self._ends)
-            )
+        if not all(map(len, changed.values())):
+            left = [block for block, end in enumerate(self._ends) if end > self._start(block)]
+            self._ids = [self._ids[block] for block in left]
+            self._ends = [self._ends[block] for block in left]
+        return changed
 
     def _start(self, block: int) -> int:
         return self._ends[block - 1] if block else 0

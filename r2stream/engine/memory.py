@@ -1,0 +1,67 @@
+"""Adding deltas up. By itself this serves one finite pass, whose panes never leave memory."""
+
+from collections.abc import Iterator
+
+from r2stream.jit import Ints
+from r2stream.rows.delta import Delta
+from r2stream.rows.rejects import keep_newest
+from r2stream.stats.panes import PaneBuffer, Panes
+from r2stream.stats.windows import all_windows
+from r2stream.store.checkpoint import Checkpoint
+
+
+class Engine:
+    def __init__(self, checkpoint: Checkpoint, length: int) -> None:
+        """A window has `length` panes."""
+        self.checkpoint, self.length = checkpoint, length
+        # What has been applied since the last commit.
+        self.panes = PaneBuffer()
+        self._pending = Delta()
+
+    def apply(self, delta: Delta) -> None:
+        pending = self._pending
+        self.checkpoint.counts.add(delta.counts)
+        keep_newest(self.checkpoint.examples, delta.examples)
+        for panes in delta.panes:
+            self.panes.add(panes)
+        if gone := delta.no_longer_worst:
+            pending.worst = [row for row in pending.worst if (row.pane, row.place) not in gone]
+            pending.no_longer_worst |= gone
+        pending.worst += delta.worst
+        pending.positions.update(delta.positions)
+
+    def commit(self, closing: Delta, _now_pane: int) -> None:
+        self.apply(closing)
+        if len(closing.rebuilt.keys):
+            self.panes.add(self.panes.take().replaced(closing.rebuilt))
+        self._pending.naming = closing.naming
+
+    def total(self) -> Delta:
+        """All of a pass that has been committed, for another engine."""
+        counts, examples, pending = self.checkpoint.counts, self.checkpoint.examples, self._pending
+        return Delta(
+            [self.panes.merged()], counts, examples=examples, worst=pending.worst, naming=pending.naming
+        )
+
+    def used_segments(self) -> Ints:
+        return self.panes.merged().segments
+
+    def every_window(self) -> Iterator[Panes]:
+        return all_windows(self.panes.merged(), self.length)
+
+    def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:
+        """The committed windows that have changed since they were last taken."""
+        return self.every_window()
+
+    def forget_due(self) -> None:
+        """For when nothing would take the due windows."""
+
+    def has_begun(self, now_pane: int) -> bool:
+        """Whether the clock alone has made a window due."""
+        return False
+
+    def prune(self, horizon: int) -> None:
+        """Drop the panes before it. Call it straight after a commit."""
+
+    def save(self) -> None:
+        """Store the checkpoint again. Call it straight after a commit."""

@@ -1,0 +1,89 @@
+"""The engine that commits to a state file."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from r2stream.engine.memory import Engine
+from r2stream.engine.outbox import Outbox
+from r2stream.jit import Ints
+from r2stream.rows.delta import Delta
+from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.panes import Panes
+from r2stream.store.checkpoint import Checkpoint
+from r2stream.store.database import Database
+from r2stream.store.pane_table import OWN_ORIGIN, PaneTable
+from r2stream.store.worst_rows import add_worst, forget_worst
+
+
+class StoredEngine(Engine):
+    def __init__(self, checkpoint: Checkpoint, length: int, database: Database) -> None:
+        super().__init__(checkpoint, length)
+        self._database = database
+        self._table = PaneTable(database, checkpoint.levels)
+        self._outbox = Outbox(checkpoint.outbox, length)
+        self._origin = OWN_ORIGIN
+
+    def replace_origin(self, origin: int) -> None:
+        """For a merge: what is committed from now on takes the place of all that `origin` gave."""
+        self._table.drop_origin(origin)
+        self._origin = origin
+
+    def commit(self, closing: Delta, now_pane: int) -> None:
+        """Everything since the last commit, in one transaction. If that fails, this engine must not be used again."""
+        self.apply(closing)
+        pending, self._pending = self._pending, Delta()
+        checkpoint, naming, added = self.checkpoint, closing.naming, self.panes.take()
+        assert naming
+        with self._database.transaction(write=True):
+            self._table.add(added, self._origin)
+            self._outbox.mark(added.keys, naming.size, now_pane)
+            if len(closing.rebuilt.keys):
+                self._table.replace(closing.rebuilt.read(checkpoint.horizon, MAX_PANE))
+                self._outbox.mark(closing.rebuilt.keys, naming.size, now_pane)
+            self._mark_matured(closing.matured)
+            forget_worst(self._database, pending.no_longer_worst)
+            add_worst(self._database, pending.worst, self._origin)
+            self._database.save_kept(closing.kept)
+            self._database.save_segments(naming.names, naming.size)
+            self._database.save_positions(pending.positions)
+            checkpoint.segment_types = naming.types
+            checkpoint.segment_renames = naming.renames
+            checkpoint.reading = closing.reading
+            checkpoint.outbox = self._outbox.stored()
+            self._database.save(checkpoint)
+
+    def _mark_matured(self, last_panes: range) -> None:
+        low, high = last_panes.start, last_panes.stop
+        if low < high < MAX_PANE and (extent := self._table.extent(low - self.length, high)):
+            self._outbox.mark_range(max(low, extent[0]), min(high, extent[1] + self.length))
+
+    def used_segments(self) -> Ints:
+        return np.concatenate((super().used_segments(), self._outbox.segments_from(self.checkpoint.horizon)))
+
+    def every_window(self) -> Iterator[Panes]:
+        with self._database.transaction():
+            low = self.checkpoint.horizon + self.length - 1
+            yield from self._table.windows(self.length, low, MAX_PANE, self._outbox.newest())
+
+    def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:
+        with self._database.transaction():
+            yield from self._outbox.take(
+                self._table, self.checkpoint.horizon, current_only=current_only, final=final
+            )
+
+    def forget_due(self) -> None:
+        self._outbox.forget_due()
+
+    def has_begun(self, now_pane: int) -> bool:
+        return self._outbox.has_begun(now_pane)
+
+    def prune(self, horizon: int) -> None:
+        with self._database.transaction(write=True):
+            self._table.prune(horizon)
+            self.checkpoint.horizon = horizon
+            self.save()
+
+    def save(self) -> None:
+        with self._database.transaction(write=True):
+            self._database.save(self.checkpoint)

@@ -1,0 +1,26 @@
+"""What the state file remembers of a join, beside its rows."""
+
+from r2stream.rows.delta import Reading
+from r2stream.stats.keys import MAX_PANE
+from r2stream.text.times import MAX_TIME_US, NO_TIME
+
+
+class JoinNotes(Reading, kw_only=True):
+    # Shared labels are counted once in each tumbling window of this length.
+    window_us: int
+    delay_us: int
+    horizon_us: int = -MAX_TIME_US
+    # How far the labels have been read. For untimed labels, when the last ones arrived.
+    clock_us: int = NO_TIME
+    # Where the first side to speak began, which is as far as a side that never has can be said to be.
+    first_us: int = NO_TIME
+    median_delay_us: int | None = None
+    late_delay_us: int | None = None
+    # None while nothing is known that would make a window provisional.
+    mature_after_us: int | None = None
+    provisional_from: int = -MAX_PANE
+    # Rows that met their id on the other side, but at too distant a time.
+    out_of_reach: int = 0
+    # How many of the oldest rows have the fingerprint of their id's spelling, not of its value.
+    rows_as_written: int = 0
+    findings: bytes = b""

@@ -1,0 +1,64 @@
+"""What some rows add to a state, as a value. Only the engine applies one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+
+from r2stream.jit import Codes
+from r2stream.rows.counts import Counts
+from r2stream.rows.progress import Lane
+from r2stream.rows.rejects import Examples, Rejected
+from r2stream.rows.segments import Naming
+from r2stream.rows.worst import WorstRow
+from r2stream.stats.keys import pane_keys
+from r2stream.stats.panes import NO_PANES, Panes, regroup
+
+
+class Reading(msgspec.Struct, tag=True):
+    """What a reducer needs, to go on after a restart."""
+
+    # By side: how far each lane has been read, and the spelling that tables have proved.
+    lanes: dict[str, dict[str, Lane]] = {}
+    spellings: dict[str, dict[str, str]] = {}
+    # Those that were not known to be read to their end.
+    held_sides: list[str] = []
+    # With windows of rows: how many each segment has had.
+    row_counts: bytes = b""
+    # The limit on segments that last rejected rows, and until when that stays a trouble.
+    crowded: tuple[int, int] = (0, 0)
+
+
+@dataclass(slots=True)
+class Delta:
+    # To be added. They may share keys.
+    panes: list[Panes] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counts)
+    rejects: list[Rejected] = field(default_factory=list)
+    examples: Examples = field(default_factory=dict)
+    worst: list[WorstRow] = field(default_factory=list)
+    # Pane and place of earlier rows whose label was corrected.
+    no_longer_worst: set[tuple[int, str]] = field(default_factory=set)
+    # Where the sources stand after these rows.
+    positions: dict[str, Any] = field(default_factory=dict)
+
+    # The rest is only in the delta that closes a commit.
+    naming: Naming | None = None
+    reading: Reading | None = None
+    # Whole new states, which replace all that was added under their keys.
+    rebuilt: Panes = NO_PANES
+    # The last panes of the windows that stop being provisional.
+    matured: range = range(0)
+    # The blocks of a join's kept rows that have changed. An empty one is gone.
+    kept: Mapping[int, memoryview] = field(default_factory=dict)
+
+    def renumbered(self, numbers: Codes) -> "Delta":
+        """For a delta that was made elsewhere. Segments whose new number is negative are left out."""
+        parts = [part.where(numbers[part.segments] >= 0) for part in self.panes]
+        worst = [row._replace(segment=int(numbers[row.segment])) for row in self.worst]
+        return replace(
+            self,
+            panes=[regroup(pane_keys(part.panes, numbers[part.segments]), part.states) for part in parts],
+            worst=[row for row in worst if row.segment >= 0],
+        )

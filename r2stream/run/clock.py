@@ -1,0 +1,75 @@
+"""Time and threads: all of a job that is not determined by its input. A simulation hands it others."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from r2stream.io import Piece
+from r2stream.jit.threads import WORKERS, pool
+from r2stream.rows.reducer import Prepared
+from r2stream.text.times import now_us
+
+Read = Callable[[threading.Event], Iterator[Piece]]
+Prepare = Callable[[Piece], list[Prepared]]
+
+
+class ReadAhead:
+    """One source, read on its own thread and prepared on the pool, with its pieces kept in order."""
+
+    def __init__(self, read: Read, prepare: Prepare, wake: threading.Event) -> None:
+        self._wake, self._stop = wake, threading.Event()
+        # None ends the source, and an exception ends it badly.
+        self._queue: queue.Queue[tuple[Piece, Future[list[Prepared]] | None] | BaseException | None]
+        self._queue = queue.Queue(WORKERS)
+        self._thread = threading.Thread(
+            target=self._read, args=(read, prepare), name="r2stream-feed", daemon=True
+        )
+        self._thread.start()
+
+    def _read(self, read: Read, prepare: Prepare) -> None:
+        try:
+            for piece in read(self._stop):
+                work = pool().submit(prepare, piece) if piece.decode else None
+                self._put((piece, work))
+                if self._stop.is_set():
+                    return
+                if work and piece.leads:
+                    work.result()
+            self._put(None)
+        except BaseException as error:
+            self._put(error)
+
+    def _put(self, item: Any) -> None:
+        while not self._stop.is_set():
+            with suppress(queue.Full):
+                self._queue.put(item, timeout=0.2)
+                self._wake.set()
+                return
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._queue.empty()
+
+    def take(self) -> tuple[Piece, list[Prepared]] | None:
+        """None once the source has ended."""
+        item = self._queue.get()
+        if isinstance(item, BaseException):
+            raise item
+        return item and (item[0], item[1].result() if item[1] else list(item[0].prepared))
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join(timeout=2)  # It may be blocked on a pipe for good.
+
+
+class Clock:
+    now_us = staticmethod(now_us)
+    steady_s = staticmethod(time.monotonic)
+    # Of the calling thread.
+    busy_s = staticmethod(time.thread_time)
+    wait = staticmethod(threading.Event.wait)
+    read_ahead = ReadAhead

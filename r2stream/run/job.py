@@ -1,0 +1,266 @@
+"""One monitor at work. The command, `Monitor` and Spark differ only in how its rows come and its windows go."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from r2stream.errors import InputError
+from r2stream.io import Source
+from r2stream.query.history import History, results_of
+from r2stream.query.results import Results
+from r2stream.rows.delta import Delta
+from r2stream.rows.reducer import Prepared
+from r2stream.run.clock import Clock
+from r2stream.run.delivery import Delivery, Turn
+from r2stream.run.feeds import Feed, Feeds, Inflow
+from r2stream.run.opening import open_parts
+from r2stream.run.schedule import Schedule
+from r2stream.settings import Settings
+from r2stream.store.checkpoint import Health
+from r2stream.store.database import Database, StatePath
+
+if TYPE_CHECKING:
+    from r2stream.alerts.watch import Watch
+
+log = logging.getLogger("r2stream")
+
+_MAX_PENDING_STATES = 100_000
+_MAX_PENDING_RECORDS = 500_000
+_RATE_WINDOW_S = 10.0
+
+
+class Job:
+    """It shares nothing with other jobs but the pool. One thread at a time may call it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database | None = None,
+        *,
+        live: bool = False,
+        browsable: bool = False,
+        clock: Clock | None = None,
+        reword: Callable[[str], str] = str,
+    ) -> None:
+        """Without a database it makes one finite pass. `live` gives a topic's default window.
+
+        Unless `browsable`, nothing is kept just for queries. `reword` is applied to what it logs.
+        """
+        self.database, self.clock, self._reword = database, clock or Clock(), reword
+        with database.transaction() if database else nullcontext():
+            self.reducer, self.engine = open_parts(settings, database, live=live, browsable=browsable)
+        self.settings, self.checkpoint = self.reducer.settings, self.engine.checkpoint
+        self.watch: Watch | None = None
+        # Of this run.
+        self.records = self._committed_records = 0
+        self._last_row_us: dict[str, int] = {}
+        self._read_counts: deque[tuple[float, int]] = deque()
+        self._said: set[str] = set()
+        self._said_for_good: set[str] = set()
+
+    @classmethod
+    @contextmanager
+    def opened(cls, given: Mapping[str, Any], state: StatePath | None = None) -> Iterator["Job"]:
+        """From settings as users write them. One that has a state and a time is live."""
+        with closing(Database(state, write=True)) if state else nullcontext() as database:
+            yield cls(
+                Settings.of(**given), database, live=bool(state and given.get("time")), browsable=bool(state)
+            )
+
+    def count(self, prepared: Prepared) -> Delta:
+        delta = self.reducer.count(prepared, self.checkpoint.horizon, self.clock.now_us())
+        self._apply(delta, prepared.fields.side, prepared.rows.batch.size)
+        return delta
+
+    def adopt(self, delta: Delta) -> None:
+        """The whole work of a job that ran elsewhere."""
+        adopted = self.reducer.adopt(delta, self.engine.used_segments, self.clock.now_us())
+        self._apply(adopted, self.reducer.sides[0], delta.counts.read)
+
+    def _apply(self, delta: Delta, side: str, records: int) -> None:
+        self.engine.apply(delta)
+        self.records += records
+        if records:
+            self._last_row_us[side] = self.clock.now_us()
+
+    def results(self, *, typed: bool = False) -> Results:
+        return results_of(
+            self.settings, self.reducer.segments, self.engine.length, self.reducer.notes, typed=typed
+        )
+
+    def commit(self) -> None:
+        self._committed_records = self.records
+        self.engine.commit(self.reducer.settle(), self.reducer.axis.pane_at(self.clock.now_us()))
+
+    def turn(self, turn: Turn, delivery: Delivery) -> None:
+        """The order is fixed: commit, send the due windows, and let the next commit record that they went.
+
+        A crash at any point then counts each row once, and at worst sends a window twice. Panes are pruned only
+        after their windows have gone, and alerts are stored before they are sent.
+        """
+        inflow = turn.inflow or Inflow()
+        inflow = inflow._replace(troubles={**inflow.troubles, **self.reducer.troubles(self.clock.now_us())})
+        warnings = self.warn(inflow)
+        if turn.inflow:
+            self.checkpoint.health = self._health(inflow, warnings, delivery.trouble)
+        if self.database or turn.is_final:
+            self.commit()
+        is_sent = delivery.send(self.engine, self.results(typed=delivery.is_typed), turn)
+        if turn.is_thorough and is_sent and self.may_prune:
+            self.engine.prune(self.reducer.prunable())
+        if turn.is_thorough and self.watch and self.database:
+            with self.database.transaction():
+                history = History(self.database, self.reducer.segments)
+                self.checkpoint.alerts = self.watch.check(
+                    history,
+                    self.clock.now_us(),
+                    self._last_row_us,
+                    is_behind=inflow.is_behind,
+                    is_replaying=inflow.is_replaying,
+                    troubles=inflow.troubles,
+                    output_trouble=delivery.trouble,
+                )
+            self.engine.save()
+            self.watch.ledger.send()
+
+    @property
+    def may_prune(self) -> bool:
+        return self.reducer.prunable() > self.checkpoint.horizon
+
+    def warn(self, inflow: Inflow) -> dict[str, str]:
+        """Logs what is newly amiss, and returns all that is."""
+        warnings = dict(inflow.troubles) | self.reducer.warnings(
+            self.checkpoint.counts,
+            has_ended=inflow.has_ended,
+            is_starting=inflow.is_starting,
+            continuous=inflow.continuous,
+        )
+        for name in sorted(warnings.keys() - self._said):
+            log.warning("%s", self._reword(warnings[name]))
+        if inflow.has_ended:  # What only a last look shows would be said again at each query.
+            self._said_for_good |= warnings.keys()
+        self._said = self._said_for_good | warnings.keys()
+        return warnings
+
+    def _health(self, inflow: Inflow, warnings: dict[str, str], output_trouble: str | None) -> Health:
+        now_s = self.clock.steady_s()
+        self._read_counts.append((now_s, self.records))
+        while len(self._read_counts) > 2 and self._read_counts[1][0] < now_s - _RATE_WINDOW_S:
+            self._read_counts.popleft()
+        then_s, records = self._read_counts[0]
+        rate = (self.records - records) / max(now_s - then_s, 1.0)
+        warnings = warnings | ({"output": output_trouble} if output_trouble else {})
+        return Health(self.clock.now_us(), rate, inflow.lag_records, len(inflow.troubles), warnings)
+
+    @contextmanager
+    def feeds(self, sources: Sequence[Source], labels: Sequence[Source] = ()) -> Iterator[Feeds]:
+        """They are read ahead from the stored positions, until the block ends."""
+        if bool(labels) != bool(self.settings.id):
+            raise InputError(
+                "--labels and --id go together: --id names the field that a label shares with its prediction"
+            )
+        if (
+            labels
+            and not self.settings.max_delay
+            and any(source.continuous for source in (*sources, *labels))
+        ):
+            raise InputError(
+                "a continuous join needs --max-delay, such as 14d, to know how long to keep rows"
+            )
+        each = [
+            Feed(self.reducer, side, source, resumed=self.checkpoint.counts[side].read > 0)
+            for side, own in zip(self.reducer.sides, (sources, labels), strict=False)
+            for source in own
+        ]
+        positions = self.database.load_positions() if self.database and self.database.is_durable else None
+        with closing(Feeds(self.reducer, self.clock, each, positions)) as feeds:
+            yield feeds
+
+    def run(
+        self, feeds: Feeds, delivery: Delivery, guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> Iterator[Turn]:
+        """Read until the feeds end, and yield each turn once it is taken. `guard` is held while anything changes."""
+
+        def take_turn(*, is_thorough: bool, is_final: bool = False) -> Turn:
+            with guard():
+                self.turn(turn := Turn(is_thorough, is_final, feeds.inflow()), delivery)
+            feeds.committed()
+            return turn
+
+        schedule = Schedule(self.clock)
+        while not feeds.have_ended:
+            if feed := feeds.next_ready(schedule.patience_s):
+                batches = self.reducer.refreshed(feed.take())
+                if any(prepared.is_crowded for prepared in batches) and self.may_prune:
+                    yield take_turn(is_thorough=True)  # It prunes, which may free segments.
+                with guard():
+                    deltas = self._count_piece(feed, batches, feeds)
+                for prepared, delta in deltas:
+                    delivery.reject(delta.rejects)
+                    feed.look.see(
+                        prepared.rows,
+                        delta.rejects,
+                        continuous=feed.source.continuous or feed.source.is_timed,
+                    )
+                schedule.has_changes |= bool(batches or feed.last.positions)
+            is_full = self._is_full(feeds)
+            has_begun = self.engine.has_begun(self.reducer.axis.pane_at(self.clock.now_us()))
+            if (is_full or schedule.is_due(has_begun=has_begun)) and not any(
+                each.look.is_in_doubt for each in feeds
+            ):
+                with schedule.turn(
+                    is_replaying=feeds.inflow().is_replaying, is_forced=is_full
+                ) as is_thorough:
+                    yield take_turn(is_thorough=is_thorough)
+        for feed in feeds:
+            if feed.look.is_in_doubt:
+                raise feed.look.error()
+        yield take_turn(is_thorough=True, is_final=not feeds.was_stopped)
+        if self.database:
+            with guard():
+                self.commit()  # Records that the last windows went.
+
+    def _count_piece(self, feed: Feed, batches: list[Prepared], feeds: Feeds) -> list[tuple[Prepared, Delta]]:
+        may_overflow = any(each.source.continuous for each in feeds)
+        batches = self.reducer.make_room(batches, self.engine.used_segments, may_overflow=may_overflow)
+        deltas = [(prepared, self.count(prepared)) for prepared in batches]
+        self.engine.apply(Delta(positions=feed.advance()))
+        feeds.note_backlog(feed.side)
+        return deltas
+
+    def _is_full(self, feeds: Feeds) -> bool:
+        """Only a commit frees pending states and lets kept rows expire, and files come faster than the clock's pace."""
+        if self.database is None:
+            return False
+        return len(self.engine.panes) > _MAX_PENDING_STATES or (
+            self.records - self._committed_records > _MAX_PENDING_RECORDS
+            and self.reducer.has_rows_due
+            and any(feed.last.floor_us is not None for feed in feeds)
+        )
+
+    @contextmanager
+    def watching(
+        self, thresholds: Sequence[str], drifts: bool, no_data: str | None, urls: Sequence[str], options: Any
+    ) -> Iterator[None]:
+        """Turns alerts on, if any is asked for."""
+        with ExitStack() as stack:
+            if thresholds or drifts or no_data or urls:
+                from r2stream.alerts.couriers import open_courier
+                from r2stream.alerts.watch import Watch
+
+                couriers = [stack.enter_context(open_courier(url, options)) for url in urls]
+                self.watch = Watch(
+                    self.settings,
+                    self.checkpoint.alerts,
+                    thresholds,
+                    drifts=drifts,
+                    no_data=no_data,
+                    couriers=couriers,
+                    now_us=self.clock.now_us(),
+                )
+            yield
+            if self.watch:
+                self.checkpoint.alerts = self.watch.ledger.close()
+                self.commit()

@@ -1,0 +1,80 @@
+"""All that a state file holds beside its tables of panes, segments, rows and positions. Each field is one note."""
+
+from typing import Any
+
+import msgspec
+
+from r2stream.join.notes import JoinNotes
+from r2stream.rows.counts import Counts
+from r2stream.rows.delta import Reading
+from r2stream.rows.rejects import Examples
+from r2stream.stats.keys import MAX_PANE
+
+# As docs/alerts.md describes it.
+Event = dict[str, Any]
+
+
+class OutboxNotes(msgspec.Struct):
+    """Arrays of little-endian 64-bit integers: those of a `Frontier`, and the unsent windows."""
+
+    current: bytes = b""
+    future: bytes = b""
+    marks: bytes = b""
+    # Of the windows that the marks were made for.
+    length: int = 1
+
+
+class Health(msgspec.Struct):
+    updated_us: int
+    rows_per_second: float
+    lag_records: int | None = None
+    unread_sources: int | None = None
+    warnings: dict[str, str] = {}
+
+
+class AlertNotes(msgspec.Struct):
+    rules: list[str] = []
+    # Each with its rule, and its segment's number.
+    firing: list[tuple[str, int, Event]] = []
+    recent: list[Event] = []
+    # By courier.
+    unsent: dict[str, list[Event]] = {}
+
+
+class Origin(msgspec.Struct):
+    """A state file that was merged into this one."""
+
+    number: int
+    counts: Counts = msgspec.field(default_factory=Counts)
+    horizon: int = -MAX_PANE
+    join: JoinNotes | None = None
+
+
+class Checkpoint(msgspec.Struct):
+    identity: str = ""
+    # From `Settings.stored`.
+    settings: dict[str, Any] | None = None
+    # The lengths of the roll-ups, in panes.
+    levels: list[int] = []
+    # Panes before this were pruned.
+    horizon: int = -MAX_PANE
+    counts: Counts = msgspec.field(default_factory=Counts)
+    examples: Examples = {}
+    segment_types: bytes | None = None
+    segment_renames: int = 0
+    reading: Reading | JoinNotes | None = None
+    outbox: OutboxNotes = msgspec.field(default_factory=OutboxNotes)
+    health: Health | None = None
+    alerts: AlertNotes = msgspec.field(default_factory=AlertNotes)
+    # The streaming query's id, and its last micro-batch.
+    spark: tuple[str | None, int] = (None, -1)
+    # By identity.
+    origins: dict[str, Origin] = {}
+
+    @property
+    def join(self) -> JoinNotes | None:
+        return self.reading if isinstance(self.reading, JoinNotes) else None
+
+    def to_resume(self) -> "Checkpoint":
+        """A file that has read nothing, as after a run with mistyped fields, binds no settings."""
+        return self if self.counts.read else Checkpoint(self.identity, alerts=self.alerts, spark=self.spark)
