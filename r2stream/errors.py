@@ -1,8 +1,12 @@
 """Errors whose message is meant for the user: each names the cause and the way out."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# For what the user should know and need not stop for.
+log = logging.getLogger("r2stream")
 
 
 class R2StreamError(Exception):

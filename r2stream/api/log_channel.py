@@ -1,6 +1,5 @@
 """One destination of a `Logger`: the records that wait for it, and the writing of them."""
 
-import logging
 import os
 import threading
 import time
@@ -12,9 +11,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from r2stream.errors import log
 from r2stream.io import Sink, open_sink, scheme_of
-
-log = logging.getLogger("r2stream")
 
 _SEND_S = 0.1
 _RETRY_S = 1.0

@@ -1,7 +1,6 @@
 """Logging predictions and labels from a web service, for one `r2stream run` to read."""
 
 import atexit
-import logging
 import multiprocessing.util
 import os
 import threading
@@ -12,10 +11,9 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from r2stream.api.log_channel import Channel
+from r2stream.errors import log
 from r2stream.io import load_connector
 from r2stream.text.objects import to_json
-
-log = logging.getLogger("r2stream")
 
 _FLUSH_S = 10.0
 

@@ -1,6 +1,5 @@
 """Columns of any type as microseconds since the Unix epoch."""
 
-import logging
 import re
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -10,7 +9,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.jit import Bytes, Ints
 from r2stream.text import date_scan, epochs, time_proofs, time_text
 from r2stream.text.buffers import (
@@ -36,8 +35,6 @@ from r2stream.text.frame_types import is_period, period_starts
 from r2stream.text.numbers import to_floats
 from r2stream.text.time_text import EPOCH as EPOCH
 from r2stream.text.time_text import Pattern, Scanned
-
-log = logging.getLogger("r2stream")
 
 # The members of a struct that holds a time in two parts.
 DATE_AND_CLOCK = ["the date", "the time of day"]

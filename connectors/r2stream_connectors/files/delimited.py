@@ -1,7 +1,6 @@
 """CSV and its kin."""
 
 import csv
-import logging
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,14 +8,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.io import Batch, Bytes, Spelling, Wanted, pick_columns
 from r2stream.text.names import fold
 from r2stream_connectors.files import csv_scan
 from r2stream_connectors.files.layouts import BOM, NEVER, Decode, Layout
 from r2stream_connectors.formats.json_values import span_text
-
-log = logging.getLogger("r2stream")
 
 # A last line with no line break is ordinary in a saved file, and half a row in a log. So it must be this still,
 SETTLE_S = 5.0

@@ -1,6 +1,5 @@
 """Reading what is new in one file, so that no row counts twice."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -9,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.io import Batch, Prepared, Reader, Rows, Spelling
 from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
@@ -19,8 +18,6 @@ from r2stream_connectors.files.listing import Found, unrotated
 from r2stream_connectors.files.matching import Continues, Within, match, table_end, trail_of
 from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_first, with_partition
 from r2stream_connectors.files.witnesses import shares_rows, with_sample_of
-
-log = logging.getLogger("r2stream")
 
 T = TypeVar("T", Block, Part)
 

@@ -1,7 +1,6 @@
 """The files that a path, folder or glob stands for."""
 
 import glob
-import logging
 import os
 import re
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-log = logging.getLogger("r2stream")
+from r2stream.errors import log
 
 _PACKED = r"(\.(gz|zst|lz4|bz2|xz))?$"
 _DATA_NAME = re.compile(

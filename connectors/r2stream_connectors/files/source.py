@@ -1,7 +1,6 @@
 """The source for files, folders, globs and pipes."""
 
 import io
-import logging
 import os
 import stat
 import threading
@@ -10,7 +9,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NoReturn
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.io import Piece, Reader, Spelling, Wanted
 from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.layouts import BLOCK_BYTES
@@ -27,8 +26,6 @@ from r2stream_connectors.files.pipe import Pipe
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.table_reader import read_table
 from r2stream_connectors.files.tracking import LANE, Tracker
-
-log = logging.getLogger("r2stream")
 
 
 def _is_pipe(path: str) -> bool:

@@ -1,6 +1,5 @@
 """Rounds of reading over a set of files: which have changed, which must wait, and which are set aside."""
 
-import logging
 import os
 import threading
 import time
@@ -10,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.io import Piece, Reader
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.files.delimited import SETTLE_S
@@ -21,8 +20,6 @@ from r2stream_connectors.files.ledger import Ledger
 from r2stream_connectors.files.listing import Found, Listing, Neighbours, Signature, unrotated
 from r2stream_connectors.files.opened import UNREADABLE, Changed, OpenFile, explaining
 from r2stream_connectors.files.survey import Survey
-
-log = logging.getLogger("r2stream")
 
 LANE = "files"
 _POLL_S = 0.25

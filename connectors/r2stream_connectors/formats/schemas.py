@@ -1,20 +1,17 @@
 """Avro and Protobuf schemas, from a Schema Registry or a file."""
 
 import json
-import logging
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.text.names import printable
 from r2stream_connectors.formats.compiled import BadSchema, Schema
 from r2stream_connectors.formats.frames import SchemaId
 from r2stream_connectors.formats.registry import Registry
-
-log = logging.getLogger("r2stream")
 
 _MODULES = {"AVRO": "avro", "PROTOBUF": "protobuf"}
 

@@ -1,6 +1,5 @@
 """Committing offsets to a consumer group. That is only for lag tools, so it never stops or slows reading."""
 
-import logging
 import time
 from collections.abc import Iterable, Mapping
 from concurrent import futures
@@ -8,10 +7,9 @@ from typing import Any
 
 from kafka import TopicPartition, errors
 
+from r2stream.errors import log
 from r2stream_connectors.kafka.offsets import position_name
 from r2stream_connectors.kafka.seam import RawConsumer
-
-log = logging.getLogger("r2stream")
 
 _PAUSE_S = 1.0
 _REFUSED_PAUSE_S = 60.0

@@ -1,19 +1,16 @@
 """Where each partition is read from, and what happens when the broker no longer has that place."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kafka import TopicPartition
 
-from r2stream.errors import ConnectorError
+from r2stream.errors import ConnectorError, log
 from r2stream.text.times import parse_time
 from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.leaders import Answer, Leaders
 from r2stream_connectors.kafka.messages import lane_name
 from r2stream_connectors.kafka.seam import EARLIEST, LATEST, RawConsumer
-
-log = logging.getLogger("r2stream")
 
 NO_EPOCH = -1
 # The offset of a partition that is still to begin at --start, as when it has had no leader so far.

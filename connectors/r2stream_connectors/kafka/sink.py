@@ -1,6 +1,5 @@
 """The sink for a Kafka topic."""
 
-import logging
 import math
 import time
 from collections.abc import Sequence
@@ -11,13 +10,11 @@ import msgspec
 import pyarrow as pa
 from kafka import errors
 
-from r2stream.errors import ConnectorError, InputError
+from r2stream.errors import ConnectorError, InputError, log
 from r2stream.io import SinkUnavailable, json_records
 from r2stream_connectors.kafka import KafkaOptions
 from r2stream_connectors.kafka.client import connect, in_words, parse_address, user_settings
 from r2stream_connectors.kafka.seam_network import Producer
-
-log = logging.getLogger("r2stream")
 
 Message = tuple[bytes | None, bytes]
 # How long the broker may take nothing. A finite run has no later try, so it outwaits a request's timeout.

@@ -1,6 +1,5 @@
 """What a source cannot read, in words, once that has lasted longer than a failover does."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -8,12 +7,11 @@ from typing import Generic, TypeVar
 
 from kafka import TopicPartition
 
+from r2stream.errors import log
 from r2stream_connectors.kafka.backlog import Backlog
 from r2stream_connectors.kafka.client import in_words
 from r2stream_connectors.kafka.messages import lane_name
 from r2stream_connectors.kafka.seam import NO_LEADER, RawConsumer
-
-log = logging.getLogger("r2stream")
 
 # A cluster takes 9 s by default to notice that a broker has died, and to move its partitions.
 GRACE_S = 15.0
