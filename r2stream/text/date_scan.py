@@ -6,7 +6,7 @@ Arrow's parsers take one spelling a column, and fail the whole column on one bad
 import numpy as np
 
 from r2stream.jit import Bytes, BytesOut, Ints, IntsOut, at, helper, inline, kernel
-from r2stream.text.buffers import is_digit, read_digits, skip_digits, trim
+from r2stream.text.scanning import is_digit, read_digits, skip_digits, trim
 
 # What a value turned out to be.
 UNREADABLE, INTEGER, DECIMAL, LOCAL, ZONED = range(5)

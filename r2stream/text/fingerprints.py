@@ -25,7 +25,8 @@ from r2stream.jit import (
     kernel,
     prefetch,
 )
-from r2stream.text.buffers import is_text, load_word, text_buffers, valid_of, values_of
+from r2stream.text.buffers import is_text, text_buffers, valid_of, values_of
+from r2stream.text.scanning import load_word
 
 Prints = Annotated[NDArray[np.uint64], array_type("u8", dimensions=2)]
 Words = Annotated[NDArray[np.uint64], array_type("u8")]

@@ -11,9 +11,7 @@ from r2stream.jit import Bytes, Ints, IntsOut, at, inline, kernel
 from r2stream.text.buffers import (
     Mask,
     gather_text,
-    is_digit,
     raw_values,
-    skip_digits,
     take,
     text_array,
     text_buffers,
@@ -24,6 +22,7 @@ from r2stream.text.buffers import (
 )
 from r2stream.text.fingerprints import Prints, as_text, fingerprints
 from r2stream.text.frame_types import with_names
+from r2stream.text.scanning import is_digit, skip_digits
 from r2stream.text.times import DASH_IS_OFFSET, NO_TIME, TimeReader, from_local, to_local
 
 _MINUS, _PLUS, _POINT, _ZERO, _LOWER_E, _UPPER_T = b"-+.0eT"

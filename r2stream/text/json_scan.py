@@ -14,21 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, at, helper, inline, kernel
-from r2stream.text.buffers import (
-    COPY_SLACK,
-    Mask,
-    copy_bytes,
-    find_byte,
-    is_digit,
-    skip_digits,
-    skip_spaces,
-    text_array,
-    text_buffers,
-    to_arrow,
-    to_text,
-)
+from r2stream.text.buffers import Mask, text_array, text_buffers, to_arrow, to_text
 from r2stream.text.names import MAX_NESTING
 from r2stream.text.numbers import fix_points
+from r2stream.text.scanning import COPY_SLACK, copy_bytes, find_byte, is_digit, skip_digits, skip_spaces
 
 WHOLE, MALFORMED, TOO_DEEP, BLANK = range(4)
 _NULL, _TEXT, _NUMBER = range(3)

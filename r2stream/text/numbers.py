@@ -24,21 +24,17 @@ from r2stream.jit import (
 )
 from r2stream.stats.state import NULL_VALUE
 from r2stream.text.buffers import (
-    COPY_SLACK,
     Mask,
-    copy_bytes,
-    is_digit,
     is_text,
     raw_values,
-    read_digits,
     take,
     text_buffers,
     to_text,
-    trim,
     true_of,
     valid_of,
     values_of,
 )
+from r2stream.text.scanning import COPY_SLACK, copy_bytes, is_digit, read_digits, trim
 
 _POINT, _COMMA, _PLUS, _MINUS, _LOWER_E = b".,+-e"
 # Stands for the point of a number whose format has no other, such as JSON. It is decimal under either mark.

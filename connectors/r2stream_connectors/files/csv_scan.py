@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.io import Bytes, BytesOut, IntGrid, Ints, at, inline, kernel
-from r2stream.text.buffers import find_byte, gather_text, to_arrow, trim
+from r2stream.text.buffers import gather_text, to_arrow
+from r2stream.text.scanning import find_byte, trim
 
 _QUOTE, _SPACE, _RETURN = b'" \r'
 _WHOLE, _MALFORMED, _HAS_QUOTES = 0, 1, 2

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from r2stream.io import Batch, Bytes, Ints, IntsOut, Spelling, Wanted, at, inline, kernel
-from r2stream.text.buffers import skip_spaces
 from r2stream.text.json_scan import skip_value
+from r2stream.text.scanning import skip_spaces
 from r2stream_connectors.files.layouts import BOM, NEVER, Decode, Layout
 from r2stream_connectors.formats.json_values import json_batch
 
