@@ -63,12 +63,10 @@ def _epoch_day(year: int, month: int, day: int) -> tuple[int, bool]:
 @inline
 def _clock(data: Bytes, position: int, stop: int) -> tuple[int, int]:
     """Microseconds in ":MM", ":MM:SS" or ":MM:SS.fff", or -1; and where that ends."""
-    minute, second, micros, end = (
-        _two_digits(data, position + 1) if position + 3 <= stop else -1,
-        0,
-        0,
-        position + 3,
-    )
+    minute = _two_digits(data, position + 1) if position + 3 <= stop else -1
+    second = 0
+    micros = 0
+    end = position + 3
     if end + 3 <= stop and at(data, end) == _COLON:
         second, end = _two_digits(data, end + 1), end + 3
         if _is_before_digit(data, end, stop, _POINT) or _is_before_digit(data, end, stop, _COMMA):

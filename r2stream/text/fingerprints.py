@@ -175,11 +175,9 @@ def _insert(prints: Prints, numbers: Codes, table: PrintsOut, new_rows: IntsOut)
     for row in range(len(prints)):
         slot = _slot_of(table, prints[row, 0], prints[row, 1])
         if not table[slot, 2]:
-            table[slot, 0], table[slot, 1], table[slot, 2] = (
-                ~prints[row, 0],
-                ~prints[row, 1],
-                numbers[row] + 1,
-            )
+            table[slot, 0] = ~prints[row, 0]
+            table[slot, 1] = ~prints[row, 1]
+            table[slot, 2] = numbers[row] + 1
             new_rows[count], count = row, count + 1
     return count
 
@@ -213,10 +211,8 @@ class PrintIndex:
         table, self._count = self._table, self._count + len(prints)
         if len(table) <= max(3 * self._count, min(64 * self._count, _CACHED_SLOTS - 1)):
             old, table = table[table[:, 2] > 0], _empty_table(self._count)
-            prints, numbers = (
-                np.concatenate([~old[:, :2], prints]),
-                np.concatenate([old[:, 2] - 1, numbers], dtype=np.int32, casting="unsafe"),
-            )
+            prints = np.concatenate([~old[:, :2], prints])
+            numbers = np.concatenate([old[:, 2] - 1, numbers], dtype=np.int32, casting="unsafe")
         _insert(prints, numbers, table, np.empty(len(prints), np.int64))
         self._table = table
 

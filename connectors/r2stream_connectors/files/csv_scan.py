@@ -66,11 +66,9 @@ def _split(
                 )
                 if stop == size and not is_last:
                     return count, record_start
-                position, breaks, flag = (
-                    stop + 1,
-                    breaks + inner_breaks,
-                    flag | (_HAS_QUOTES if doubled else 0),
-                )
+                position = stop + 1
+                breaks = breaks + inner_breaks
+                flag = flag | (_HAS_QUOTES if doubled else 0)
                 while (
                     position < size
                     and at(data, position) != newline
@@ -99,19 +97,15 @@ def _split(
             position += 1
         if has_text:
             if flag & _MALFORMED or column < len(slots):
-                flag, breaks, position = (
-                    _MALFORMED,
-                    0,
-                    find_byte(data, record_start, size, newline, newline, 0),
-                )
+                flag = _MALFORMED
+                breaks = 0
+                position = find_byte(data, record_start, size, newline, newline, 0)
                 for row in range(len(starts)):
                     starts[row, count] = stops[row, count] = -1
-            records[0, count], records[1, count], records[2, count], flags[count] = (
-                record_start,
-                position,
-                line,
-                flag,
-            )
+            records[0, count] = record_start
+            records[1, count] = position
+            records[2, count] = line
+            flags[count] = flag
             count += 1
         position, line = position + 1, line + 1 + breaks
     return count, size

@@ -133,10 +133,8 @@ class Delimited(Layout):
         for _ in range(_MAX_HEADER_HITS if len(picked) > 1 else 0):
             if (hit := block.find(name, stop, len(data))) < 0:
                 return
-            start, stop = (
-                block.rfind(self.newline, 0, hit) + 1,
-                block.find(self.newline, hit) + 1 or len(data),
-            )
+            start = block.rfind(self.newline, 0, hit) + 1
+            stop = block.find(self.newline, hit) + 1 or len(data)
             cells = [fold(cell) for cell in cells_of(block[start:stop], self.columns.delimiter)]
             places = {each: cells.index(fold(each)) for each in picked if fold(each) in cells}
             if len(places) > 1 and places != picked:

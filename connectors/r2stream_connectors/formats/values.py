@@ -136,10 +136,8 @@ class ValueDecoder:
         columns, faults = decode_json(*documents, self._names)
         for cause, is_so in special.items() if faults else ():
             faults["malformed"] = faults.get("malformed", frames.messages[:0])
-            faults[cause], faults["malformed"] = (
-                is_so.nonzero()[0],
-                faults["malformed"][~is_so[faults["malformed"]]],
-            )
+            faults[cause] = is_so.nonzero()[0]
+            faults["malformed"] = faults["malformed"][~is_so[faults["malformed"]]]
         decoded = span_text(*documents)
 
         def names() -> list[str]:

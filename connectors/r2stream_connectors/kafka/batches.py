@@ -98,10 +98,8 @@ class Unpacker:
     def runs(self, partition: TopicPartition, fetched: Fetched) -> Iterator[Run]:
         batches, view = fetched.batches, fetched.data.data
         assert batches is not None
-        next_offset, epoch = (
-            max(int(batches[-1, wire.LAST_OFFSET]) + 1, fetched.from_offset),
-            int(batches[-1, wire.EPOCH]),
-        )
+        next_offset = max(int(batches[-1, wire.LAST_OFFSET]) + 1, fetched.from_offset)
+        epoch = int(batches[-1, wire.EPOCH])
         spans = map(slice, (batches[:, wire.START] + wire.CRC_FROM).tolist(), batches[:, wire.END].tolist())
         whole = (
             np.fromiter(map(crc32c, map(view.__getitem__, spans)), np.int64, len(batches))
@@ -117,11 +115,9 @@ class Unpacker:
         for number, (body, end, attributes) in enumerate(
             batches[:, [wire.BODY, wire.END, wire.ATTRIBUTES]].tolist()
         ):
-            out, codec, size = (
-                scratch[edges[-1] : edges[-1] + MAX_UNPACKED_BYTES],
-                attributes & wire.CODEC_MASK,
-                end - body,
-            )
+            out = scratch[edges[-1] : edges[-1] + MAX_UNPACKED_BYTES]
+            codec = attributes & wire.CODEC_MASK
+            size = end - body
             try:
                 if codec:
                     size = _CODECS[codec](view[body:end], out)

@@ -72,27 +72,19 @@ def _scan_batches(data: Bytes, out: IntGrid) -> int:
         if end > len(data):
             break
         batch, body = out[count], position + _HEADER_BYTES
-        batch[START], batch[BODY], batch[END], batch[FIRST_OFFSET] = (
-            position,
-            body,
-            end,
-            _integer(data, position, 8),
-        )
-        batch[EPOCH], batch[CRC] = (
-            _integer(data, position + 12, 4),
-            _integer(data, position + 17, 4) & 0xFFFFFFFF,
-        )
+        batch[START] = position
+        batch[BODY] = body
+        batch[END] = end
+        batch[FIRST_OFFSET] = _integer(data, position, 8)
+        batch[EPOCH] = _integer(data, position + 12, 4)
+        batch[CRC] = _integer(data, position + 17, 4) & 0xFFFFFFFF
         batch[ATTRIBUTES] = _integer(data, position + 21, 2)
         batch[LAST_OFFSET] = batch[FIRST_OFFSET] + _integer(data, position + 23, 4)
-        batch[FIRST_TIME], batch[MAX_TIME] = (
-            _integer(data, position + 27, 8),
-            _integer(data, position + 35, 8),
-        )
-        batch[PRODUCER], batch[COUNT], batch[IS_ABORT] = (
-            _integer(data, position + 43, 8),
-            _integer(data, position + 57, 4),
-            0,
-        )
+        batch[FIRST_TIME] = _integer(data, position + 27, 8)
+        batch[MAX_TIME] = _integer(data, position + 35, 8)
+        batch[PRODUCER] = _integer(data, position + 43, 8)
+        batch[COUNT] = _integer(data, position + 57, 4)
+        batch[IS_ABORT] = 0
         if batch[ATTRIBUTES] & CONTROL:
             # Past the length, attributes, time and offset, the key holds a version and then the type.
             after = _varint(data, _varint(data, _varint(data, body, end)[1] + 1, end)[1], end)[1]
@@ -143,10 +135,8 @@ def _walk(
                 value, value_stop, position = _field(data, position, stop)
                 for wanted in range(len(name_offsets) - 1):
                     if _is_name(data, name, name_stop, names, name_offsets[wanted], name_offsets[wanted + 1]):
-                        out[HEADERS + 2 * wanted, count], out[HEADERS + 2 * wanted + 1, count] = (
-                            value,
-                            value_stop,
-                        )
+                        out[HEADERS + 2 * wanted, count] = value
+                        out[HEADERS + 2 * wanted + 1, count] = value_stop
                 headers -= 1
             if position != stop:
                 return first, number
