@@ -64,8 +64,7 @@ def _epoch_day(year: int, month: int, day: int) -> tuple[int, bool]:
 def _clock(data: Bytes, position: int, stop: int) -> tuple[int, int]:
     """Microseconds in ":MM", ":MM:SS" or ":MM:SS.fff", or -1; and where that ends."""
     minute = _two_digits(data, position + 1) if position + 3 <= stop else -1
-    second = 0
-    micros = 0
+    second = micros = 0
     end = position + 3
     if end + 3 <= stop and at(data, end) == _COLON:
         second, end = _two_digits(data, end + 1), end + 3

@@ -11,20 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from r2stream import jit
 from r2stream.errors import InputError
-from r2stream.jit import (
-    Bytes,
-    Codes,
-    CodesOut,
-    Ints,
-    IntsOut,
-    array_type,
-    at,
-    helper,
-    inline,
-    kernel,
-    prefetch,
-)
+from r2stream.jit import Bytes, Codes, Ints, IntsOut, array_type, at, helper, inline, kernel, prefetch
 from r2stream.text.buffers import is_text, text_buffers, valid_of, values_of
 from r2stream.text.scanning import load_word
 
@@ -145,7 +134,7 @@ def _slot_of(table: PrintsOut, a: Any, b: Any) -> Any:
 
 
 @kernel
-def _look_up(words: Words, table: PrintsOut, flat_table: Words, codes: CodesOut) -> int:
+def _look_up(words: Words, table: PrintsOut, flat_table: Words, codes: jit.CodesOut) -> int:
     """`words` is the fingerprints, flat: with fixed strides the hashing is vectorised."""
     misses: Any = 0
     for start in range(0, len(codes), _LOOK_UP_ROWS):

@@ -8,18 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.jit import Bytes, Ints, IntsOut, at, inline, kernel
-from r2stream.text.buffers import (
-    Mask,
-    gather_text,
-    raw_values,
-    take,
-    text_array,
-    text_buffers,
-    to_arrow,
-    true_of,
-    valid_of,
-    values_of,
-)
+from r2stream.text import buffers
+from r2stream.text.buffers import Mask, take, text_array, text_buffers, to_arrow, true_of, valid_of, values_of
 from r2stream.text.fingerprints import Prints, as_text, fingerprints
 from r2stream.text.frame_types import with_names
 from r2stream.text.scanning import is_digit, skip_digits
@@ -163,7 +153,7 @@ def _by_value(column: pa.Array, path: str, timezone: str) -> pa.Array:
         starts = offsets[:-1].copy()
         stops = offsets[1:].copy()
         _cut_wholes(data, starts, stops)
-        text = gather_text(data, starts, stops)
+        text = buffers.gather_text(data, starts, stops)
     if has_exponent:
         text = _without_exponents(text)
     return _instants(text, timezone) if has_date else text
@@ -216,7 +206,7 @@ def read_ids(columns: Mapping[str, pa.Array], positions: Ints | None, timezone: 
     texts = [_by_value(column, path, timezone) for path, column in columns.items()]
 
     def shown(rows: Ints) -> list[str]:
-        fields = [raw_values(_some(text, rows)) for text in texts]
+        fields = [buffers.raw_values(_some(text, rows)) for text in texts]
         places = [0] * len(rows) if positions is None else positions[rows].tolist()
         return [
             b", ".join([(part or b"")[:_SHOWN_BYTES] for part in parts]).decode(errors="replace")

@@ -8,32 +8,12 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
+from r2stream import jit
 from r2stream.errors import InputError
-from r2stream.jit import (
-    Bytes,
-    BytesOut,
-    Floats,
-    FloatsOut,
-    Ints,
-    IntsOut,
-    at,
-    fused_multiply_add,
-    helper,
-    inline,
-    kernel,
-)
+from r2stream.jit import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, at, helper, inline, kernel
 from r2stream.stats.state import NULL_VALUE
-from r2stream.text.buffers import (
-    Mask,
-    is_text,
-    raw_values,
-    take,
-    text_buffers,
-    to_text,
-    true_of,
-    valid_of,
-    values_of,
-)
+from r2stream.text import buffers
+from r2stream.text.buffers import Mask, is_text, take, text_buffers, to_text, true_of, valid_of, values_of
 from r2stream.text.scanning import COPY_SLACK, copy_bytes, is_digit, read_digits, trim
 
 _POINT, _COMMA, _PLUS, _MINUS, _LOWER_E = b".,+-e"
@@ -106,7 +86,7 @@ def _quotient(whole: int, power: float) -> float:
     """The float nearest to `whole / power`, or NaN in the rare case that it is too close to call."""
     rounded = float(whole)
     first = rounded / power
-    correction = (fused_multiply_add(-first, power, rounded) + (whole - int(rounded))) / power
+    correction = (jit.fused_multiply_add(-first, power, rounded) + (whole - int(rounded))) / power
     low, high = first + correction * (1 - 1e-9), first + correction * (1 + 1e-9)
     return low if low == high else np.nan
 
@@ -284,7 +264,7 @@ def _decimal_proofs(columns: Iterable[pa.Array]) -> tuple[Counter[str], dict[str
             (used == _POINT) | (used == _COMMA) | (used == 32) | (used == 39) | (used > 127)
         )
         rows = np.unique(np.searchsorted(offsets, marks[:_SAMPLE_VALUES] + offsets[0], "right") - 1)
-        for value in filter(None, raw_values(take(column, rows))):
+        for value in filter(None, buffers.raw_values(take(column, rows))):
             fits = _marks_that_fit(value.translate(_DIGIT_SHAPES))
             proofs[fits] += 1
             if fits not in examples:

@@ -8,17 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.jit import Bytes, Ints
-from r2stream.text import date_scan
-from r2stream.text.buffers import (
-    raw_values,
-    take,
-    text_array,
-    text_buffers,
-    to_text,
-    true_of,
-    valid_of,
-    values_of,
-)
+from r2stream.text import buffers, date_scan
+from r2stream.text.buffers import take, text_array, text_buffers, to_text, true_of, valid_of, values_of
 from r2stream.text.date_scan import LOCAL, UNREADABLE, ZONED
 from r2stream.text.durations import DAY_US, HOUR_US
 from r2stream.text.epochs import MAX_TIME_US, NO_TIME
@@ -150,7 +141,9 @@ class Pattern:
             times = pc.strptime(pc.ascii_trim_whitespace(strings), pattern, "us", error_is_null=True)
             return np.where(valid_of(times), values_of(times, np.int64), NO_TIME)
         encoded = _as_bytes(text).dictionary_encode(null_encoding="encode")
-        distinct = np.array([self._parse(each, pattern) for each in raw_values(encoded.dictionary)], np.int64)
+        distinct = np.array(
+            [self._parse(each, pattern) for each in buffers.raw_values(encoded.dictionary)], np.int64
+        )
         return distinct.take(values_of(encoded.indices, np.int32))
 
     def _at_full_width(self, text: pa.Array) -> pa.Array:

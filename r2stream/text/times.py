@@ -11,19 +11,8 @@ import pyarrow as pa
 
 from r2stream.errors import InputError, log
 from r2stream.jit import Bytes, Ints
-from r2stream.text import date_scan, epochs, time_proofs, time_text
-from r2stream.text.buffers import (
-    Mask,
-    is_text,
-    struct_member,
-    take,
-    text_array,
-    text_buffers,
-    to_arrow,
-    to_text,
-    valid_of,
-    values_of,
-)
+from r2stream.text import buffers, date_scan, epochs, time_proofs, time_text
+from r2stream.text.buffers import Mask, struct_member, take, text_buffers, to_arrow, valid_of, values_of
 from r2stream.text.date_scan import DECIMAL, INTEGER, LOCAL, UNREADABLE
 from r2stream.text.epochs import MAX_TIME_US as MAX_TIME_US
 from r2stream.text.epochs import NO_TIME as NO_TIME
@@ -149,7 +138,7 @@ class TimeReader:
             return self._read(period_starts(column, name), name, settled)
         if pa.types.is_date(kind):
             return self._read(column.cast(pa.timestamp("ms")), name, settled)
-        if is_text(kind) or (is_number and self._numbers_are_dates):
+        if buffers.is_text(kind) or (is_number and self._numbers_are_dates):
             return self._read_text(as_text(column, name), name, settled)
         if pa.types.is_timestamp(kind):
             times, is_local = values_of(column, np.int64), kind.tz is None
@@ -286,7 +275,7 @@ class TimeReader:
 def _decimals(text: pa.Array, name: str) -> Numbers:
     """Each has one mark at most, which is either."""
     offsets, data = text_buffers(text)
-    return to_floats(to_text(offsets, np.where(data == _COMMA, np.uint8(_POINT), data)), name)
+    return to_floats(buffers.to_text(offsets, np.where(data == _COMMA, np.uint8(_POINT), data)), name)
 
 
 def parse_time(
@@ -296,7 +285,7 @@ def parse_time(
 
     `time_format` is that of the rows. Where they count in seconds, every number does.
     """
-    text, time_us = text_array([str(value)]), NO_TIME
+    text, time_us = buffers.text_array([str(value)]), NO_TIME
     with suppress(InputError):
         time_us = int(TimeReader(timezone, ANY_EPOCH).read(text, name, dict(DASH_IS_OFFSET))[0])
     number, times = to_floats(text, name), np.array([time_us])

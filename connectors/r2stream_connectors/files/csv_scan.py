@@ -67,8 +67,8 @@ def _split(
                 if stop == size and not is_last:
                     return count, record_start
                 position = stop + 1
-                breaks = breaks + inner_breaks
-                flag = flag | (_HAS_QUOTES if doubled else 0)
+                breaks += inner_breaks
+                flag |= _HAS_QUOTES if doubled else 0
                 while (
                     position < size
                     and at(data, position) != newline

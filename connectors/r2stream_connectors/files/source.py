@@ -11,17 +11,10 @@ from typing import Any, NoReturn
 
 from r2stream.errors import InputError, log
 from r2stream.io import Piece, Reader, Spelling, Wanted
-from r2stream_connectors.files import FileOptions
+from r2stream_connectors.files import FileOptions, opened
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
-from r2stream_connectors.files.opened import (
-    Changed,
-    OpenFile,
-    content_of,
-    explaining,
-    parts_of,
-    with_partition,
-)
+from r2stream_connectors.files.opened import Changed, OpenFile, content_of, explaining, parts_of
 from r2stream_connectors.files.pipe import Pipe
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.table_reader import read_table
@@ -101,7 +94,7 @@ class FileSource:
                 with explaining(found.origin), closing(OpenFile(found, self._options.encoding)) as file:
                     for number, part in enumerate(file.parts(reader.wanted)):
                         yield Piece(
-                            partial(with_partition, part.decode, found.origin, reader.wanted),
+                            partial(opened.with_partition, part.decode, found.origin, reader.wanted),
                             backlog={LANE: max(unread - int(min(part.done, 1) * found.signature.size), 1)},
                             leads=number == 0,
                             floor_us=survey.floor_us(part.line),

@@ -12,16 +12,10 @@ from r2stream.errors import ConnectorError, InputError
 from r2stream.io import Batch, Piece, Reader, Spelling
 from r2stream.text.times import parse_time
 from r2stream_connectors.formats.values import ValueDecoder
-from r2stream_connectors.kafka import KafkaOptions
+from r2stream_connectors.kafka import KafkaOptions, client
 from r2stream_connectors.kafka.backlog import Backlog
 from r2stream_connectors.kafka.batches import PIECE_BYTES, Run, Unpacker
-from r2stream_connectors.kafka.client import (
-    CONNECT_TIMEOUT_MS,
-    connect,
-    in_words,
-    parse_address,
-    user_settings,
-)
+from r2stream_connectors.kafka.client import connect, in_words, parse_address, user_settings
 from r2stream_connectors.kafka.group import GroupOffsets
 from r2stream_connectors.kafka.messages import decode_records, envelope_of, header_names, lane_name, values_of
 from r2stream_connectors.kafka.offsets import NO_EPOCH, Offsets
@@ -75,7 +69,7 @@ class KafkaSource:
         self._group = GroupOffsets(self._consumer, options.group)
         try:
             with suppress(errors.KafkaError):
-                self._consumer.learn_topics(self._topics, CONNECT_TIMEOUT_MS)
+                self._consumer.learn_topics(self._topics, client.CONNECT_TIMEOUT_MS)
             for topic in self._topics:
                 if not self._consumer.known_partitions(topic):
                     raise ConnectorError(
