@@ -52,22 +52,24 @@ class Piece:
 
 
 class Source(Protocol):
-    """Its class is called with all the addresses of its scheme, and its options."""
+    """Made with all the addresses of its scheme, and its options. A subclass need only add `read`."""
 
     # Whether its records carry a time, which is then the default for --time.
-    is_timed: bool
+    is_timed: bool = False
     # Whether it goes on without --follow, as a topic does. Asked of the class.
-    is_endless: bool
+    is_endless: bool = False
     # What its pieces' backlog counts: "records" or "bytes".
-    backlog_unit: str
+    backlog_unit: str = "records"
 
     @property
     def continuous(self) -> bool:
         """Whether it may never end."""
+        return self.is_endless
 
     @property
     def may_turn_continuous(self) -> bool:
         """A pipe does, once it keeps its reader waiting."""
+        return False
 
     def read(
         self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
@@ -76,8 +78,10 @@ class Source(Protocol):
 
     def committed(self, positions: Mapping[str, Any]) -> None:
         """Called from another thread once these positions are in the state file."""
+        return
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return
 
 
 class SinkUnavailable(ConnectorError):
@@ -92,6 +96,7 @@ class Sink(Protocol):
 
     def start(self, *, continuous: bool) -> None:
         """Called once, before the first write."""
+        return
 
     def write(self, results: pa.Table) -> None: ...
 
@@ -103,3 +108,4 @@ class Sink(Protocol):
 
     def close(self, *, complete: bool) -> None:
         """A finite run's file appears only if `complete`."""
+        return

@@ -22,10 +22,7 @@ class TickOptions(io.Options):
     ticks: int = io.option(4, "How many records to make.", "N", io.Is.PEEKED, type=int)
 
 
-class TickSource:
-    is_timed = is_endless = continuous = may_turn_continuous = False
-    backlog_unit = "records"
-
+class TickSource(io.Source):
     def __init__(self, urls, options):
         self._ticks = options.ticks
 
@@ -37,12 +34,6 @@ class TickSource:
         records = pa.record_batch({"y_true": ticks, "y_pred": [tick + 1 for tick in ticks]})
         batch = io.batch_of(records, reader.wanted, "the clock", first, io.Spelling())
         yield io.Piece(lambda: [batch], positions={"tick": self._ticks})
-
-    def committed(self, positions):
-        pass
-
-    def close(self):
-        pass
 """
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from r2stream.errors import InputError, log
-from r2stream.io import Piece, Reader, Spelling, Wanted
+from r2stream.io import Piece, Reader, Source, Spelling, Wanted
 from r2stream_connectors.files import FileOptions, opened
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
@@ -31,8 +31,7 @@ def _refuse(_name: str, why: str) -> NoReturn:
     raise InputError(why)
 
 
-class FileSource:
-    is_timed = is_endless = False
+class FileSource(Source):
     backlog_unit = "bytes"
 
     def __init__(self, urls: Sequence[str], options: FileOptions) -> None:
@@ -119,9 +118,3 @@ class FileSource:
             )
             for number, part in enumerate(parts):
                 yield Piece(part.decode, leads=number == 0)
-
-    def committed(self, positions: Mapping[str, Any]) -> None:
-        """Files have nobody to tell."""
-
-    def close(self) -> None:
-        """Each file is closed as soon as it has been read."""

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from rich.cells import cell_len, set_cell_size
 
-from r2stream.io import text_columns
+from r2stream.io import Sink, text_columns
 from r2stream.text.names import printable
 
 _ALWAYS = ("n", "r2")
@@ -34,15 +34,13 @@ def _note(status: str, skipped: int, provisional: bool) -> str:
     return ", ".join(notes + ["provisional"] * provisional)
 
 
-class TerminalSink:
+class TerminalSink(Sink):
     remembers = False
     streams = True
 
     def __init__(self) -> None:
+        # The header waits for the first rows, which set these.
         self._widths: dict[str, int] = {}
-
-    def start(self, *, continuous: bool) -> None:
-        """The header waits for the first rows, which set its widths."""
 
     def write(self, results: pa.Table) -> None:
         if not results.num_rows:
@@ -89,6 +87,3 @@ class TerminalSink:
 
     def flush(self) -> None:
         print(end="", flush=True)
-
-    def close(self, *, complete: bool) -> None:
-        """Standard output stays open."""

@@ -9,7 +9,7 @@ from typing import Any
 from kafka import TopicPartition, errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Batch, Piece, Reader, Spelling
+from r2stream.io import Batch, Piece, Reader, Source, Spelling
 from r2stream.text.times import parse_time
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import KafkaOptions, client
@@ -41,10 +41,8 @@ _LINGER_S = 0.01
 _REGISTRY_RETRY_S = 1.0
 
 
-class KafkaSource:
+class KafkaSource(Source):
     is_timed = is_endless = True
-    may_turn_continuous = False
-    backlog_unit = "records"
 
     def __init__(self, urls: Sequence[str], options: KafkaOptions) -> None:
         addresses = [parse_address(url) for url in urls]
