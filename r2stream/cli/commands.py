@@ -8,6 +8,7 @@ import click
 from r2stream.cli import flags
 from r2stream.cli.flags import flag
 from r2stream.cli.request import Request
+from r2stream.errors import InputError
 from r2stream.text.options import Is
 
 _SERVING = [flags.named("serve", default="8080", show_default=True), flags.named("no_token")]
@@ -67,7 +68,9 @@ def query(
     """Read windows from a state file."""
     from r2stream.cli.reading import write_query
 
-    write_query(_request(given), window, by, pooled=pooled, since=since, until=until)
+    if by and pooled:
+        raise InputError("give --by or --pooled, not both")
+    write_query(_request(given), window=window, by=() if pooled else by or None, since=since, until=until)
 
 
 @app.command(

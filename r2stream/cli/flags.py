@@ -20,15 +20,9 @@ _DECLARED |= connector_options() | _DECLARED  # No connector takes over a flag o
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """click would keep the last of two values, and drop the first without a word."""
-        for parameter, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
-            if (
-                count > 1
-                and isinstance(parameter, click.Option)
-                and not (parameter.multiple or parameter.is_flag)
-            ):
-                raise InputError(
-                    f"{parameter.opts[0]} takes one value, and was given {count} times. Keep one"
-                )
+        for given, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and isinstance(given, click.Option) and not (given.multiple or given.is_flag):
+                raise InputError(f"{given.opts[0]} takes one value, and was given {count} times. Keep one")
         return super().parse_args(ctx, args)
 
 
@@ -66,12 +60,10 @@ def _load_config(context: click.Context, _flag: click.Parameter, path: str | Non
     import tomllib
 
     try:
-        config = {
-            name.replace("-", "_"): value
-            for name, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items()
-        }
+        keys = tomllib.loads(Path(path).read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    config = {name.replace("-", "_"): value for name, value in keys.items()}
     context.obj = {name: config.pop(name, {}) for name, own in _DECLARED.items() if own.default == {}}
     for name, table in context.obj.items():
         if not isinstance(table, dict):

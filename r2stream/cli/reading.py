@@ -3,32 +3,22 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from r2stream.cli.console import show_rows
 from r2stream.cli.request import Request
 from r2stream.cli.run import opened_sinks, wait_for_stop_signal
-from r2stream.errors import InputError
 from r2stream.query.history import opened_history
 from r2stream.text.conditions import by_field, read_conditions, spellings
 from r2stream.text.names import printable
 
 
-def write_query(
-    request: Request,
-    window: str | None,
-    by: Sequence[str] | None,
-    *,
-    pooled: bool,
-    since: str | None,
-    until: str | None,
-) -> None:
-    if by and pooled:
-        raise InputError("give --by or --pooled, not both")
+def write_query(request: Request, **view: Any) -> None:
     assert request.state
     with opened_history(request.state) as history, opened_sinks(request) as sinks:
-        for number, table in enumerate(history.query(window, () if pooled else by or None, since, until)):
+        for number, table in enumerate(history.query(**view)):
             for sink in sinks:
                 if number == 0:
                     sink.start(continuous=False)

@@ -211,15 +211,9 @@ class TableReader:
         self._records, self._names = _record_batches(data, wanted)
 
     def _batch(self, records: pa.RecordBatch) -> Batch:
+        first_row = self._rows_read
         self._rows_read += records.num_rows
-        return batch_of(
-            records,
-            self._wanted,
-            "the batch",
-            self._rows_read - records.num_rows,
-            self._spelling,
-            self._names,
-        )
+        return batch_of(records, self._wanted, "the batch", first_row, self._spelling, self._names)
 
     def probe(self) -> Batch | None:
         """The first rows, or all of a small input."""

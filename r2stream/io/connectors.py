@@ -23,10 +23,7 @@ class Options:
     """What every connector is told. One with options of its own has a subclass, in its package or its module."""
 
     follow: bool = option(False, "Keep reading files and folders as they grow.")
-    drain: bool = option(
-        False,
-        "Stop at the topics' present ends, or at the end of a pipe.",
-    )
+    drain: bool = option(False, "Stop at the topics' present ends, or at the end of a pipe.")
     # Files that this run writes, which a source must not pick up from a folder.
     own_files: tuple[Path, ...] = ()
 

@@ -89,12 +89,7 @@ def _seekable(stream: Stream, path: str | None) -> Iterator[Any]:
 
 
 def read_table(
-    stream: Stream,
-    path: str | None,
-    origin: str,
-    wanted: Wanted,
-    spelling: Spelling,
-    skip: int = 0,
+    stream: Stream, path: str | None, origin: str, wanted: Wanted, spelling: Spelling, skip: int = 0
 ) -> Iterator[Part]:
     """The rows after the first `skip`. `path` is None unless the stream is that file as it stands."""
     head, rows, names, row = stream.peek(8), 0, None, 0
