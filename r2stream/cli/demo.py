@@ -28,15 +28,9 @@ _HISTORY_S = 300
 _DRIFT_CITY, _SURCHARGE = "Lisbon", 6.0
 # From the start: quiet, then a surcharge, and the same again.
 _QUIET_S, _DRIFT_S, _CYCLE_S = 8, 120, 480
-_SETTINGS = {
-    "time": "ts",
-    "by": ["model", "city"],
-    "id": "id",
-    "label_time": "ts",
-    "window": "10s",
-    "step": "2s",
-    "max_delay": "1m",
-}
+_SETTINGS = Settings.of(
+    time="ts", by=["model", "city"], id="id", label_time="ts", window="10s", step="2s", max_delay="1m"
+)
 
 
 class _Market:
@@ -60,14 +54,8 @@ class _Market:
         distance, weight = self._random.gauss(0, 1), self._random.gauss(0, 1)
         age_s = self._clock_s - self._started_s
         drifts = city == _DRIFT_CITY and age_s > 0 and 0 < age_s % _CYCLE_S - _QUIET_S < _DRIFT_S
-        price = (
-            18
-            + _BASE_FARES[city]
-            + 5 * distance
-            + 2 * weight
-            + self._random.gauss(0, 1.6)
-            + _SURCHARGE * drifts
-        )
+        usual = 18 + _BASE_FARES[city] + 5 * distance + 2 * weight
+        price = usual + self._random.gauss(0, 1.6) + _SURCHARGE * drifts
         return city, {"distance": distance, "weight": weight, city: 1.0, "flat": 1.0}, price
 
     def until(self, time_s: float) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -76,16 +64,8 @@ class _Market:
             self._clock_s += self._random.expovariate(_ORDERS_PER_SECOND)
             (city, features, price), order = self._order(), uuid.uuid4().hex[:12]
             for name, model in self._models.items():
-                yield (
-                    0,
-                    {
-                        "id": order,
-                        "ts": round(self._clock_s, 3),
-                        "model": name,
-                        "city": city,
-                        "y_pred": round(model.predict_one(features), 2),
-                    },
-                )
+                record = {"id": order, "ts": round(self._clock_s, 3), "model": name, "city": city}
+                yield 0, record | {"y_pred": round(model.predict_one(features), 2)}
             if self._random.random() < 0.97:
                 heapq.heappush(
                     self._due, (self._clock_s + self._random.uniform(0.5, 4), order, features, price)
@@ -139,10 +119,5 @@ def run_demo(request: Request, out: str | None) -> None:
         publisher.start()
         stack.callback(publisher.join)
         stack.callback(stop.set)
-        sources = {
-            "sources": urls[:1],
-            "labels": urls[1:2],
-            "out": urls[2:],
-            "options": {**request.options, "follow": True},
-        }
-        run_monitor(replace(request, settings=Settings.of(**_SETTINGS), alert=("r2<0.8",), **sources))  # type: ignore[arg-type]
+        request = replace(request, sources=(urls[0],), labels=(urls[1],), out=(urls[2],), alert=("r2<0.8",))
+        run_monitor(replace(request, settings=_SETTINGS, options={**request.options, "follow": True}))

@@ -15,6 +15,8 @@ from r2stream.text.scanning import COPY_SLACK, copy_bytes
 
 Mask = NDArray[np.bool_]
 NO_BYTES: Bytes = np.empty(0, np.uint8)
+_VIEW_TYPES = (pa.string_view(), pa.binary_view())
+_TEXT_TYPES = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), *_VIEW_TYPES}
 
 
 def values_of(array: pa.Array, dtype: Any) -> NDArray[Any]:
@@ -70,21 +72,11 @@ def is_text(kind: pa.DataType) -> bool:
     return kind in _TEXT_TYPES
 
 
-_TEXT_TYPES = {
-    pa.string(),
-    pa.large_string(),
-    pa.string_view(),
-    pa.binary(),
-    pa.large_binary(),
-    pa.binary_view(),
-}
-
-
 def text_buffers(text: pa.Array) -> tuple[Ints, Bytes]:
     """The offsets and bytes of an array of any text type."""
     if not len(text):
         return np.zeros(1, np.int64), NO_BYTES
-    if text.type in (pa.string_view(), pa.binary_view()):
+    if text.type in _VIEW_TYPES:
         text = text.cast(pa.large_binary())
     _, offsets, data = text.buffers()
     width = 4 if text.type in (pa.string(), pa.binary()) else 8
@@ -101,7 +93,7 @@ def check_buffers(column: pa.Array) -> None:
 
 def take(column: pa.Array, rows: Ints) -> pa.Array:
     """`column.take`, which Arrow lacks for string views."""
-    if column.type not in (pa.string_view(), pa.binary_view()) or not len(column):
+    if column.type not in _VIEW_TYPES or not len(column):
         return column.take(to_arrow(rows))
     _, views, *data = column.buffers()
     picked = (
@@ -116,7 +108,7 @@ def struct_member(column: pa.Array, index: int) -> pa.Array:
     member = column.field(index)
     if not column.null_count:
         return member
-    if member.type in (pa.string_view(), pa.binary_view()):
+    if member.type in _VIEW_TYPES:
         member = member.cast(pa.large_binary())
     return member.take(to_arrow(np.arange(len(column)), valid_of(column)))
 

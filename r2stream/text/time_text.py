@@ -68,10 +68,8 @@ def scan(text: pa.Array, order: int) -> Scanned:
             break
         offsets, data = text_buffers(text)
         rows = np.flatnonzero((kinds == UNREADABLE) & (offsets[1:] > offsets[:-1]))
-        if not (
-            len(rows)
-            and any(map(data[offsets[rows[0]] : offsets[rows[-1] + 1]].tobytes().__contains__, signs))
-        ):
+        unread = data[offsets[rows[0]] : offsets[rows[-1] + 1]].tobytes() if len(rows) else b""
+        if not any(sign in unread for sign in signs):
             continue
         import pyarrow.compute as pc
 

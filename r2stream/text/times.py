@@ -290,11 +290,8 @@ def parse_time(
         time_us = int(TimeReader(timezone, ANY_EPOCH).read(text, name, dict(DASH_IS_OFFSET))[0])
     number, times = to_floats(text, name), np.array([time_us])
     is_in_doubt = time_format not in ("s", ANY_EPOCH) and np.isfinite(number[0])
-    if (
-        is_in_doubt
-        and len(epochs.doubtful_rows(number, times, may_be_dates=True))
-        and epochs.likely_format(number)
-    ):
+    is_in_doubt = is_in_doubt and len(epochs.doubtful_rows(number, times, may_be_dates=True)) > 0
+    if is_in_doubt and epochs.likely_format(number):
         time_us = NO_TIME
     if time_us == NO_TIME:
         raise InputError(

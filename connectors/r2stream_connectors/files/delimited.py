@@ -68,10 +68,10 @@ class Delimited(Layout):
         first_rows: Sequence[bytes],
     ) -> None:
         """`above` is every line down to and with the header."""
-        super().__init__(
-            origin,
-            Spelling(is_local=True, point_is_likely=delimiter != ";", is_comma_separated=delimiter == ","),
+        spelling = Spelling(
+            is_local=True, point_is_likely=delimiter != ";", is_comma_separated=delimiter == ","
         )
+        super().__init__(origin, spelling)
         self.header_bytes, self.header_lines = sum(map(len, above)) + len(above), len(above)
         self.newline = newline[0]
         self.columns = Columns(delimiter, len(header), pick_columns(wanted.names, tuple(header)))

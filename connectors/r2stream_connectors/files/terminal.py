@@ -11,9 +11,8 @@ from rich.cells import cell_len, set_cell_size
 from r2stream.io import Sink, text_columns
 from r2stream.text.names import printable
 
-_ALWAYS = ("n", "r2")
 # In order of need: the last are dropped where the terminal is narrow.
-_OPTIONAL = ("note", "r2_within", "coverage", "r2_low", "r2_high", "window_start", "rmse", "bias")
+_OPTIONAL = ("r2_within", "coverage", "r2_low", "r2_high", "window_start", "rmse", "bias")
 _MAX_CELL = 40
 
 
@@ -48,11 +47,8 @@ class TerminalSink(Sink):
         values = dict(zip(results.column_names, text_columns(results), strict=True))
         by = results.column_names[: results.column_names.index("window_start")]
         bounds = ["window_start", "window_end"] * (values["window_end"].null_count == 0)
-        shown = [
-            name
-            for name in (*by, *bounds, *_ALWAYS, "r2_low", "r2_high", "r2_within", "coverage", "rmse", "bias")
-            if name in values
-        ]
+        order = (*by, *bounds, "n", "r2", "r2_low", "r2_high", "r2_within", "coverage", "rmse", "bias")
+        shown = [name for name in order if name in values]
         cells = {name: [_cell(name, value) for value in values[name].to_pylist()] for name in shown}
         provisional = (
             values["provisional"].to_pylist() if "provisional" in values else [False] * results.num_rows
@@ -70,7 +66,7 @@ class TerminalSink(Sink):
         self._widths = {
             name: min(max(7, len(name), *map(cell_len, column)), _MAX_CELL) for name, column in cells.items()
         }
-        for name in reversed(_OPTIONAL[1:]):
+        for name in reversed(_OPTIONAL):
             if sum(self._widths.values()) + 2 * len(self._widths) > shutil.get_terminal_size().columns:
                 self._widths.pop(name, None)
 

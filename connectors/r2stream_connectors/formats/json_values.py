@@ -11,7 +11,7 @@ from r2stream.io import Batch, Bytes, Ints, Spelling, Wanted, numbers_key
 from r2stream.text import json_scan
 from r2stream.text.buffers import to_arrow
 
-_CAUSES = {json_scan.MALFORMED: "malformed", json_scan.BLANK: "malformed", json_scan.TOO_DEEP: "too_deep"}
+_CAUSES = {"malformed": [json_scan.MALFORMED, json_scan.BLANK], "too_deep": [json_scan.TOO_DEEP]}
 _NAMED_RECORDS = 20
 
 
@@ -25,15 +25,9 @@ def decode_json(
         columns[name] = values.text
         if values.is_number.any():
             columns[numbers_key(name)] = to_arrow(values.is_number)
-    by_cause = {}
-    if faults.any():
-        for cause in set(_CAUSES.values()):
-            records = np.flatnonzero(
-                np.isin(faults, [fault for fault, name in _CAUSES.items() if name == cause])
-            )
-            if len(records):
-                by_cause[cause] = records
-    return columns, by_cause
+    causes = _CAUSES.items() if faults.any() else ()
+    by_cause = {cause: np.flatnonzero(np.isin(faults, codes)) for cause, codes in causes}
+    return columns, {cause: records for cause, records in by_cause.items() if len(records)}
 
 
 def span_text(data: Bytes, starts: Ints, stops: Ints) -> Callable[[int], str]:

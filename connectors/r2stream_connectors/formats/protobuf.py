@@ -51,15 +51,8 @@ def _run_protoc(text: str, imports: dict[str, str], folder: Path | None) -> Any:
         work = Path(name).resolve()
         _write_sources(work, imports | {_MAIN: text})
         search = [*(f"-I{each.resolve()}" for each in (work, folder) if each), *_BUILT_IN]
-        command = [
-            sys.executable,
-            "-m",
-            "grpc_tools.protoc",
-            *search,
-            "--include_imports",
-            f"-o{work / 'out'}",
-            _MAIN,
-        ]
+        protoc = [sys.executable, "-m", "grpc_tools.protoc"]
+        command = [*protoc, *search, "--include_imports", f"-o{work / 'out'}", _MAIN]
         done = subprocess.run(command, capture_output=True, errors="replace", check=False)
         if done.returncode:
             faults = re.findall(r"^\S+\.proto:.*", done.stderr.replace(f"{work}/", ""), re.MULTILINE)

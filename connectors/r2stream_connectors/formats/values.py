@@ -14,8 +14,6 @@ from r2stream_connectors.formats.frames import Envelope, Frames, Values, find_fr
 from r2stream_connectors.formats.json_values import decode_json, json_names, span_text
 from r2stream_connectors.formats.schemas import Schemas
 
-__all__ = ["Decoded", "Envelope", "ValueDecoder", "Values"]
-
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARRO"
 # Null and run-length columns can claim any length in a few bytes.
 _FREE_VALUES = 1 << 12
@@ -162,13 +160,8 @@ class ValueDecoder:
             for schema, frame in zip(schemas, frames.kinds, strict=True)
         ]
         documents = []
-        spans = zip(
-            frames.kind_of.tolist(),
-            frames.starts.tolist(),
-            values.stops[frames.messages].tolist(),
-            strict=True,
-        )
-        for kind, start, stop in spans:
+        ends = values.stops[frames.messages].tolist()
+        for kind, start, stop in zip(frames.kind_of.tolist(), frames.starts.tolist(), ends, strict=True):
             to_json, lead = readers[kind]
             try:
                 documents.append(to_json(lead + data[start:stop]) if to_json else b"")

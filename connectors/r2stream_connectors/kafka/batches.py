@@ -101,10 +101,8 @@ class Unpacker:
         next_offset = max(int(batches[-1, wire.LAST_OFFSET]) + 1, fetched.from_offset)
         epoch = int(batches[-1, wire.EPOCH])
         spans = map(slice, (batches[:, wire.START] + wire.CRC_FROM).tolist(), batches[:, wire.END].tolist())
-        whole = (
-            np.fromiter(map(crc32c, map(view.__getitem__, spans)), np.int64, len(batches))
-            == batches[:, wire.CRC]
-        )
+        checksums = np.fromiter(map(crc32c, map(view.__getitem__, spans)), np.int64, len(batches))
+        whole = checksums == batches[:, wire.CRC]
         for batch in batches[~whole]:
             self._lose(partition, batch, "their batch fails its checksum")
         batches = batches[whole & _is_committed(batches, fetched.aborted) & (batches[:, wire.COUNT] != 0)]
@@ -130,11 +128,8 @@ class Unpacker:
             if is_last or edges[-1] >= PIECE_BYTES:
                 part = batches[first : number + 1]
                 part[:, wire.BODY], part[:, wire.END] = edges[:-1], edges[1:]
-                position = (
-                    (next_offset, epoch)
-                    if is_last
-                    else (int(part[-1, wire.LAST_OFFSET]) + 1, int(part[-1, wire.EPOCH]))
-                )
+                after = (int(part[-1, wire.LAST_OFFSET]) + 1, int(part[-1, wire.EPOCH]))
+                position = (next_offset, epoch) if is_last else after
                 yield Run(partition, self._scratch[: edges[-1]].copy(), part, fetched.from_offset, *position)
                 first, edges = number + 1, [0]
 

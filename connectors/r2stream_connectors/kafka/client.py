@@ -61,11 +61,8 @@ def user_settings(given: Mapping[str, Any], client: Any) -> dict[str, Any]:
         re.sub(r"[.-]", "_", name.lower()): value
         for name, value in (*given.items(), *from_environment.items())
     }
-    for name in settings.keys() - {
-        *KafkaConsumer.DEFAULT_CONFIG,
-        *KafkaProducer.DEFAULT_CONFIG,
-        *OAUTH_SETTINGS,
-    }:
+    known = {*KafkaConsumer.DEFAULT_CONFIG, *KafkaProducer.DEFAULT_CONFIG, *OAUTH_SETTINGS}
+    for name in settings.keys() - known:
         raise InputError(
             f'unknown Kafka setting "{name}". Settings have kafka-python\'s names, such as security_protocol'
         )

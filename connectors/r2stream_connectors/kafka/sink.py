@@ -74,12 +74,8 @@ class KafkaSink:
     def write(self, results: pa.Table) -> None:
         self._has_results = True
         keys = results.select(range(results.column_names.index("window_end") + 1))
-        self.publish(
-            [
-                (msgspec.json.encode(key), msgspec.json.encode(value))
-                for key, value in zip(json_records(keys), json_records(results), strict=True)
-            ]
-        )
+        pairs = zip(json_records(keys), json_records(results), strict=True)
+        self.publish([(msgspec.json.encode(key), msgspec.json.encode(value)) for key, value in pairs])
 
     def publish(self, messages: Sequence[Message]) -> None:
         if self._is_backed_up:  # Queue nothing more behind messages that are stuck.

@@ -7,22 +7,9 @@ import numpy as np
 from r2stream.io import Bytes, IntGrid, Ints, at, inline, kernel
 
 # The columns of a table of batches. BODY to END holds the records, compressed or not.
-(
-    START,
-    BODY,
-    END,
-    FIRST_OFFSET,
-    LAST_OFFSET,
-    EPOCH,
-    CRC,
-    ATTRIBUTES,
-    FIRST_TIME,
-    MAX_TIME,
-    PRODUCER,
-    COUNT,
-    IS_ABORT,
-) = range(13)
 COLUMNS = 13
+START, BODY, END, FIRST_OFFSET, LAST_OFFSET, EPOCH, CRC = range(7)
+ATTRIBUTES, FIRST_TIME, MAX_TIME, PRODUCER, COUNT, IS_ABORT = range(7, COLUMNS)
 CODEC_MASK, APPEND_TIME, TRANSACTIONAL, CONTROL = 7, 8, 16, 32
 CRC_FROM = 21
 _HEADER_BYTES = 61
