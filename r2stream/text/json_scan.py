@@ -300,11 +300,6 @@ def member_values(data: Bytes, starts: Ints, stops: Ints, names: Sequence[str]) 
     return [_values(data, *spans) for spans in zip(value_starts, value_stops, strict=True)], faults
 
 
-def members(data: Bytes, starts: Ints, stops: Ints, names: Sequence[str]) -> tuple[list[pa.Array], Bytes]:
-    found, faults = member_values(data, starts, stops, names)
-    return [values.text for values in found], faults
-
-
 def members_of(text: pa.Array, names: Sequence[str], *, fixed_points: bool = False) -> list[pa.Array]:
     offsets, data = text_buffers(text)
     found = member_values(data, offsets[:-1], offsets[1:], names)[0]

@@ -165,7 +165,8 @@ def test_json_scanner_agrees_with_python_on_whole_and_broken_documents():
         for _ in range(20_000)
     ]
     offsets, data = text_buffers(text_array(documents))
-    columns, faults = json_scan.members(data, offsets[:-1], offsets[1:], ["a"])
+    found, faults = json_scan.member_values(data, offsets[:-1], offsets[1:], ["a"])
+    columns = [values.text for values in found]
     assert 4000 < np.count_nonzero(faults) < 16_000
     for document, value, fault in zip(documents, raw_values(columns[0]), faults, strict=True):
         try:

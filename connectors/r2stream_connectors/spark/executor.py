@@ -15,7 +15,8 @@ from r2stream.rows.first_look import FirstLook
 from r2stream.run.job import Job
 from r2stream.text.buffers import text_buffers, to_arrow, valid_of
 from r2stream.text.times import TIMES_ONE_BY_ONE
-from r2stream_connectors.formats.values import Decoded, ValueDecoder, Values
+from r2stream_connectors.formats.frames import Values
+from r2stream_connectors.formats.values import Decoded, ValueDecoder
 
 # The columns of Spark's Kafka source, under the names that fields have on a topic.
 _ENVELOPE = {

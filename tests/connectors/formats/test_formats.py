@@ -19,7 +19,8 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from r2stream.errors import ConnectorError, InputError
 from r2stream_connectors.formats.compiled import as_json
-from r2stream_connectors.formats.values import Envelope, ValueDecoder, Values
+from r2stream_connectors.formats.frames import Envelope, Values
+from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import troubles
 from tests.support.command import r2stream
 from tests.support.oracle import assert_windows, stream, windows_of
