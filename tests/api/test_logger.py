@@ -104,9 +104,11 @@ def fill_the_disk(folder):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
             for number in range(100):
                 logger.log_prediction(room + number, 1.0)
-            time.sleep(0.3)
-            assert room - 100 < sum(file.stat().st_size for file in folder.iterdir()) <= room
-            assert logged(folder)
+            channel = logger._channels[0]
+            channel.flush(time.monotonic() + 20)
+            with channel._sending:  # A retry has half a line in the file until it takes that back.
+                assert room - 100 < sum(file.stat().st_size for file in folder.iterdir()) <= room
+                assert logged(folder)
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert logger.dropped == 0
 
