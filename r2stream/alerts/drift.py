@@ -41,6 +41,5 @@ def detect_drift(recent: Floats, recent_errors: Floats, reference: Floats) -> Dr
         rise = np.cumsum(recent, axis=0) / taken - mean
         beyond = rise > -stdtrit(count - 1, _FALSE_ALARM_CHANCE) * np.sqrt(variance)
     usual_limit = mean + 2 * spread
-    return Drift(
-        beyond.any(axis=0) & (count >= MIN_REFERENCE_WINDOWS) & (recent[0] > usual_limit), usual_limit
-    )
+    fires = beyond.any(axis=0) & (count >= MIN_REFERENCE_WINDOWS) & (recent[0] > usual_limit)
+    return Drift(fires, usual_limit)

@@ -55,9 +55,8 @@ class Ledger:
 
     def _notes(self) -> AlertNotes:
         unsent = {courier.name: [*courier.unsent.copy(), *self._fresh] for courier in self._couriers}
-        return AlertNotes(
-            self._rules, [(*key, event) for key, event in self._firing.items()], self._recent, unsent
-        )
+        firing = [(*key, event) for key, event in self._firing.items()]
+        return AlertNotes(self._rules, firing, self._recent, unsent)
 
     def send(self) -> None:
         fresh, self._fresh = self._fresh, []

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from r2stream.query.causes import log_losses
 from r2stream.query.explain import REFERENCE_WINDOWS, Period, explain_periods, totals_of
 from r2stream.query.history import History
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS, Counts
+from r2stream.rows.progress import Inflow
 from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
@@ -37,12 +38,10 @@ class Watch:
         self,
         settings: Settings,
         stored: AlertNotes,
+        couriers: Sequence[Courier],
         thresholds: Sequence[str],
-        *,
         drifts: bool,
         no_data: str | None,
-        couriers: Sequence[Courier],
-        now_us: int,
     ) -> None:
         if drifts and settings.axis.step is None:
             raise InputError("--alert-drift compares windows, so it needs --window")
@@ -58,52 +57,45 @@ class Watch:
         rules = [*map(str, self._thresholds), NO_DATA, OVERDUE_LABELS, UNREADABLE, NOT_READING, NOT_SENDING]
         rules += [DRIFT] * drifts
         self.ledger = Ledger(stored, couriers, rules)
-        self._started_us = now_us
+        self._started_us = 0
         self._met_troubles: set[int] = set()
         # The counters, and each segment's newest pane, when the replay ended.
         self._samples: deque[tuple[int, Counts]] = deque()
         self._replayed_to: Ints | None = None
         self._replayed_rows = self._judged_rows = -1
 
-    def check(
-        self,
-        history: History,
-        now_us: int,
-        last_row_us: Mapping[str, int],
-        *,
-        is_behind: bool,
-        is_replaying: bool,
-        troubles: Mapping[str, str],
-        output_trouble: str | None,
-    ) -> AlertNotes:
-        """`troubles` is what the sources cannot read."""
-        self._judge_troubles(now_us, troubles, is_behind=is_behind)
-        self._set_alert(now_us, NOT_SENDING, output_trouble, "results are being sent")
+    def check(self, history: History, now_us: int, inflow: Inflow, output_trouble: str | None) -> AlertNotes:
+        self._history, self._now_us = history, now_us
+        self._started_us = self._started_us or now_us
+        self._totals = cache(partial(totals_of, history))
+        self._judge_troubles(inflow)
+        self._set_alert(NOT_SENDING, output_trouble, "results are being sent")
         rows = history.checkpoint.counts.read
-        self._resolve_renamed(history, now_us)
-        if self._replayed_to is None and not is_behind:
+        self._resolve_renamed()
+        if self._replayed_to is None and not inflow.is_behind:
             self._replayed_to, self._replayed_rows = history.frontier.current, rows
-        if self._replayed_to is not None or not is_replaying:
+        if self._replayed_to is not None or not inflow.is_replaying:
             if rows != self._judged_rows:
-                self._judge_windows(history, now_us, has_news=rows > self._replayed_rows >= 0)
+                self._judge_windows(has_news=rows > self._replayed_rows >= 0)
             self._judged_rows = rows
         if self._replayed_to is not None:
-            self._judge_flow(history, now_us, last_row_us)
+            self._judge_flow(history, now_us, inflow.last_row_us)
         return self.ledger.settle(now_us)
 
-    def _resolve_renamed(self, history: History, now_us: int) -> None:
+    def _resolve_renamed(self) -> None:
         """A freed segment's alert must not pass to the one that got its number."""
         for rule in (*map(str, self._thresholds), DRIFT):
             for number, event in self.ledger.firing(rule).items():
-                if tuple(event["segment"].values()) != history.segments.names[number]:
-                    self.ledger.resolve(rule, number, now_us, "its rows are older than --retain")
+                if tuple(event["segment"].values()) != self._history.segments.names[number]:
+                    self.ledger.resolve(rule, number, self._now_us, "its rows are older than --retain")
 
-    def _judge_troubles(self, now_us: int, troubles: Mapping[str, str], *, is_behind: bool) -> None:
+    def _judge_troubles(self, inflow: Inflow) -> None:
         """Each has an alert of its own, or one that lasts would hide the next."""
+        now_us, troubles = self._now_us, inflow.troubles
         by_number = {WHOLE_RUN - 1 - zlib.crc32(name.encode()): name for name in troubles}
         self._met_troubles |= by_number.keys()
         # After a restart, a source takes a while to meet its troubles again.
-        has_looked = now_us > self._started_us + (_MIN_SILENCE_US if is_behind else MINUTE_US)
+        has_looked = now_us > self._started_us + (_MIN_SILENCE_US if inflow.is_behind else MINUTE_US)
         for number in self.ledger.firing(NOT_READING).keys() - by_number.keys():
             if has_looked or number in self._met_troubles:
                 self.ledger.resolve(NOT_READING, number, now_us, "it is no longer in the way")
@@ -112,57 +104,38 @@ class Watch:
             event = {"title": f"not reading {name}", "detail": troubles[name]}
             self.ledger.fire(NOT_READING, number, now_us, event.copy)
 
-    def _live(self, history: History, ends: Ints, now_us: int, wait_us: int, *, has_news: bool) -> Ints:
+    def _live(self, ends: Ints, wait_us: int, *, has_news: bool) -> Ints:
         """`ends`, less those of windows that are only history."""
+        history, now_us = self._history, self._now_us
         if not history.axis.is_time:
             return ends if has_news else np.full(len(ends), -MAX_PANE)
         is_live = ends >= history.axis.pane_at(now_us - wait_us - self._window_us) - 1
         if self._replayed_to is not None:
             # A pipeline may run hours late. Its windows are news if they came after the replay.
-            before = np.pad(
-                self._replayed_to, (0, len(ends) - len(self._replayed_to)), constant_values=-MAX_PANE
-            )
+            before = np.append(self._replayed_to, np.full(len(ends) - len(self._replayed_to), -MAX_PANE))
             has_moved = has_news & ((history.frontier.current > before) | (history.join is not None))
             is_live |= has_moved & (ends >= history.axis.pane_at(now_us - wait_us - self._window_us - DAY_US))
         return np.where(is_live, ends, -MAX_PANE)
 
-    def _judge_windows(self, history: History, now_us: int, *, has_news: bool) -> None:
+    def _judge_windows(self, *, has_news: bool) -> None:
+        history = self._history
         wait_us = (history.join.mature_after_us or 0) if history.join else 0
-        settled_ends = self._live(history, history.settled_ends(), now_us, wait_us, has_news=has_news)
+        settled_ends = self._live(history.settled_ends(), wait_us, has_news=has_news)
         settled = history.windows_ending(settled_ends, history.length)
         # Invalid predictions are known at once, so they need not wait for labels.
-        newest = (
-            history.windows_ending(
-                self._live(history, history.frontier.current, now_us, 0, has_news=has_news), history.length
-            )
-            if history.join
-            else settled
-        )
-        totals = cache(partial(totals_of, history))
+        newest_ends = self._live(history.frontier.current, 0, has_news=has_news)
+        newest = history.windows_ending(newest_ends, history.length) if history.join else settled
         for rule in self._thresholds:
             windows = newest if rule.figure == "invalid" else settled
             figures = judged_figures(windows.states)
             fires, resolves = rule.judge(figures)
             badness = figures[rule.figure] * (1 if rule.comparison[0] == ">" else -1)
-            self._update(
-                history,
-                str(rule),
-                rule.figure,
-                windows,
-                figures,
-                np.where(fires, badness, np.nan),
-                resolves,
-                now_us,
-                totals,
-            )
+            self._update(str(rule), rule.figure, windows, figures, np.where(fires, badness, np.nan), resolves)
         if self._drifts and len(settled.keys):
-            self._judge_drift(
-                history, settled.read(int(settled.panes.max()) + 1 - history.length, MAX_PANE), now_us, totals
-            )
+            self._judge_drift(settled.read(int(settled.panes.max()) + 1 - history.length, MAX_PANE))
 
-    def _judge_drift(
-        self, history: History, windows: Panes, now_us: int, totals: Callable[[Period], Panes]
-    ) -> None:
+    def _judge_drift(self, windows: Panes) -> None:
+        history = self._history
         length, end = history.length, int(windows.panes.max()) + 1
 
         def losses_ending(ends: range) -> tuple[Floats, Floats]:
@@ -185,31 +158,13 @@ class Watch:
         limits = {number: event["usual_limit"] for number, event in self.ledger.firing(DRIFT).items()}
         resolves = recent[0] <= np.array([limits.get(number, np.nan) for number in windows.segments.tolist()])
         figures = {**judged_figures(windows.states), "usual_limit": found.usual_limit}
-        self._update(
-            history,
-            DRIFT,
-            "r2",
-            windows,
-            figures,
-            np.where(found.fires, recent[0], np.nan),
-            resolves,
-            now_us,
-            totals,
-        )
+        self._update(DRIFT, "r2", windows, figures, np.where(found.fires, recent[0], np.nan), resolves)
 
     def _update(
-        self,
-        history: History,
-        rule: str,
-        figure: str,
-        windows: Panes,
-        figures: Figures,
-        badness: Floats,
-        resolves: Any,
-        now_us: int,
-        totals: Callable[[Period], Panes],
+        self, rule: str, figure: str, windows: Panes, figures: Figures, badness: Floats, resolves: Any
     ) -> None:
         """`badness` is NaN where the rule does not fire."""
+        history, now_us, totals = self._history, self._now_us, self._totals
         segments, values = windows.segments, figures[figure]
         for row in np.flatnonzero(resolves & np.isin(segments, list(self.ledger.firing(rule)))).tolist():
             self.ledger.resolve(rule, int(segments[row]), now_us, f"{figure} is {values[row]:.4g}")
@@ -246,13 +201,13 @@ class Watch:
             if not self.ledger.fire(rule, int(segments[row]), now_us, partial(describe, row)):
                 break
 
-    def _set_alert(self, now_us: int, rule: str, problem: str | None, recovery: str | None) -> None:
+    def _set_alert(self, rule: str, problem: str | None, recovery: str | None) -> None:
         if problem:
             self.ledger.fire(
-                rule, WHOLE_RUN, now_us, lambda: {"title": rule.replace("_", " "), "detail": problem}
+                rule, WHOLE_RUN, self._now_us, lambda: {"title": rule.replace("_", " "), "detail": problem}
             )
         elif recovery:
-            self.ledger.resolve(rule, WHOLE_RUN, now_us, recovery)
+            self.ledger.resolve(rule, WHOLE_RUN, self._now_us, recovery)
 
     def _judge_flow(self, history: History, now_us: int, last_row_us: Mapping[str, int]) -> None:
         counts, join = history.checkpoint.counts, history.join
@@ -264,7 +219,6 @@ class Watch:
             is_owed = side != LABELS or counts[PREDICTIONS].waiting > 0
             problem = f"no {side} have arrived for {format_duration(limit_us // SECOND_US * SECOND_US or limit_us)}."
             self._set_alert(
-                now_us,
                 rule,
                 problem if is_silent and is_owed else None,
                 f"{side} are arriving" if side in last_row_us and not is_silent else None,
@@ -279,15 +233,8 @@ class Watch:
             (cause, count) for side, cause, count in new.rejected() if side == LABELS or cause not in CAUSES
         ]
         share = sum(count for _, count in lost) / max(read, 1)
-        if read >= MIN_ROWS:
-            problem = (
-                f"{share:.1%} of recent records are rejected; in most, {MEANINGS[lost[0][0]]}."
-                if lost
-                else ""
-            )
-            self._set_alert(
-                now_us,
-                UNREADABLE,
-                problem if share > self._invalid_line else None,
-                "records are readable" if share <= self._invalid_line / 2 else None,
-            )
+        if read >= MIN_ROWS and share > self._invalid_line:
+            problem = f"{share:.1%} of recent records are rejected; in most, {MEANINGS[lost[0][0]]}."
+            self._set_alert(UNREADABLE, problem, None)
+        elif read >= MIN_ROWS and share <= self._invalid_line / 2:
+            self._set_alert(UNREADABLE, None, "records are readable")

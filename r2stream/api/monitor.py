@@ -20,8 +20,9 @@ from r2stream.io import RECORD_TIME, Source, open_sides
 from r2stream.io.batch import Spelling
 from r2stream.query.history import History
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
+from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import ToCaller, Turn
-from r2stream.run.feeds import Inflow, with_default_time
+from r2stream.run.feeds import with_default_time
 from r2stream.run.job import Job
 from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
@@ -114,9 +115,8 @@ class Monitor:
             with self._changing(job):
                 for prepared in batches:
                     job.count(prepared)
-                settled[side] = spelling.settled | settled.get(
-                    side, {}
-                )  # Another thread may have come first.
+                # Another thread's call may have come first.
+                settled[side] = spelling.settled | settled.get(side, {})
                 first_lists[side] = spelling.first_lists
                 job.turn(Turn(), delivery)
         return delivery.take()
@@ -160,9 +160,8 @@ class Monitor:
     def _job_for(self, sources: Sequence[Source]) -> Job:
         """Until it has read something, a monitor takes a topic's defaults, as the command does."""
         if not self._job.checkpoint.counts.read:
-            job = self._open(
-                with_default_time(self._settings, sources), live=any(each.is_timed for each in sources)
-            )
+            live = any(source.is_timed for source in sources)
+            job = self._open(with_default_time(self._settings, sources), live=live)
             if job.settings != self._job.settings:
                 self._job = job
                 self._fields = {side: job.reducer.fields(side) for side in job.reducer.sides}
@@ -184,9 +183,8 @@ class Monitor:
             job.warn(Inflow(has_ended=True))
             with self._database.transaction():
                 fields = [by] if isinstance(by, str) else by
-                return pa.concat_tables(
-                    History(self._database).query(window, fields, since, until, typed=True)
-                )
+                tables = History(self._database).query(window, fields, since, until, typed=True)
+                return pa.concat_tables(tables)
 
     @property
     def counts(self) -> dict[str, int]:

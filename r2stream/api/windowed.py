@@ -32,9 +32,8 @@ def windowed_r2(
     check_names(settings, TABLE_SETTINGS)
     with python_errors():
         job = Job(Settings.of(time=time, window=window, step=step, by=by, **settings))
-        for prepared in job.reducer.prepare_table(
-            job.reducer.fields(ROWS), data, Spelling(), may_overflow=False
-        ):
+        fields = job.reducer.fields(ROWS)
+        for prepared in job.reducer.prepare_table(fields, data, Spelling(), may_overflow=False):
             job.count(prepared)
     warn_of_unplaced(job.checkpoint.counts)
     return job.results(typed=True).whole_table(job.engine.every_window())

@@ -46,9 +46,8 @@ def summary(job: Job, before: Counts, rejects: Path | None) -> str:
     for side in job.reducer.sides:
         totals = {name: getattr((counts if job.settings.id else new)[side], name) for name in OUTCOMES[side]}
         totals["skipped"] = sum(new[side].rejected.values())
-        outcomes = ", ".join(
-            f"{count:,} {name}" for name, count in totals.items() if count or name == OUTCOMES[side][0]
-        )
+        shown = [name for name, count in totals.items() if count or name == OUTCOMES[side][0]]
+        outcomes = ", ".join(f"{totals[name]:,} {name}" for name in shown)
         scope = "; in all, " if job.settings.id and before[side].read else ": "
         lines.append(f"{new[side].read:,} {side} read{scope}{outcomes}")
         for _, cause, count in (entry for entry in rejected if entry[0] == side):

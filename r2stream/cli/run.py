@@ -64,9 +64,7 @@ def run_monitor(request: Request) -> None:
         sinks = outputs.enter_context(opened_sinks(request))
         can_stream = all(sink.streams for sink in sinks)
         continuous = any(source.continuous for source in sources + labels)
-        may_go_on = continuous or (
-            can_stream and any(source.may_turn_continuous for source in sources + labels)
-        )
+        may_go_on = continuous or (can_stream and any(each.may_turn_continuous for each in sources + labels))
         if continuous and not can_stream:
             raise InputError(
                 "Parquet cannot be written while a run goes on. Add --drain, or use --state and `r2stream query --out`"

@@ -34,9 +34,8 @@ class Outbox(Frontier):
         """Every segment's windows whose last pane is from `low` up to `high`."""
         segments = np.arange(len(self.current))
         stops = np.minimum(self.current + self._length, high)
-        self._marks = self._marks.union(
-            Marks.of(segment_major(segments, low), segment_major(segments, stops))
-        )
+        marks = Marks.of(segment_major(segments, low), segment_major(segments, stops))
+        self._marks = self._marks.union(marks)
 
     def forget_due(self) -> None:
         self._marks = self._marks.split(-MAX_PANE, self.newest() + 1)[1]

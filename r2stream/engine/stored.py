@@ -68,9 +68,8 @@ class StoredEngine(Engine):
 
     def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:
         with self._database.transaction():
-            yield from self._outbox.take(
-                self._table, self.checkpoint.horizon, current_only=current_only, final=final
-            )
+            horizon = self.checkpoint.horizon
+            yield from self._outbox.take(self._table, horizon, current_only=current_only, final=final)
 
     def forget_due(self) -> None:
         self._outbox.forget_due()

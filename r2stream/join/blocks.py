@@ -49,11 +49,8 @@ class KeptBlocks:
 
     def take_changed(self, rows: NDArray[np.void]) -> dict[int, memoryview]:
         """Views of `rows`, by number."""
-        if (
-            self._ends
-            and self._ends[-1] < len(rows)
-            and self._ends[-1] - self._start(len(self._ends) - 1) < _MIN_BLOCK_ROWS
-        ):
+        is_last_short = self._ends and self._ends[-1] - self._start(len(self._ends) - 1) < _MIN_BLOCK_ROWS
+        if is_last_short and self._ends[-1] < len(rows):
             self._ends[-1] = min(len(rows), self._ends[-1] + _MAX_BLOCK_ROWS)
             self._changed.add(len(self._ends) - 1)
         while (start := self._start(len(self._ends))) < len(rows):

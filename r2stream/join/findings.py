@@ -107,9 +107,8 @@ class Findings:
             self._overdue = overdue_shares(self._kept, limits) if counts[LABELS].waiting else None
         in_all = (_share_in_all(counts[PREDICTIONS]), _share_in_all(counts[LABELS]))
         if (not is_behind or self._overdue) and not counts[PREDICTIONS].paired and min(in_all).share:
-            return {
-                "nothing_joins": f"no label has joined a prediction. {self._evidence({}, counts, out_of_reach)}"
-            }
+            evidence = self._evidence({}, counts, out_of_reach)
+            return {"nothing_joins": f"no label has joined a prediction. {evidence}"}
         if final and min(side.share for side in in_all) >= LARGE_SHARE:
             predictions, labels = in_all
             which = ""

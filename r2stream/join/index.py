@@ -99,9 +99,8 @@ def _look_ahead(rows: KeptRows, heads: CodesOut, ids: Prints, row: int) -> None:
     if row + 3 * _AHEAD < len(ids):
         prefetch(heads, bucket_of(heads, ids[row + 3 * _AHEAD, 0], ids[row + 3 * _AHEAD, 1]))
         _fetch_row(rows, heads[bucket_of(heads, ids[row + 2 * _AHEAD, 0], ids[row + 2 * _AHEAD, 1])])
-        _fetch_row(
-            rows, rows[max(heads[bucket_of(heads, ids[row + _AHEAD, 0], ids[row + _AHEAD, 1])], 0)].next
-        )
+        head = heads[bucket_of(heads, ids[row + _AHEAD, 0], ids[row + _AHEAD, 1])]
+        _fetch_row(rows, rows[max(head, 0)].next)
 
 
 @inline
@@ -166,9 +165,9 @@ def insert_predictions(
     values: Floats,
     weights: Floats,
     segments: Codes,
-    start: int,
     delay: int,
     window: int,
+    start: int,
     outcomes: BytesOut,
     events: IntsOut,
 ) -> tuple[int, int, int]:
@@ -179,12 +178,8 @@ def insert_predictions(
             return arriving, count, noted
         _look_ahead(rows, heads, ids, arriving)
         new = rows[count]
-        new.id0, new.id1, new.time, new.tag = (
-            ids[arriving, 0],
-            ids[arriving, 1],
-            times[arriving],
-            segments[arriving],
-        )
+        new.id0, new.id1 = ids[arriving, 0], ids[arriving, 1]
+        new.time, new.tag = times[arriving], segments[arriving]
         new.value, new.weight = values[arriving], weights[arriving] if len(weights) else 1.0
         outcome, siblings, has_label = WAITING, 1, False
         clashes = False
@@ -237,9 +232,8 @@ def _classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[i
                 time_is_new = False
             if row.tag & _FULL:
                 return CROWDED, False, False
-            if (new.tag & UNTIMED or reaches(row, new.time, delay)) and (
-                best == END or row.time > rows[best].time
-            ):
+            is_near = new.tag & UNTIMED != 0 or reaches(row, new.time, delay)
+            if is_near and (best == END or row.time > rows[best].time):
                 best = index
             labels += 1
         index = next_of_id(rows, index)
@@ -257,8 +251,8 @@ def insert_labels(
     times: Ints,
     values: Floats,
     tag: int,
-    start: int,
     delay: int,
+    start: int,
     outcomes: BytesOut,
     events: IntsOut,
 ) -> tuple[int, int, int]:

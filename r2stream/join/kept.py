@@ -82,7 +82,7 @@ class Kept:
         self._heads = np.full(min(max(buckets, 1024), _MAX_ROWS), index.END, np.int32)
         index.link_all(self._rows, self.count, self._heads)
 
-    def _insert(self, arriving: int, insert: Callable[[int, Bytes, Ints], tuple[int, int, int]]) -> Arrival:
+    def _insert(self, insert: Callable[..., tuple[int, int, int]], arriving: int, *given: object) -> Arrival:
         needed = self.count + arriving
         if needed > _MAX_ROWS:
             raise InputError(f"the join would keep more than {_MAX_ROWS:,} rows. Use a shorter --max-delay")
@@ -93,39 +93,22 @@ class Kept:
         outcomes, parts, start = np.empty(arriving, np.uint8), [np.empty(0, np.int64)], 0
         while start < arriving:
             events = np.empty(3 * (2 * arriving + 3 * index.MAX_ROWS_PER_ID), np.int64)
-            start, self.count, noted = insert(start, outcomes, events)
+            table = (self._rows, self.count, self._heads)
+            start, self.count, noted = insert(*table, *given, start, outcomes, events)
             parts.append(events[: 3 * noted])
         return Arrival(outcomes, (parts[1] if len(parts) == 2 else np.concatenate(parts)).reshape(-1, 3))
 
     def add_predictions(self, ids: Prints, times: Ints, values: Values, segments: Codes) -> Arrival:
+        columns = (ids, times, values.p, values.w, segments)
         arrival = self._insert(
-            len(times),
-            lambda start, outcomes, events: index.insert_predictions(
-                *(self._rows, self.count, self._heads, ids, times, values.p, values.w, segments),
-                *(start, self._delay_us, self._window_us, outcomes, events),
-            ),
+            index.insert_predictions, len(times), *columns, self._delay_us, self._window_us
         )
         if self._blocks:
             self._blocks.changed(arrival.of_kind(index.LABEL_USED)[0])
         return arrival
 
     def add_labels(self, ids: Prints, times: Ints, y: Floats, tag: int) -> Arrival:
-        return self._insert(
-            len(times),
-            lambda start, outcomes, events: index.insert_labels(
-                self._rows,
-                self.count,
-                self._heads,
-                ids,
-                times,
-                y,
-                tag,
-                start,
-                self._delay_us,
-                outcomes,
-                events,
-            ),
-        )
+        return self._insert(index.insert_labels, len(times), ids, times, y, tag, self._delay_us)
 
     def rows(self, places: Ints) -> index.KeptRows:
         return self._rows.take(places)
@@ -148,16 +131,8 @@ class Kept:
 
         def read(start: int, stop: int) -> None:
             part = slice(start, stop)
-            index.look_up(
-                self._rows,
-                self._heads,
-                wanted[part],
-                self._delay_us,
-                self._window_us,
-                y[part],
-                waits[part],
-                repeats[part],
-            )
+            found = (y[part], waits[part], repeats[part])
+            index.look_up(self._rows, self._heads, wanted[part], self._delay_us, self._window_us, *found)
             scans.read_predictions(self._rows, wanted[part], times[part], segments[part], p[part], w[part])
 
         map_ranges(read, count)
@@ -167,18 +142,14 @@ class Kept:
         """Their places, times and segments, a slice at a time."""
         found = np.empty(min(self.count, _SCAN_ROWS), np.int64)
         for start in range(0, self.count, _SCAN_ROWS):
-            count = scans.find_predictions(
-                self._rows, start, min(start + _SCAN_ROWS, self.count), low_us, high_us, found
-            )
+            stop = min(start + _SCAN_ROWS, self.count)
+            count = scans.find_predictions(self._rows, start, stop, low_us, high_us, found)
             places = found[:count].copy()
             yield places, self._rows["time"][places], segment_of(self._rows["tag"][places])
 
     def sample(self, size: int) -> Predictions:
-        places = (
-            np.random.default_rng(0).integers(0, self.count, size)
-            if self.count > size
-            else np.arange(self.count)
-        )
+        is_large = self.count > size
+        places = np.random.default_rng(0).integers(0, self.count, size) if is_large else np.arange(self.count)
         return self.predictions(places[self._rows["tag"][places] & index.LABEL == 0])
 
     def expire(self, horizon_us: int) -> tuple[int, int]:

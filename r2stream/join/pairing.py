@@ -13,7 +13,7 @@ from r2stream.join.overdue import Limits
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
 from r2stream.rows.delta import Delta
 from r2stream.rows.fields import Rows, unusable
-from r2stream.rows.progress import WITNESSES
+from r2stream.rows.progress import WITNESSES, Inflow
 from r2stream.rows.reducer import Prepared, Reducer
 from r2stream.rows.rejects import Rejected
 from r2stream.rows.segments import Segments
@@ -71,9 +71,8 @@ class Join(Reducer):
         self._max_delay_us = settings.duration_us("max_delay")
         self._mature_after_us = settings.duration_us("mature_after")
         self._delay_us = self._max_delay_us or _UNBOUNDED_US
-        notes = notes or JoinNotes(
-            window_us=settings.duration_us("window") or _UNBOUNDED_US, delay_us=self._delay_us
-        )
+        window_us = settings.duration_us("window") or _UNBOUNDED_US
+        notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us)
         super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
         self.kept = Kept(blocks, self._delay_us, notes.window_us, notes.rows_as_written)
         self._findings = Findings(self.kept, notes.findings)
@@ -127,14 +126,14 @@ class Join(Reducer):
         return outcomes
 
     def _add_predictions(self, rows: Rows, delta: Delta) -> None:
-        times = np.zeros(rows.values.size, np.int64) if rows.times is None else rows.times
+        times = rows.times_or_zero
         assert rows.ids
         self._respell(rows.ids, delta)
         arrival = self.kept.add_predictions(rows.ids.prints, times, rows.values, rows.segments)
         self._tally(PREDICTIONS, rows, arrival, delta)
         self._findings.see(rows.ids, times, 0, arrival)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
-        panes = self.axis.panes_of(times[: fresh.values.size] if fresh.times is None else fresh.times)
+        panes = self.axis.panes_of(fresh.times_or_zero)
         delta.panes.append(_counted(pane_keys(panes, fresh.segments), "predictions"))
         bad, rejected = unusable(fresh)
         delta.rejects += rejected
@@ -195,9 +194,7 @@ class Join(Reducer):
 
     def _note_worst(self, rows: Rows, panes: Ints, pairs: Predictions, causes: Ints, delta: Delta) -> None:
         if self._keeps_worst:
-            delta.worst += pick_worst(
-                panes, pairs.segments, pairs.values, lambda row: rows.place(causes[row])
-            )
+            delta.worst += pick_worst(panes, pairs.segments, pairs.values, lambda at: rows.place(causes[at]))
 
     @staticmethod
     def _pair_panes(panes: Ints, pairs: Predictions) -> Panes:
@@ -215,9 +212,8 @@ class Join(Reducer):
         if len(stale):
             first, last = pane_of(stale[[0, -1]]).tolist()
             span = (self.axis.start_of(first), self.axis.start_of(last + 1))
-            for places, times, segments in self.kept.predictions_between(
-                *span if self.axis.step else (NO_TIME, -NO_TIME - 1)
-            ):
+            span = span if self.axis.step else (NO_TIME, -NO_TIME - 1)
+            for places, times, segments in self.kept.predictions_between(*span):
                 keys = pane_keys(self.axis.panes_of(times), segments)
                 wanted = np.isin(keys, stale)
                 rebuilt.add(_counted(keys[wanted], "predictions"))
@@ -234,19 +230,15 @@ class Join(Reducer):
         """Move the labels' clock on. Returns the last panes of the windows that stop being provisional."""
         notes, labels = self.notes, self.progress[LABELS]
         untimed = self._untimed_us != NO_TIME
-        notes.clock_us = max(
-            notes.clock_us, self._untimed_us if untimed and not labels.is_behind else labels.reached_us
-        )
+        labels_us = self._untimed_us if untimed and not labels.is_behind else labels.reached_us
+        notes.clock_us = max(notes.clock_us, labels_us)
         predictions = self.progress[PREDICTIONS]
-        if self._max_delay_us and notes.clock_us > self._learnt_at_us + min(
-            self._max_delay_us // 200, notes.window_us
-        ):
+        pause_us = min(self._delay_us // 200, notes.window_us)
+        if self._max_delay_us and notes.clock_us > self._learnt_at_us + pause_us:
             self._learnt_at_us = notes.clock_us
             learnt = learn_delays(self.kept.sample(_SAMPLE_ROWS), notes.clock_us, self._max_delay_us)
-            notes.median_delay_us, notes.late_delay_us = learnt or (
-                notes.median_delay_us,
-                notes.late_delay_us,
-            )
+            if learnt:
+                notes.median_delay_us, notes.late_delay_us = learnt
         notes.mature_after_us = self._mature_after_us
         if self._mature_after_us is None and self._max_delay_us:
             notes.mature_after_us = self._max_delay_us if notes.late_delay_us is None else notes.late_delay_us
@@ -254,12 +246,9 @@ class Join(Reducer):
         if wait_us is None or not self.axis.is_time:
             notes.provisional_from = MAX_PANE
         elif notes.clock_us != NO_TIME:
-            due_us = min(
-                notes.clock_us - wait_us, predictions.reached_us if predictions.is_behind else MAX_TIME_US
-            )
-            notes.provisional_from = max(
-                before if before < MAX_PANE else -MAX_PANE, self.axis.pane_at(due_us)
-            )
+            read_us = predictions.reached_us if predictions.is_behind else MAX_TIME_US
+            due = self.axis.pane_at(min(notes.clock_us - wait_us, read_us))
+            notes.provisional_from = max(before if before < MAX_PANE else -MAX_PANE, due)
         return range(before, notes.provisional_from)
 
     def settle(self) -> Delta:
@@ -306,11 +295,14 @@ class Join(Reducer):
             delta.counts[LABELS].waiting -= orphans
             delta.counts[LABELS].orphans += orphans
 
-    def warnings(
-        self, counts: Counts, *, has_ended: bool, is_starting: bool, continuous: bool
-    ) -> dict[str, str]:
+    def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
+        has_ended, continuous = inflow.has_ended, inflow.continuous
         found = self._silences(counts) if continuous else {}
-        if has_ended or not is_starting or min(counts[side].read for side in self.sides) > _TELLING_ROWS:
+        if (
+            has_ended
+            or not inflow.is_starting
+            or min(counts[each].read for each in self.sides) > _TELLING_ROWS
+        ):
             found |= self._findings.clashes() | self._unmatched(counts, final=has_ended and not continuous)
             if continuous and counts[PREDICTIONS].paired and (reason := self._why_nothing_settles()):
                 found["nothing_settles"] = reason
@@ -320,9 +312,8 @@ class Join(Reducer):
         found = {}
         for side, other in ((LABELS, PREDICTIONS), (PREDICTIONS, LABELS)):
             own, waiting = self.progress[side], counts[other].waiting
-            own_us = max(
-                own.furthest_us, self.notes.clock_us if side == LABELS else NO_TIME, self.notes.first_us
-            )
+            clock_us = self.notes.clock_us if side == LABELS else NO_TIME
+            own_us = max(own.furthest_us, clock_us, self.notes.first_us)
             if waiting and not own.is_behind and self.progress[other].reached_us > own_us + self._delay_us:
                 found[f"silent_{side}"] = (
                     f"the {side} are silent: the {other} are more than {self.settings.max_delay} ahead of them. "
@@ -350,16 +341,10 @@ class Join(Reducer):
         is_behind = predictions.is_behind or labels.is_behind
         # A backlog may hold any row's partner, unless both sides have times and --max-delay bounds their order.
         is_ordered = self._max_delay_us is not None and is_timed and self._untimed_us == NO_TIME
-        limits = Limits(
-            max(predictions.reached_us, -_UNBOUNDED_US) if is_timed else _UNBOUNDED_US,
-            max(labels.reached_us, -_UNBOUNDED_US),
-            self.notes.delay_us,
-            self.notes.window_us,
-            is_timed,
-        )
-        can_judge = not is_behind or (
-            is_ordered and NO_TIME not in (predictions.reached_us, labels.reached_us)
-        )
-        return self._findings.unmatched(
-            counts, limits if can_judge else None, self.notes.out_of_reach, final=final, is_behind=is_behind
-        )
+        reached_us = (predictions.reached_us if is_timed else _UNBOUNDED_US, labels.reached_us)
+        limits = None
+        if not is_behind or (is_ordered and NO_TIME not in reached_us):
+            predictions_us, labels_us = (max(each, -_UNBOUNDED_US) for each in reached_us)
+            limits = Limits(predictions_us, labels_us, self._delay_us, self.notes.window_us, is_timed)
+        out_of_reach = self.notes.out_of_reach
+        return self._findings.unmatched(counts, limits, out_of_reach, final=final, is_behind=is_behind)

@@ -68,12 +68,8 @@ def read_predictions(
 ) -> None:
     for slot in range(len(wanted)):
         row = rows[wanted[slot]]
-        times[slot], segments[slot], values[slot], weights[slot] = (
-            row.time,
-            row.tag & SEGMENT_MASK,
-            row.value,
-            row.weight,
-        )
+        times[slot], segments[slot] = row.time, row.tag & SEGMENT_MASK
+        values[slot], weights[slot] = row.value, row.weight
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -35,11 +35,10 @@ class Grouping:
     numbers: Ints | None
 
 
-def results_of(
-    settings: Settings, segments: Segments, length: int, reading: object, *, typed: bool
-) -> Results:
+def results_of(settings: Settings, segments: Segments, reading: object, *, typed: bool) -> Results:
     join = reading if isinstance(reading, JoinNotes) else None
     provisional_from = join.provisional_from if join else MAX_PANE
+    length = settings.steps_per_window
     return Results(segments, settings.axis, length, settings.n_features, bool(join), provisional_from, typed)
 
 
@@ -68,10 +67,8 @@ class History:
         if by is None or tuple(by) == stored.by:
             return Grouping(stored, None)
         groups, picks = Segments(by, len(stored) + 1), [self._field_index(field) for field in by]
-        return Grouping(
-            groups,
-            groups.number(tuple(name[pick] for pick in picks) for name in stored.names).astype(np.int64),
-        )
+        numbers = groups.number(tuple(name[pick] for pick in picks) for name in stored.names)
+        return Grouping(groups, numbers.astype(np.int64))
 
     def _field_index(self, field: str) -> int:
         if field not in self.segments.by:
@@ -113,10 +110,8 @@ class History:
         if self.axis.in_rows:
             if not str(value).isdecimal():
                 raise InputError(f"{name} is a row number here, not {value!r}")
-            return min(
-                -(-int(value) // self.axis.step.amount) if round_up else int(value) // self.axis.step.amount,
-                MAX_PANE,
-            )
+            step = self.axis.step.amount
+            return min(-(-int(value) // step) if round_up else int(value) // step, MAX_PANE)
         time_us = parse_time(value, name, self.settings.timezone, self.settings.time_format)
         return self.axis.pane_at(time_us - 1) + 1 if round_up else self.axis.pane_at(time_us)
 
@@ -136,20 +131,17 @@ class History:
         grouping = self.grouping(by)
         if typed:
             grouping.segments.load_types(self.checkpoint.segment_types)
-        low = (
-            self.horizon if since is None else max(self.bound(since, "--since", round_up=False), self.horizon)
-        )
+        start = -MAX_PANE if since is None else self.bound(since, "--since", round_up=False)
+        low = max(start, self.horizon)
         high = MAX_PANE if until is None else self.bound(until, "--until", round_up=True)
-        if since is not None and until is not None and self.bound(since, "--since", round_up=False) >= high:
+        if since is not None and until is not None and start >= high:
             raise InputError(f"--since {since} is not before --until {until}")
         if window is None:
             first, stop = self.panes.extent(low, high) or (0, 0)
             low, high = first if since is None else low, stop if until is None else high
             total = self.panes.total(low, high) if stop > first else NO_PANES
-            length, slices = (
-                high - low,
-                iter([Panes(pane_keys(np.int64(high - 1), total.keys), total.states)]),
-            )
+            length = high - low
+            slices = iter([Panes(pane_keys(np.int64(high - 1), total.keys), total.states)])
         else:
             length = steps_in(parse_span(window, "--window"), self.axis.step)
             last = self.frontier.newest()
@@ -158,13 +150,10 @@ class History:
                 np.maximum.at(newest, grouping.numbers[: len(last)], last)
                 last = newest[grouping.numbers[: len(last)]]
             slices = self.panes.windows(length, low + length - 1, high, last)
-        results = results_of(self.settings, grouping.segments, length, self.join, typed=typed)
+        results = replace(results_of(self.settings, grouping.segments, self.join, typed=typed), length=length)
         for windows in chain([NO_PANES], slices):
-            yield (
-                results.table(windows)
-                if grouping.numbers is None
-                else results.table(*pool(windows, grouping.numbers))
-            )
+            groups = grouping.numbers
+            yield results.table(windows) if groups is None else results.table(*pool(windows, groups))
 
 
 @contextmanager

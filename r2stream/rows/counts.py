@@ -70,11 +70,8 @@ class Counts:
 
     def named(self) -> dict[str, int]:
         sides = (ROWS,) if self[ROWS].read else (PREDICTIONS, LABELS) if self.read else ()
-        outcomes = {
-            f"{side}.{name}": getattr(self[side], name)
-            for side in sides
-            for name in ("read", *OUTCOMES[side])
-        }
+        names = ((side, name) for side in sides for name in ("read", *OUTCOMES[side]))
+        outcomes = {f"{side}.{name}": getattr(self[side], name) for side, name in names}
         return outcomes | {rejected_name(side, cause): count for side, cause, count in self.rejected()}
 
 

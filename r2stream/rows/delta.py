@@ -57,8 +57,5 @@ class Delta:
         """For a delta that was made elsewhere. Segments whose new number is negative are left out."""
         parts = [part.where(numbers[part.segments] >= 0) for part in self.panes]
         worst = [row._replace(segment=int(numbers[row.segment])) for row in self.worst]
-        return replace(
-            self,
-            panes=[regroup(pane_keys(part.panes, numbers[part.segments]), part.states) for part in parts],
-            worst=[row for row in worst if row.segment >= 0],
-        )
+        panes = [regroup(pane_keys(part.panes, numbers[part.segments]), part.states) for part in parts]
+        return replace(self, panes=panes, worst=[row for row in worst if row.segment >= 0])

@@ -55,6 +55,10 @@ class Rows:
     # The types that the segment fields came in.
     types: dict[str, pa.DataType] = field(default_factory=dict)
 
+    @property
+    def times_or_zero(self) -> Ints:
+        return np.zeros(self.values.size, np.int64) if self.times is None else self.times
+
     def records_of(self, rows: Ints) -> Ints:
         return rows if self.records is None else self.records[rows]
 
@@ -94,12 +98,8 @@ class Fields:
         by = () if labels else settings.by
         self._by = [_OUTPUT if self._outputs and path == OUTPUT else Key(path) for path in by]
         self._ids = [Key(path) for path in (settings.label_id if labels else settings.id)]
-        self._where = by_field(
-            settings.label_where + settings.also_label_where
-            if labels
-            else settings.where + settings.also_where
-        )
         prefix = "label_" if labels else ""
+        self._where = by_field(getattr(settings, f"{prefix}where") + getattr(settings, f"also_{prefix}where"))
         settings_by_key = [
             *((Key(path), prefix + "where") for path in self._where),
             *((key, "by") for key in self._by if key != _OUTPUT),
@@ -202,19 +202,9 @@ class Fields:
             ids = read_ids(id_columns, chosen.positions, self._settings.timezone)
         # Last, so that rows that are refused use up no segments.
         segments = self._segments.encode(list(by.values()), chosen.size, may_overflow=may_overflow)
-        types = {path: column.type for path, column in by.items()}
-        rows = Rows(
-            batch,
-            values,
-            segments,
-            times,
-            chosen.records,
-            chosen.rejected,
-            selected,
-            ids,
-            frozenset(absent),
-            types,
-        )
+        rows = Rows(batch, values, segments, times, chosen.records, chosen.rejected, selected, ids)
+        rows.absent = frozenset(absent)
+        rows.types = {path: column.type for path, column in by.items()}
         if self._by and chosen.size and segments.min() < 0:
             if batch.spelling.is_local and NOT_TEXT in segments:
                 place = batch.place(int(chosen.records_of(np.flatnonzero(segments == NOT_TEXT))[0]))
@@ -264,9 +254,8 @@ class Fields:
                 decimal = spelling.settled.setdefault("decimal", decimal)
         decimal = decimal or self._settings.decimal
         numbers = {key: to_floats(column, f'"{key.path}"', decimal) for key, column in columns.items()}
-        return Values(
-            numbers[self._y], numbers[self._p], numbers[self._weight] if self._weight else UNWEIGHTED
-        )
+        weights = numbers[self._weight] if self._weight else UNWEIGHTED
+        return Values(numbers[self._y], numbers[self._p], weights)
 
 
 def unusable(rows: Rows) -> tuple[Ints, list[Rejected]]:

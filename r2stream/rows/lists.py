@@ -139,9 +139,8 @@ def check_lists_are_rows(chosen: Selection, values: Floats, path: str) -> None:
         table = np.array([each for each in distinct if len(each) == length])
         # Ranks see past an outlier, and values need fewer records.
         if length > 1 and count >= 0.8 * len(distinct) and any(map(_plainly_differ, (table, _ranks(table)))):
-            typical = ", ".join(f"{value:.4g}" for value in np.median(table, axis=0)[:6]) + ", …" * (
-                length > 6
-            )
+            medians = [f"{value:.4g}" for value in np.median(table, axis=0)[:6]]
+            typical = ", ".join(medians) + ", …" * (length > 6)
             raise InputError(
                 f'"{path}" of {batch.origin} holds lists of {length} whose positions differ: typically {typical}. '
                 f"Pooled as rows, they would flatter R². {_ADVICE}, or --outputs rows if each element is a row"

@@ -47,9 +47,8 @@ def may_hold_lists(column: pa.Array) -> bool:
 
 
 def are_lists(column: pa.Array) -> Mask:
-    return (
-        json_scan.are_arrays(column) if is_text(column.type) else np.full(len(column), _is_list(column.type))
-    )
+    kind = column.type
+    return json_scan.are_arrays(column) if is_text(kind) else np.full(len(column), _is_list(kind))
 
 
 def unnest(column: pa.Array, use: Use = AS_WRITTEN, rows: Mask | None = None) -> tuple[Ints, pa.Array]:
@@ -154,9 +153,8 @@ def _whole_or(batch: Batch, path: str, parts: pa.Array | None, use: Use) -> pa.A
     whole = _top_level(batch, path, use)
     if not _has_values(whole):
         return whole if parts is None else parts
-    return (
-        _first_not_null([whole, parts], path, use) if _has_values(parts) and not batch.has_schema else whole
-    )
+    may_be_either = _has_values(parts) and not batch.has_schema
+    return _first_not_null([whole, parts], path, use) if may_be_either else whole
 
 
 def _plain_column(batch: Batch, path: str, use: Use) -> pa.Array | None:

@@ -5,6 +5,7 @@ fast clock, or be wild. They count once they have behaved like the first two: th
 """
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -23,6 +24,22 @@ _PROOF_US = HOUR_US
 _RACING = 4
 # A row this far behind the middle of its batch has no real time, and holds nothing back.
 _STRAY_US = 366 * DAY_US
+
+
+class Inflow(NamedTuple):
+    """How the sources stand."""
+
+    continuous: bool = False
+    # They are read to their end, or the job was stopped.
+    has_ended: bool = False
+    # Records are known to be unread. A lane that is merely in doubt may stay so, and alerts go on.
+    is_behind: bool = False
+    is_replaying: bool = False
+    is_starting: bool = False
+    lag_records: int | None = None
+    troubles: Mapping[str, str] = {}
+    # By side: when this run last got a record.
+    last_row_us: Mapping[str, int] = {}
 
 
 class _Streak(msgspec.Struct):

@@ -15,7 +15,7 @@ from r2stream.jit.threads import map_in_order
 from r2stream.rows.counts import LABELS, ROWS, Counts, rejected_name
 from r2stream.rows.delta import Delta, Reading
 from r2stream.rows.fields import Fields, Rows, unusable
-from r2stream.rows.progress import WITNESSES, Progress
+from r2stream.rows.progress import WITNESSES, Inflow, Progress
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, Segments
 from r2stream.rows.worst import WorstRow, pick_worst
@@ -128,14 +128,11 @@ class Reducer:
     def _reduce(self, prepared: Prepared) -> Panes:
         rows = prepared.rows
         if self.axis.in_rows:
-            self._row_counts = np.pad(
-                self._row_counts, (0, max(len(self.segments) - len(self._row_counts), 0))
-            )
+            new_segments = max(len(self.segments) - len(self._row_counts), 0)
+            self._row_counts = np.pad(self._row_counts, (0, new_segments))
             panes = self.axis.number_rows(rows.segments, self._row_counts)
         else:
-            panes = (
-                np.zeros(rows.values.size, np.int64) if rows.times is None else self.axis.panes_of(rows.times)
-            )
+            panes = self.axis.panes_of(rows.times_or_zero)
         prepared.panes = reduce_rows(panes, rows.segments, rows.values)
         prepared.skipped = unusable(rows)[1] if prepared.panes.states["n"].sum() < len(panes) else []
         if self._keeps_worst:
@@ -156,9 +153,8 @@ class Reducer:
         for rejected in delta.rejects:
             name = rejected_name(side, rejected.cause)
             delta.counts[side].reject(rejected.cause, len(rejected.records))
-            delta.examples.setdefault(name, []).extend(
-                rejected.examples(is_first=name not in self._causes_met)
-            )
+            examples = rejected.examples(is_first=name not in self._causes_met)
+            delta.examples.setdefault(name, []).extend(examples)
             self._causes_met.add(name)
         if TOO_MANY_SEGMENTS in delta.counts[side].rejected:
             self.notes.crowded = (self.settings.max_segments, now_us + _CROWDED_US)
@@ -168,9 +164,8 @@ class Reducer:
         delta.panes.append(prepared.panes or self._reduce(prepared))
         delta.worst += prepared.worst
         delta.rejects += prepared.skipped
-        delta.counts[ROWS].counted = prepared.rows.values.size - sum(
-            len(each.records) for each in prepared.skipped
-        )
+        skipped = sum(len(each.records) for each in prepared.skipped)
+        delta.counts[ROWS].counted = prepared.rows.values.size - skipped
 
     def _with_crowded(self, prepared: Prepared) -> Rows:
         """Rows that found no room still move time on, or no old segment would ever make room for them."""
@@ -260,8 +255,6 @@ class Reducer:
             "Raise --max-segments, free old ones with --retain, or leave a field out of --by"
         }
 
-    def warnings(
-        self, counts: Counts, *, has_ended: bool, is_starting: bool, continuous: bool
-    ) -> dict[str, str]:
+    def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         """What is amiss with the input now, by name."""
         return {}

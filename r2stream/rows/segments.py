@@ -44,9 +44,8 @@ def translate(codes: Codes, numbers: Codes) -> Codes:
 
 
 def show_name(by: Sequence[str], name: Name) -> str:
-    return ", ".join(
-        f"{field}={'(none)' if value is None else value}" for field, value in zip(by, name, strict=True)
-    )
+    shown = ("(none)" if value is None else value for value in name)
+    return ", ".join(f"{field}={value}" for field, value in zip(by, shown, strict=True))
 
 
 class Naming(NamedTuple):
@@ -147,9 +146,8 @@ class Segments:
             numbers = [*self._unsaved, *range(self._saved_count, len(self.names))]
             self._unsaved, self._saved_count = set(), len(self.names)
             types = bytes(pa.schema(self.types).serialize()) if self.types else None
-            return Naming(
-                {number: self.names[number] for number in numbers}, len(self.names), self.renames, types
-            )
+            names = {number: self.names[number] for number in numbers}
+            return Naming(names, len(self.names), self.renames, types)
 
     def note_types(self, types: Mapping[str, pa.DataType]) -> None:
         """A field keeps the first type in which it had values."""
@@ -182,9 +180,8 @@ class Segments:
         with self.lock:
             if field not in self._integers:
                 values = self._values_of(field)
-                self._integers[field] = text_array(
-                    [each for each in values if each and each.lstrip("-").isdecimal()]
-                )
+                integers = [each for each in values if each and each.lstrip("-").isdecimal()]
+                self._integers[field] = text_array(integers)
         if len(self._integers[field]):
             import pyarrow.compute as pc
 
@@ -196,9 +193,8 @@ class Segments:
     def _as_first_spelt(self, times: list[str | None], field: str) -> list[str | None]:
         """The text of a time depends on its unit and zone, and its segment must not."""
         if field not in self._times:
-            self._times[field] = {
-                _instant(name): name for name in sorted(filter(None, self._values_of(field)))
-            }
+            names = sorted(filter(None, self._values_of(field)))
+            self._times[field] = {_instant(name): name for name in names}
         return [time and self._times[field].setdefault(_instant(time), time) for time in times]
 
     def encode(self, columns: Sequence[pa.Array], rows: int, *, may_overflow: bool = False) -> Codes:
@@ -207,18 +203,13 @@ class Segments:
             return np.zeros(rows, np.int32)
         first = columns[0]
         if len(columns) == 1 and pa.types.is_dictionary(first.type) and not first.null_count:
-            codes = values_of(
-                first.indices if first.type.index_type == pa.int32() else first.indices.cast(pa.int32()),
-                np.int32,
+            is_narrow = first.type.index_type == pa.int32()
+            codes = values_of(first.indices if is_narrow else first.indices.cast(pa.int32()), np.int32)
+            names = first.dictionary
+            numbers = self._encode(
+                [names], lambda: np.bincount(codes, minlength=len(names)) > 0, may_overflow
             )
-            return translate(
-                codes,
-                self._encode(
-                    [first.dictionary],
-                    lambda: np.bincount(codes, minlength=len(first.dictionary)) > 0,
-                    may_overflow,
-                ),
-            )
+            return translate(codes, numbers)
         return self._encode(columns, lambda: True, may_overflow)
 
     def _encode(self, columns: Sequence[pa.Array], is_used: Callable[[], Any], may_overflow: bool) -> Codes:
@@ -289,13 +280,10 @@ class Segments:
             known = len(self._columns[0]) if self._columns else 0
             if self.by and (not self._columns or known < len(self.names)):
                 new = self.names[known:]
-                added = [
-                    text_array(list(map(itemgetter(index), new))).cast(pa.string())
-                    for index in range(len(self.by))
-                ]
-                self._columns = (
-                    list(map(pa.concat_arrays, zip(self._columns, added, strict=True))) if known else added
-                )
+                fields = (list(map(itemgetter(index), new)) for index in range(len(self.by)))
+                added = [text_array(values).cast(pa.string()) for values in fields]
+                joined = map(pa.concat_arrays, zip(self._columns, added, strict=True))
+                self._columns = list(joined) if known else added
             return self._columns
 
 
@@ -331,6 +319,5 @@ def _values_at(column: pa.Array, rows: Ints, field: str) -> tuple[list[str | Non
     except pa.ArrowInvalid:
         raws = raw_values(text)
         values = [None if raw is None else raw.decode(errors="replace") for raw in raws]
-        return values, fits & np.array(
-            [value is None or value.encode() == raw for value, raw in zip(values, raws, strict=True)]
-        )
+        is_utf8 = [value is None or value.encode() == raw for value, raw in zip(values, raws, strict=True)]
+        return values, fits & np.array(is_utf8)

@@ -27,9 +27,8 @@ def packed(delta: Delta, segments: Segments) -> Iterator[pa.RecordBatch]:
         part = panes.where(slice(start, start + _SLICE_STATES))
         states = to_text(np.arange(len(part.keys) + 1) * STATE.itemsize, part.states.view(np.uint8))
         names = [values.take(to_arrow(part.segments)) for values in segments.columns()]
-        yield pa.record_batch(
-            [*names, to_arrow(part.panes), states.cast(pa.binary())], schema=pane_schema(segments)
-        )
+        columns = [*names, to_arrow(part.panes), states.cast(pa.binary())]
+        yield pa.record_batch(columns, schema=pane_schema(segments))
 
 
 def unpacked(records: pa.RecordBatch, segments: Segments) -> Delta:

@@ -45,14 +45,7 @@ def pick_worst(panes: Ints, segments: Codes, values: Values, place: Callable[[in
     shift = ((int(panes.max()) - low) // _STRETCHES).bit_length()
     errors, rows = np.zeros(_STRETCHES * ROWS_PER_PANE), np.empty(_STRETCHES * ROWS_PER_PANE, np.int64)
     _pick(panes, *values, low, shift, errors, rows)
-    return [
-        WorstRow(
-            int(panes[row]),
-            float(abs(values.y[row] - values.p[row])),
-            int(segments[row]),
-            float(values.y[row]),
-            float(values.p[row]),
-            place(row),
-        )
-        for row in rows[errors > 0].tolist()
-    ]
+    rows = rows[errors > 0]
+    y, p = values.y[rows], values.p[rows]
+    columns = (column.tolist() for column in (panes[rows], np.abs(y - p), segments[rows], y, p))
+    return list(map(WorstRow._make, zip(*columns, map(place, rows.tolist()), strict=True)))

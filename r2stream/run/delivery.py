@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import IO, NamedTuple
 
 import msgspec
@@ -10,8 +11,8 @@ import pyarrow as pa
 from r2stream.engine.memory import Engine
 from r2stream.io import Sink, SinkUnavailable
 from r2stream.query.results import Results
+from r2stream.rows.progress import Inflow
 from r2stream.rows.rejects import Rejected
-from r2stream.run.feeds import Inflow
 from r2stream.stats.panes import NO_PANES, Panes
 
 log = logging.getLogger("r2stream")
@@ -76,18 +77,14 @@ class ToSinks(Delivery):
 
     def reject(self, rejects: list[Rejected]) -> None:
         if self._rejects and rejects:
-            numbered = (
-                pair for each in rejects for pair in zip(each.records.tolist(), each.spell_out(), strict=True)
-            )
-            self._rejects.write(
-                msgspec.json.Encoder().encode_lines([each._asdict() for _, each in sorted(numbered)])
-            )
+            found = (zip(each.records.tolist(), each.spell_out(), strict=True) for each in rejects)
+            in_order = [reject._asdict() for _, reject in sorted(chain.from_iterable(found))]
+            self._rejects.write(msgspec.json.Encoder().encode_lines(in_order))
             self._rejects.flush()
 
     def send(self, engine: Engine, results: Results, turn: Turn) -> bool:
-        continuous = bool(turn.inflow and turn.inflow.continuous) and all(
-            sink.streams for sink in self._sinks
-        )
+        can_stream = all(sink.streams for sink in self._sinks)
+        continuous = can_stream and bool(turn.inflow and turn.inflow.continuous)
         if not (continuous or turn.is_final):
             return False
         if not self._has_started:

@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from r2stream.errors import InputError
 from r2stream.io import RECORD_TIME, Piece, Source
+from r2stream.rows.counts import Counts
 from r2stream.rows.first_look import FirstLook
+from r2stream.rows.progress import Inflow
 from r2stream.rows.reducer import Prepared, Reducer
 from r2stream.run.clock import Clock
 from r2stream.run.reader import SideReader
@@ -21,20 +23,6 @@ _REPLAY_BACKLOG = {"records": 100_000, "bytes": 1 << 20}
 _START_S = 1.0
 
 
-class Inflow(NamedTuple):
-    """How the sources stand."""
-
-    continuous: bool = False
-    # They are read to their end, or the job was stopped.
-    has_ended: bool = False
-    # Records are known to be unread. A lane that is merely in doubt may stay so, and alerts go on.
-    is_behind: bool = False
-    is_replaying: bool = False
-    is_starting: bool = False
-    lag_records: int | None = None
-    troubles: Mapping[str, str] = {}
-
-
 def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings:
     if not sources:
         raise InputError("name a SOURCE: a file, folder, glob, - (stdin), or kafka://HOST:PORT/TOPIC")
@@ -43,10 +31,10 @@ def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings
 
 
 class Feed:
-    def __init__(self, reducer: Reducer, side: str, source: Source, *, resumed: bool) -> None:
+    def __init__(self, reducer: Reducer, side: str, source: Source, counts: Counts) -> None:
         self.side, self.source = side, source
         self.reader = SideReader(reducer, side, is_timed=source.is_timed)
-        self.look = FirstLook(self.reader.fields, resumed=resumed)
+        self.look = FirstLook(self.reader.fields, resumed=counts[side].read > 0)
         self.last = _STARTING
         self.is_done = False
         self.uncommitted: dict[str, Any] = {}
@@ -54,7 +42,7 @@ class Feed:
     def start(self, positions: Mapping[str, Any] | None, clock: Clock, wake: threading.Event) -> None:
         prefix = f"{self.side}:"
         own = positions and {
-            name.removeprefix(prefix): at for name, at in positions.items() if name.startswith(prefix)
+            key[len(prefix) :]: at for key, at in positions.items() if key.startswith(prefix)
         }
         self.ahead = clock.read_ahead(partial(self.source.read, self.reader, own), self._prepare, wake)
 
@@ -81,6 +69,14 @@ class Feed:
     @property
     def is_behind(self) -> bool:
         return self.last is _STARTING or self.unread > 0
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self.is_behind and not self.last.troubles
+
+    @property
+    def is_stream(self) -> bool:
+        return self.source.continuous or self.source.is_timed
 
 
 class Feeds:
@@ -117,9 +113,7 @@ class Feeds:
         self._wake.clear()
         self._in_turn.rotate()
         for feed in self._in_turn:
-            is_other_coming = any(
-                each.side != feed.side and each.is_behind and not each.last.troubles for each in self
-            )
+            is_other_coming = any(each.side != feed.side and each.is_catching_up for each in self)
             if feed.ahead.is_ready and not (is_other_coming and self._reducer.is_ahead(feed.side)):
                 return feed
         self._clock.wait(self._wake, patience_s)

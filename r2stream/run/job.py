@@ -11,10 +11,11 @@ from r2stream.io import Source
 from r2stream.query.history import History, results_of
 from r2stream.query.results import Results
 from r2stream.rows.delta import Delta
+from r2stream.rows.progress import Inflow
 from r2stream.rows.reducer import Prepared
 from r2stream.run.clock import Clock
 from r2stream.run.delivery import Delivery, Turn
-from r2stream.run.feeds import Feed, Feeds, Inflow
+from r2stream.run.feeds import Feed, Feeds
 from r2stream.run.opening import open_parts
 from r2stream.run.schedule import Schedule
 from r2stream.settings import Settings
@@ -86,9 +87,7 @@ class Job:
             self._last_row_us[side] = self.clock.now_us()
 
     def results(self, *, typed: bool = False) -> Results:
-        return results_of(
-            self.settings, self.reducer.segments, self.engine.length, self.reducer.notes, typed=typed
-        )
+        return results_of(self.settings, self.reducer.segments, self.reducer.notes, typed=typed)
 
     def commit(self) -> None:
         self._committed_records = self.records
@@ -100,8 +99,9 @@ class Job:
         A crash at any point then counts each row once, and at worst sends a window twice. Panes are pruned only
         after their windows have gone, and alerts are stored before they are sent.
         """
-        inflow = turn.inflow or Inflow()
-        inflow = inflow._replace(troubles={**inflow.troubles, **self.reducer.troubles(self.clock.now_us())})
+        inflow, now_us = turn.inflow or Inflow(), self.clock.now_us()
+        troubles = {**inflow.troubles, **self.reducer.troubles(now_us)}
+        inflow = inflow._replace(troubles=troubles, last_row_us=self._last_row_us)
         warnings = self.warn(inflow)
         if turn.inflow:
             self.checkpoint.health = self._health(inflow, warnings, delivery.trouble)
@@ -113,15 +113,7 @@ class Job:
         if turn.is_thorough and self.watch and self.database:
             with self.database.transaction():
                 history = History(self.database, self.reducer.segments)
-                self.checkpoint.alerts = self.watch.check(
-                    history,
-                    self.clock.now_us(),
-                    self._last_row_us,
-                    is_behind=inflow.is_behind,
-                    is_replaying=inflow.is_replaying,
-                    troubles=inflow.troubles,
-                    output_trouble=delivery.trouble,
-                )
+                self.checkpoint.alerts = self.watch.check(history, now_us, inflow, delivery.trouble)
             self.engine.save()
             self.watch.ledger.send()
 
@@ -131,12 +123,7 @@ class Job:
 
     def warn(self, inflow: Inflow) -> dict[str, str]:
         """Logs what is newly amiss, and returns all that is."""
-        warnings = dict(inflow.troubles) | self.reducer.warnings(
-            self.checkpoint.counts,
-            has_ended=inflow.has_ended,
-            is_starting=inflow.is_starting,
-            continuous=inflow.continuous,
-        )
+        warnings = dict(inflow.troubles) | self.reducer.warnings(self.checkpoint.counts, inflow)
         for name in sorted(warnings.keys() - self._said):
             log.warning("%s", self._reword(warnings[name]))
         if inflow.has_ended:  # What only a last look shows would be said again at each query.
@@ -161,19 +148,12 @@ class Job:
             raise InputError(
                 "--labels and --id go together: --id names the field that a label shares with its prediction"
             )
-        if (
-            labels
-            and not self.settings.max_delay
-            and any(source.continuous for source in (*sources, *labels))
-        ):
+        if labels and not self.settings.max_delay and any(each.continuous for each in (*sources, *labels)):
             raise InputError(
                 "a continuous join needs --max-delay, such as 14d, to know how long to keep rows"
             )
-        each = [
-            Feed(self.reducer, side, source, resumed=self.checkpoint.counts[side].read > 0)
-            for side, own in zip(self.reducer.sides, (sources, labels), strict=False)
-            for source in own
-        ]
+        sides = zip(self.reducer.sides, (sources, labels), strict=False)
+        each = [Feed(self.reducer, side, one, self.checkpoint.counts) for side, own in sides for one in own]
         positions = self.database.load_positions() if self.database and self.database.is_durable else None
         with closing(Feeds(self.reducer, self.clock, each, positions)) as feeds:
             yield feeds
@@ -199,20 +179,13 @@ class Job:
                     deltas = self._count_piece(feed, batches, feeds)
                 for prepared, delta in deltas:
                     delivery.reject(delta.rejects)
-                    feed.look.see(
-                        prepared.rows,
-                        delta.rejects,
-                        continuous=feed.source.continuous or feed.source.is_timed,
-                    )
+                    feed.look.see(prepared.rows, delta.rejects, continuous=feed.is_stream)
                 schedule.has_changes |= bool(batches or feed.last.positions)
             is_full = self._is_full(feeds)
             has_begun = self.engine.has_begun(self.reducer.axis.pane_at(self.clock.now_us()))
-            if (is_full or schedule.is_due(has_begun=has_begun)) and not any(
-                each.look.is_in_doubt for each in feeds
-            ):
-                with schedule.turn(
-                    is_replaying=feeds.inflow().is_replaying, is_forced=is_full
-                ) as is_thorough:
+            is_in_doubt = any(each.look.is_in_doubt for each in feeds)
+            if (is_full or schedule.is_due(has_begun=has_begun)) and not is_in_doubt:
+                with schedule.turn(feeds.inflow(), is_forced=is_full) as is_thorough:
                     yield take_turn(is_thorough=is_thorough)
         for feed in feeds:
             if feed.look.is_in_doubt:
@@ -251,15 +224,8 @@ class Job:
                 from r2stream.alerts.watch import Watch
 
                 couriers = [stack.enter_context(open_courier(url, options)) for url in urls]
-                self.watch = Watch(
-                    self.settings,
-                    self.checkpoint.alerts,
-                    thresholds,
-                    drifts=drifts,
-                    no_data=no_data,
-                    couriers=couriers,
-                    now_us=self.clock.now_us(),
-                )
+                stored = self.checkpoint.alerts
+                self.watch = Watch(self.settings, stored, couriers, thresholds, drifts, no_data)
             yield
             if self.watch:
                 self.checkpoint.alerts = self.watch.ledger.close()

@@ -36,9 +36,8 @@ def open_parts(
     if database is None:
         return reducer, Engine(checkpoint, length)
     checkpoint.settings = settings.stored()
-    checkpoint.levels = checkpoint.levels or (
-        reducer.axis.roll_up_levels() if browsable or length > 16 else [1]
-    )
+    has_roll_ups = browsable or length > 16
+    checkpoint.levels = checkpoint.levels or (reducer.axis.roll_up_levels() if has_roll_ups else [1])
     engine = StoredEngine(checkpoint, length, database)
     engine.apply(reducer.resume(checkpoint.counts))
     return reducer, engine

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from r2stream.rows.progress import Inflow
 from r2stream.run.clock import Clock
 
 _PROMPT_S = 0.1
@@ -29,14 +30,14 @@ class Schedule:
         return now_s >= self._allowed_at and (self.has_changes or has_begun or now_s >= self._thorough_at)
 
     @contextmanager
-    def turn(self, *, is_replaying: bool, is_forced: bool) -> Iterator[bool]:
+    def turn(self, inflow: Inflow, *, is_forced: bool) -> Iterator[bool]:
         """Yields whether it is to be thorough."""
         is_thorough = self._clock.steady_s() >= self._thorough_at
         # Not the wall clock: one slow disk write must not cause a pause.
         busy_from = self._clock.busy_s()
         yield is_thorough
         rest_s = 0.0 if is_forced else (self._clock.busy_s() - busy_from) / _MAX_BUSY_SHARE
-        pause_s = _REPLAY_S if is_replaying else _PROMPT_S if self.has_changes else 0.0
+        pause_s = _REPLAY_S if inflow.is_replaying else _PROMPT_S if self.has_changes else 0.0
         self._allowed_at = self._clock.steady_s() + max(pause_s, rest_s)
         self.has_changes = False
         if is_thorough:

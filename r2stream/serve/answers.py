@@ -33,16 +33,13 @@ class Answers:
 
     def get(self, question: str, answer: Callable[[History], bytes]) -> bytes:
         with self._lock, self._database.transaction():
-            version, started_s = (
-                self._database.sql.execute("PRAGMA data_version").fetchone()[0],
-                time.monotonic(),
-            )
+            version = self._database.sql.execute("PRAGMA data_version").fetchone()[0]
+            started_s = time.monotonic()
             held = self._held.get(question)
             if held:
                 is_over_budget = self._paid_until_s > started_s + _BURST_S / _REFRESH_SHARE
-                if started_s - held.made_s < (
-                    _MAX_STALE_S if is_over_budget else 1.0 if held.version == version else 0.0
-                ):
+                fresh_s = _MAX_STALE_S if is_over_budget else 1.0 if held.version == version else 0.0
+                if started_s - held.made_s < fresh_s:
                     return held.body
             history, cpu_s = History(self._database, self._segments), time.thread_time()
             # Until something is counted, the file's settings may still change.
@@ -52,9 +49,8 @@ class Answers:
             if len(self._held) > _MAX_ANSWERS:
                 self._held.popitem(last=False)
             if held:
-                self._paid_until_s = (
-                    max(self._paid_until_s, started_s) + (time.thread_time() - cpu_s) / _REFRESH_SHARE
-                )
+                cost_s = (time.thread_time() - cpu_s) / _REFRESH_SHARE
+                self._paid_until_s = max(self._paid_until_s, started_s) + cost_s
             return self._held[question].body
 
     def check(self) -> None:

@@ -47,13 +47,8 @@ def _guarded(app: ASGIApp, token: str | None, is_allowed_host: Callable[[str], b
         if not is_allowed_host(host):
             return _problem(400, "this server answers only to localhost. Behind a proxy, set R2STREAM_TOKEN")
         is_public = path in ("/", "/healthz", "/plotly.js") or path.startswith("/static/")
-        if (
-            token
-            and not is_public
-            and not hmac.compare_digest(
-                headers.get("authorization", "").encode("latin-1"), f"Bearer {token}".encode()
-            )
-        ):
+        sent = headers.get("authorization", "").encode("latin-1")
+        if token and not is_public and not hmac.compare_digest(sent, f"Bearer {token}".encode()):
             return _problem(401, "send the token as: Authorization: Bearer TOKEN")
         return None
 
@@ -73,9 +68,8 @@ def make_app(answers: Answers, token: str | None, is_allowed_host: Callable[[str
         name, query = request.path_params["view"], request.query_params
         if name not in VIEWS:
             return _problem(404, f"the views are: {', '.join(VIEWS)}")
-        body = answers.get(
-            f"{name}?{query}", lambda history: msgspec.json.encode(VIEWS[name](history, query))
-        )
+        view = VIEWS[name]
+        body = answers.get(f"{name}?{query}", lambda history: msgspec.json.encode(view(history, query)))
         return Response(body, media_type="application/json")
 
     def metrics(_request: Request) -> Response:
@@ -91,21 +85,18 @@ def make_app(answers: Answers, token: str | None, is_allowed_host: Callable[[str
     plotly = find_spec("plotly")
     assert plotly and plotly.origin
     chart_library = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
-    app = Starlette(
-        routes=[
-            Route("/", lambda _: FileResponse(_STATIC / "index.html")),
-            Route("/plotly.js", GZipMiddleware(_OneFile(chart_library), compresslevel=1)),
-            Route("/api/{view}", api),
-            Route("/metrics", metrics),
-            Route("/healthz", healthz),
-            Mount("/static", StaticFiles(directory=_STATIC)),
-        ],
-        exception_handlers={
-            R2StreamError: lambda _, error: _problem(
-                400 if isinstance(error, InputError) else 503, str(error)
-            )
-        },
-    )
+    routes = [
+        Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+        Route("/plotly.js", GZipMiddleware(_OneFile(chart_library), compresslevel=1)),
+        Route("/api/{view}", api),
+        Route("/metrics", metrics),
+        Route("/healthz", healthz),
+        Mount("/static", StaticFiles(directory=_STATIC)),
+    ]
+    refuse = {
+        R2StreamError: lambda _, error: _problem(400 if isinstance(error, InputError) else 503, str(error))
+    }
+    app = Starlette(routes=routes, exception_handlers=refuse)
     return _guarded(app, token, is_allowed_host)
 
 

@@ -73,10 +73,8 @@ class _Snapshot(Collector):
             gauges["age"] = ("score_age_seconds", "How long ago that window ended.")
         for name, (metric, text) in gauges.items():
             if name != "coverage" or history.join:
-                family, values = (
-                    GaugeMetricFamily(f"r2stream_{metric}", text, labels=labels),
-                    figures[name].tolist(),
-                )
+                family = GaugeMetricFamily(f"r2stream_{metric}", text, labels=labels)
+                values = figures[name].tolist()
                 for label_values, row in rows.items():
                     family.add_metric(label_values, values[row])
                 yield family

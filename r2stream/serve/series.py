@@ -15,7 +15,7 @@ from r2stream.store.pane_table import coarsen
 from r2stream.text.durations import Span
 
 _MAX_STATES = 150_000
-_SHOWN = ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
+SHOWN = ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
 
 
 class Grid(NamedTuple):
@@ -34,10 +34,8 @@ def plan(history: History, span: Period, length: int, points: int) -> Grid:
     panes, levels = span.high - span.low, history.panes.levels
     reach = min(panes + length, history.panes.count_between(span.low - length, span.high))
     least = max(-(-panes // points), 1)
-    affordable = [
-        level for level in levels if reach // level * len(history.segments) <= _MAX_STATES
-    ] or levels[-1:]
-    level = max(affordable[0], max(level for level in levels if level <= 2 * least - 1))
+    affordable = [level for level in levels if reach // level * len(history.segments) <= _MAX_STATES]
+    level = max(min(affordable, default=levels[-1]), max(level for level in levels if level <= 2 * least - 1))
     stride = -(-least // level) * level
     stretches = -(-length // stride)
     first = max(span.low // stride, -(-history.horizon // stride) + stretches - 1)
@@ -46,12 +44,8 @@ def plan(history: History, span: Period, length: int, points: int) -> Grid:
 
 def read_stretches(history: History, grid: Grid) -> Panes:
     factor = grid.stride // grid.level
-    return coarsen(
-        history.panes.read(
-            (grid.first - grid.length + 1) * factor, (grid.first + grid.windows) * factor, grid.level
-        ),
-        factor,
-    )
+    low, high = grid.first - grid.length + 1, grid.first + grid.windows
+    return coarsen(history.panes.read(low * factor, high * factor, grid.level), factor)
 
 
 def windows_on(grid: Grid, stretches: Panes, groups: Ints) -> Panes:
@@ -61,7 +55,7 @@ def windows_on(grid: Grid, stretches: Panes, groups: Ints) -> Panes:
     return slide(pooled, segment_major(lines, grid.first + np.arange(grid.windows)).ravel(), grid.length)
 
 
-def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = _SHOWN) -> dict[str, Any]:
+def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = SHOWN) -> dict[str, Any]:
     """For each figure, a row a line and a column a window. A window with no rows is NaN."""
     figures = figures_of(windows.states) | {"coverage": coverage_of(windows.states)}
     found = {}
@@ -80,16 +74,10 @@ def series(
     lines = []
     for selection in selections:
         windows = windows_on(grid, stretches, np.where(history.select(selection), 0, -1))
-        found = {
-            name: rows[0].tolist()
-            for name, rows in lines_of(grid, windows, 1, (*_SHOWN, "status", "coverage")).items()
-        }
-        found["status"] = [
-            "no_rows" if status != status else STATUSES[int(status)] for status in found["status"]
-        ]
-        found |= {
-            name: [0 if count != count else int(count) for count in found[name]] for name in ("n", "skipped")
-        }
+        figures = lines_of(grid, windows, 1, (*SHOWN, "status", "coverage"))
+        found = {name: rows[0].tolist() for name, rows in figures.items()}
+        found["status"] = ["no_rows" if code != code else STATUSES[int(code)] for code in found["status"]]
+        found |= {name: np.nan_to_num(figures[name][0]).astype(int).tolist() for name in ("n", "skipped")}
         lines.append({"select": selection} | found)
     amount, in_rows = history.axis.step
     return {

@@ -14,7 +14,7 @@ from r2stream.query.results import coverage_of, pool
 from r2stream.rows.counts import PREDICTIONS, rejected_name
 from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import show_name
-from r2stream.serve.series import lines_of, plan, read_stretches, series, windows_on
+from r2stream.serve.series import SHOWN, lines_of, plan, read_stretches, series, windows_on
 from r2stream.settings import steps_in
 from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.keys import MAX_PANE
@@ -33,9 +33,8 @@ def _selections(query: QueryParams) -> list[dict[str, str | None]]:
     if len(query.getlist("select")) > MAX_LINES:
         raise InputError(f"at most {MAX_LINES} selections can be compared")
     try:
-        return [
-            msgspec.json.decode(text, type=dict[str, str | None]) for text in query.getlist("select")
-        ] or [{}]
+        texts = query.getlist("select") or ["{}"]
+        return [msgspec.json.decode(text, type=dict[str, str | None]) for text in texts]
     except msgspec.DecodeError:
         raise InputError('select is a JSON object of segment fields, such as {"model": "a"}') from None
 
@@ -45,11 +44,9 @@ def _chosen(history: History, query: QueryParams) -> Mask:
 
 
 def _length(history: History, query: QueryParams) -> int:
-    return (
-        steps_in(parse_span(query["window"], "window"), history.axis.step)
-        if "window" in query
-        else history.length
-    )
+    if "window" not in query:
+        return history.length
+    return steps_in(parse_span(query["window"], "window"), history.axis.step)
 
 
 def _span(history: History, query: QueryParams) -> Period:
@@ -58,13 +55,9 @@ def _span(history: History, query: QueryParams) -> Period:
         raise InputError("this state was kept without a window, so it has no series")
     first, stop = history.panes.extent(history.horizon) or (0, 0)
     begun = int(history.frontier.current.max(initial=-MAX_PANE)) + 1
-    high = (
-        min(history.bound(query["until"], "until", round_up=True), stop)
-        if "until" in query
-        else begun
-        if begun > first
-        else stop
-    )
+    high = begun if begun > first else stop
+    if "until" in query:
+        high = min(history.bound(query["until"], "until", round_up=True), stop)
     if "since" in query:
         low = history.bound(query["since"], "since", round_up=False)
     elif query.get("last") == "all":
@@ -84,11 +77,10 @@ def _periods(history: History, query: QueryParams, chosen: Mask) -> tuple[Period
     if history.axis.step is None:
         return Period(0, 1), Period(0, 0)
     span, length, reference = _span(history, query), _length(history, query), query.get("reference", "start")
-    high = (
-        history.bound(query["at"], "at", round_up=True)
-        if "at" in query
-        else min(span.high, newest_settled_end(history, chosen))
-    )
+    if "at" in query:
+        high = history.bound(query["at"], "at", round_up=True)
+    else:
+        high = min(span.high, newest_settled_end(history, chosen))
     newest = high - 1 if history.axis.in_rows and not query.keys() & {"at", "until"} else None
     period = Period(high - length, high, newest)
     if "reference_since" in query or "reference_until" in query:
@@ -97,11 +89,9 @@ def _periods(history: History, query: QueryParams, chosen: Mask) -> tuple[Period
     if reference == "start":
         stop = min(span.low + max((span.high - span.low) // 2, length), period.low)
         return period, Period(min(span.low, stop - length), stop, newest)
-    back = (
-        length
-        if reference == "previous"
-        else -(-parse_span(reference, "reference").amount // history.axis.step.amount)
-    )
+    back = length
+    if reference != "previous":
+        back = -(-parse_span(reference, "reference").amount // history.axis.step.amount)
     return period, Period(max(period.low - back, -MAX_PANE), max(period.high - back, -MAX_PANE), newest)
 
 
@@ -138,16 +128,13 @@ def segments_view(history: History, query: QueryParams) -> dict[str, Any]:
     chosen, grouping = _chosen(history, query), history.grouping(query.getlist("by") or None)
     groups = np.arange(len(chosen)) if grouping.numbers is None else grouping.numbers
     period, reference = _periods(history, query, chosen)
-    now, before = (
-        pool(totals.where(chosen[totals.keys]), groups)[0]
-        for totals in (totals_of(history, period), totals_of(history, reference))
-    )
+    totals = (totals_of(history, each) for each in (period, reference))
+    now, before = (pool(each.where(chosen[each.keys]), groups)[0] for each in totals)
     figures, usual = figures_of(now.states), np.full(len(grouping.segments), np.nan)
     usual[before.keys] = figures_of(before.states)["r2"]
     # A segment whose every row is invalid has no R², and is the worst of all.
-    worst = np.argsort(np.where(figures["skipped"] > figures["n"], -np.inf, figures["r2"]), kind="stable")[
-        : int(limit)
-    ]
+    scores = np.where(figures["skipped"] > figures["n"], -np.inf, figures["r2"])
+    worst = np.argsort(scores, kind="stable")[: int(limit)]
     lines = np.full(len(grouping.segments), -1)
     lines[now.keys[worst]] = range(len(worst))
     sparks = np.empty((len(worst), 0))
@@ -157,10 +144,7 @@ def segments_view(history: History, query: QueryParams) -> dict[str, Any]:
         sparks = lines_of(grid, windows, len(worst), ("r2",))["r2"]
     coverage, whole_error, by = coverage_of(now.states), figures["ss_res"].sum(), grouping.segments.by
     rows = [
-        {
-            name: figures[name][row].item()
-            for name in ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
-        }
+        {name: figures[name][row].item() for name in SHOWN}
         | {
             "select": dict(zip(by, grouping.segments.names[now.keys[row]], strict=True)),
             "name": show_name(by, grouping.segments.names[now.keys[row]]) or "all rows",

@@ -201,9 +201,7 @@ class Database:
         for name, value in msgspec.structs.asdict(checkpoint).items():
             encoded = _ENCODER.encode(value)
             if self._saved.get(name) != encoded:
-                self.sql.execute(
-                    "INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, _seal(msgspec.Raw(encoded)))
-                )
+                self.sql.execute("REPLACE INTO notes VALUES (?, ?)", (name, _seal(msgspec.Raw(encoded))))
                 self._saved[name] = encoded
 
     def load_kept(self) -> tuple[int, Iterator[tuple[int, bytes]]]:

@@ -24,15 +24,7 @@ class Clocked(Scripted):
     def __init__(self, rules=(), drifts=False, **settings):
         super().__init__(time="ts", window="1m", by="city", **settings)
         self.now_s, self.rng = START_S, np.random.default_rng(0)
-        self.job.watch = Watch(
-            self.job.settings,
-            AlertNotes(),
-            rules,
-            drifts=drifts,
-            no_data=None,
-            couriers=[],
-            now_us=self.now_us(),
-        )
+        self.job.watch = Watch(self.job.settings, AlertNotes(), [], rules, drifts, None)
 
     def rows(self, count=400, noise=1.0, **columns):
         y = self.rng.normal(0, 4, count)

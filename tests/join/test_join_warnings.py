@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from r2stream.rows.counts import LABELS, PREDICTIONS
-from r2stream.run.feeds import Inflow
+from r2stream.rows.progress import Inflow
 from tests.support.scripted import NOW_S, Scripted
 
 JOIN = {"time": "ts", "window": "5m", "id": "id", "max_delay": "14d"}

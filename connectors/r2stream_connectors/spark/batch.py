@@ -51,9 +51,8 @@ def windowed_r2(
     if df.isStreaming:
         raise InputError("for a streaming DataFrame, use r2stream_connectors.spark.write_state")
     from_kafka, types = is_from_kafka(df), {field.name: field.dataType for field in df.schema}
-    with Job.opened(
-        with_default_time(df, {"time": time, "window": window, "step": step, "by": by, **more})
-    ) as driver:
+    given = with_default_time(df, {"time": time, "window": window, "step": step, "by": by, **more})
+    with Job.opened(given) as driver:
         df, settings = narrowed(df, driver), driver.settings
         state_schema = pane_schema(driver.reducer.segments)
         result_schema = from_arrow_schema(driver.results().whole_table([]).schema)
@@ -76,12 +75,8 @@ def windowed_r2(
     # A hopping window needs its segment's neighbouring panes in the same task.
     together = [*keys, "pane"] if settings.steps_per_window == 1 else keys
     states = df.mapInArrow(to_states, from_arrow_schema(state_schema))
-    results = (states.repartition(*together) if together else states.repartition(1)).mapInArrow(
-        to_windows, result_schema
-    )
-    typed = [
-        field for field in settings.by if isinstance(types.get(field), NumericType | BooleanType | DateType)
-    ]
-    return results.withColumns(
-        {column_name(field): results[quoted(column_name(field))].cast(types[field]) for field in typed}
-    )
+    states = states.repartition(*together) if together else states.repartition(1)
+    results = states.mapInArrow(to_windows, result_schema)
+    kinds = NumericType | BooleanType | DateType
+    typed = {column_name(field): types[field] for field in settings.by if isinstance(types.get(field), kinds)}
+    return results.withColumns({name: results[quoted(name)].cast(kind) for name, kind in typed.items()})

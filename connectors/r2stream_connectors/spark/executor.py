@@ -84,10 +84,8 @@ def _batches(
     for records in even_batches(partition):
         if from_kafka:
             (offsets, data), valid = text_buffers(records["value"]), valid_of(records["value"])
-            values = Values(
-                data if len(data) else np.zeros(1, np.uint8),
-                *(np.where(valid, edge, -1) for edge in (offsets[:-1], offsets[1:])),
-            )
+            edges = (np.where(valid, edge, -1) for edge in (offsets[:-1], offsets[1:]))
+            values = Values(data if len(data) else np.zeros(1, np.uint8), *edges)
             yield from (_message_batch(records, decoded, spelling) for decoded in decoder.decode(values))
         else:
             if resumed or (first_row == 0 and records.num_rows < _TELLING_ROWS):

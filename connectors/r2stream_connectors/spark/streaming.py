@@ -14,8 +14,8 @@ from pyspark.sql.streaming.query import StreamingQuery
 from r2stream.errors import StateError, python_errors
 from r2stream.rows.counts import ROWS
 from r2stream.rows.delta import Delta
+from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import Delivery, Turn
-from r2stream.run.feeds import Inflow
 from r2stream.run.job import Job
 from r2stream_connectors.spark.executor import is_from_kafka, narrowed, reduce_partition, with_default_time
 
@@ -67,13 +67,8 @@ class _Writer:
         if batch_id > last_id:
             self.turn(deltas, (query_id, batch_id))
 
-    def turn(
-        self,
-        deltas: Sequence[Delta] = (),
-        at: tuple[str | None, int] | None = None,
-        *,
-        is_behind: bool = False,
-    ) -> None:
+    def turn(self, deltas: Sequence[Delta] = (), at: Any = None, *, is_behind: bool = False) -> None:
+        """`at` is the query and micro-batch that the deltas come from."""
         with self._lock:
             if self._is_half_changed:  # The query is failing, and half a micro-batch must not be committed.
                 raise StateError(f"{self._name} could not be written. Its last commit is whole")
