@@ -1,13 +1,11 @@
 """Which alerts are firing. Each fires once and resolves once, across restarts too."""
 
-import logging
 from collections.abc import Callable, Collection, Sequence
 
 from r2stream.alerts.couriers import Courier, Event
+from r2stream.errors import log
 from r2stream.store.checkpoint import AlertNotes
 from r2stream.text.times import format_time
-
-log = logging.getLogger("r2stream")
 
 WHOLE_RUN = -1
 # A fault that hits every segment should not page for every segment.

@@ -1,12 +1,8 @@
 """Catching wrong field names in the first records, before anything is committed under them."""
 
-import logging
-
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.rows.fields import Fields, Rows
 from r2stream.rows.rejects import MEANINGS, Rejected
-
-log = logging.getLogger("r2stream")
 
 # A stream may open with stray records. This many without a usable one is no accident.
 PATIENCE_RECORDS = 1000

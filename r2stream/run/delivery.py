@@ -1,6 +1,5 @@
 """Where a job's windows and rejects go."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import IO, NamedTuple
@@ -9,13 +8,12 @@ import msgspec
 import pyarrow as pa
 
 from r2stream.engine.memory import Engine
+from r2stream.errors import log
 from r2stream.io import Sink, SinkUnavailable
 from r2stream.query.results import Results
 from r2stream.rows.progress import Inflow
 from r2stream.rows.rejects import Rejected
 from r2stream.stats.panes import NO_PANES, Panes
-
-log = logging.getLogger("r2stream")
 
 
 class Turn(NamedTuple):

@@ -1,12 +1,11 @@
 """One monitor at work. The command, `Monitor` and Spark differ only in how its rows come and its windows go."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.io import Source
 from r2stream.query.history import History, results_of
 from r2stream.query.results import Results
@@ -25,7 +24,6 @@ from r2stream.store.database import Database, StatePath
 if TYPE_CHECKING:
     from r2stream.alerts.watch import Watch
 
-log = logging.getLogger("r2stream")
 
 _MAX_PENDING_STATES = 100_000
 _MAX_PENDING_RECORDS = 500_000

@@ -1,7 +1,6 @@
 """The HTTP server, on a thread of its own."""
 
 import ipaddress
-import logging
 import re
 import socket
 import threading
@@ -9,12 +8,10 @@ from typing import Self
 
 import uvicorn
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.serve.answers import Answers
 from r2stream.serve.app import make_app
 from r2stream.store.database import StatePath
-
-log = logging.getLogger("r2stream")
 
 
 def _is_loopback(host: str) -> bool:
