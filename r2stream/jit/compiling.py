@@ -1,0 +1,131 @@
+"""How kernels are compiled and cached.
+
+Kernels allocate nothing: their callers hand them every array. That lets them run without numba's
+reference counting, and load from the cache without its compiler.
+"""
+
+import contextlib
+import logging
+import re
+import sys
+import zlib
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
+
+import numba
+from numba.core.caching import FunctionCache
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+log = logging.getLogger("r2stream.compile")
+
+_SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+@cache
+def _source(module: str) -> bytes:
+    return Path(sys.modules[module].__file__ or "").read_bytes()
+
+
+@cache
+def _imports(module: str) -> set[str]:
+    """A constant does not know its module, so `from` imports are read off the source."""
+    named = {name.decode() for name in re.findall(rb"^from ([\w.]+) import ", _source(module), re.MULTILINE)}
+    bound = {value.__name__ for value in vars(sys.modules[module]).values() if isinstance(value, ModuleType)}
+    ours = ("r2stream", module.partition(".")[0])
+    # A package binds whichever of its modules happen to be loaded, which differs from run to run.
+    is_package = hasattr(sys.modules[module], "__path__")
+    return {name for name in (named if is_package else named | bound) if name.partition(".")[0] in ours}
+
+
+@cache
+def _code_checksum(module: str) -> int:
+    """Of this module and all of ours that it imports, however indirectly."""
+    reached, fresh = set[str](), {module, "r2stream.jit"}  # A connector reaches that lazily, through io.
+    while fresh:
+        reached |= fresh
+        fresh = set[str]().union(*map(_imports, fresh)) - reached
+    return zlib.crc32(b"".join(map(_source, sorted(reached))))
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any], nogil: bool) -> None:
+        super().__init__(function)
+        self._nogil = nogil
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        # numba watches only the kernel's own file, not the files of the helpers compiled into it.
+        return (
+            *super()._index_key(signature, codegen),
+            _code_checksum(self._py_func.__module__),
+            numba.config.BOUNDSCHECK,
+            self._nogil,
+        )
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        # The stock method first imports the whole compiler, which cached code does not need.
+        loaded = self._load_overload(signature, target_context)
+        if loaded is None:
+            log.info("compiling kernels; this happens once")
+        return loaded
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # A full disk only costs the next start a compile.
+            super().save_overload(signature, compiled)
+
+
+_kernels: list["kernel[Any, Any]"] = []
+
+
+class kernel(Generic[P, R]):
+    """A function that is compiled on its first call from Python, and runs without the GIL."""
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        _kernels.append(self)
+        self._function = function
+        self._signature = tuple(
+            _SCALARS.get(hint) or get_args(hint)[1]
+            for name, hint in function.__annotations__.items()
+            if name != "return"
+        )
+
+    def _compile(self, *, nogil: bool) -> Any:
+        dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(self._function)
+        with contextlib.suppress(RuntimeError):  # No folder is writable.
+            dispatcher._cache = _Cache(self._function, nogil)
+        dispatcher.compile(self._signature)
+        dispatcher.disable_compile()
+        return dispatcher
+
+    @cached_property
+    def _checked(self) -> Callable[P, R]:
+        return cast(Callable[P, R], self._compile(nogil=True))
+
+    @cached_property
+    def unchecked(self) -> Callable[P, R]:
+        """The entry point for calls made once a row: it trusts its argument types and keeps the GIL."""
+        return cast(Callable[P, R], self._compile(nogil=False).get_overload(self._signature))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._checked(*args, **kwargs)
+
+
+def compile_imported() -> int:
+    """Fill the cache for every kernel whose module has been imported. Returns their count."""
+    return len([each._checked for each in _kernels])
+
+
+def helper(function: F) -> F:
+    """A function that only kernels call."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inline(function: F) -> F:
+    """A small helper that sits in a hot loop."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

@@ -1,0 +1,67 @@
+"""Machine instructions that numba has no name for."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from r2stream.jit.compiling import inline
+
+instruction = cast(Callable[[Callable[..., Any]], Callable[..., Any]], intrinsic)
+
+
+@instruction
+def add_any_order(_context: Any, total: Any, term: Any) -> Any:
+    """An addition that may be vectorised. `fastmath` would also reorder the centring, and undo it."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.fadd(*arguments, flags=("reassoc",))
+
+    return numba.float64(numba.float64, numba.float64), emit
+
+
+@instruction
+def add_product(_context: Any, total: Any, a: Any, b: Any) -> Any:
+    """`add_any_order(total, a * b)`, in one instruction where the processor has it."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        product = builder.fmul(*arguments[1:], flags=("contract",))
+        return builder.fadd(arguments[0], product, flags=("reassoc", "contract"))
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), emit
+
+
+@instruction
+def fused_multiply_add(_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), emit
+
+
+@inline
+def at(array: Any, index: Any) -> Any:
+    """`array[index]`, without the test for a negative index."""
+    return array[np.uintp(index)]
+
+
+@instruction
+def prefetch(_context: Any, array: Any, index: Any) -> Any:
+    """Start loading `array[index]` into the cache. Any index is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        item = builder.gep(
+            context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]]
+        )
+        address, number = builder.bitcast(item, cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, number(0), number(3), number(1)])
+
+    return numba.void(array, numba.int64), emit
