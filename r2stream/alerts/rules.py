@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from r2stream.errors import InputError
-from r2stream.query.results import coverage_of
-from r2stream.stats.figures import COUNTS, FIGURES, figures_of
-from r2stream.stats.state import ZERO_WEIGHT, States
+from r2stream.stats.figures import COUNTS, FIGURES, JOIN_FIGURES, figures_of
+from r2stream.stats.state import States
+from r2stream.stats.values import ZERO_WEIGHT
 from r2stream.text.buffers import Mask
 
 # Under this many rows, a figure with no interval of its own pages nobody.
 MIN_ROWS = 10
-_ABOUT_ROWS = (*(name for name in COUNTS if name != "status"), "invalid", "coverage")
+_ABOUT_ROWS = (*(name for name in COUNTS if name != "status"), "invalid", *JOIN_FIGURES)
 DEFAULT_INVALID_RULE = "invalid>0.05"
 
 Figures = Mapping[str, NDArray[Any]]
@@ -25,10 +25,7 @@ def judged_figures(states: States) -> Figures:
     figures = figures_of(states)
     seen = np.maximum(figures["n"] + figures["skipped"], states["predictions"])
     invalid = figures["skipped"] - states["skipped"][:, ZERO_WEIGHT]
-    return figures | {
-        "coverage": coverage_of(states),
-        "invalid": np.where(seen >= MIN_ROWS, invalid / np.maximum(seen, 1), np.nan),
-    }
+    return figures | {"invalid": np.where(seen >= MIN_ROWS, invalid / np.maximum(seen, 1), np.nan)}
 
 
 class Threshold(NamedTuple):

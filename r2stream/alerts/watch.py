@@ -24,7 +24,7 @@ from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes
-from r2stream.stats.state import CAUSES
+from r2stream.stats.values import CAUSES
 from r2stream.store.checkpoint import AlertNotes
 from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, format_duration, parse_duration
 

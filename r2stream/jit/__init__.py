@@ -13,6 +13,7 @@ from r2stream.jit.compiling import kernel as kernel
 from r2stream.jit.instructions import add_any_order as add_any_order
 from r2stream.jit.instructions import add_product as add_product
 from r2stream.jit.instructions import at as at
+from r2stream.jit.instructions import floats_of as floats_of
 from r2stream.jit.instructions import fused_multiply_add as fused_multiply_add
 from r2stream.jit.instructions import instruction as instruction
 from r2stream.jit.instructions import prefetch as prefetch

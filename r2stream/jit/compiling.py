@@ -13,10 +13,11 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
+from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args, get_type_hints
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.extending import typeof_impl
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,9 +36,14 @@ def _source(module: str) -> bytes:
 
 @cache
 def _imports(module: str) -> set[str]:
-    """A constant does not know its module, so `from` imports are read off the source."""
+    """A constant does not know its module, so `from` imports are read off the source.
+
+    A module that finds others at run time lists them as `FOUND_MODULES`.
+    """
     named = {name.decode() for name in re.findall(rb"^from ([\w.]+) import ", _source(module), re.MULTILINE)}
-    bound = {value.__name__ for value in vars(sys.modules[module]).values() if isinstance(value, ModuleType)}
+    own = vars(sys.modules[module])
+    values = [*own.values(), *own.get("FOUND_MODULES", ())]
+    bound = {value.__name__ for value in values if isinstance(value, ModuleType)}
     ours = ("r2stream", module.partition(".")[0])
     # A package binds whichever of its modules happen to be loaded, which differs from run to run.
     is_package = hasattr(sys.modules[module], "__path__")
@@ -80,20 +86,32 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
+def _type_of(hint: Any) -> Any:
+    if not hasattr(hint, "_fields"):
+        return _SCALARS.get(hint) or get_args(hint)[1]
+    members = [_type_of(member) for member in get_type_hints(hint, include_extras=True).values()]
+    kind = numba.types.BaseTuple.from_types(members, hint)
+
+    # numba converts a writable array to a read-only one, but not inside a named tuple.
+    def type_of_given(given: tuple[Any, ...], _context: Any) -> Any:
+        found = [numba.typeof(member) for member in given]
+        return kind if found == members or [each.copy(readonly=True) for each in found] == members else None
+
+    typeof_impl.register(hint, type_of_given)
+    return kind
+
+
 _kernels: list["kernel[Any, Any]"] = []
 
 
 class kernel(Generic[P, R]):
-    """A function that is compiled on its first call from Python, and runs without the GIL."""
+    """A function that is compiled on its first call from Python, and runs without the GIL. It may be a helper."""
 
     def __init__(self, function: Callable[P, R]) -> None:
         _kernels.append(self)
-        self._function = function
-        self._signature = tuple(
-            _SCALARS.get(hint) or get_args(hint)[1]
-            for name, hint in function.__annotations__.items()
-            if name != "return"
-        )
+        self._function = getattr(function, "py_func", function)
+        hints = self._function.__annotations__
+        self._signature = tuple(_type_of(hint) for name, hint in hints.items() if name != "return")
 
     def _compile(self, *, nogil: bool) -> Any:
         dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(self._function)

@@ -45,6 +45,16 @@ def fused_multiply_add(_context: Any, a: Any, b: Any, c: Any) -> Any:
     return numba.float64(numba.float64, numba.float64, numba.float64), emit
 
 
+@instruction
+def floats_of(_context: Any, record: Any) -> Any:
+    """A record that holds only floats, as a pointer that can be indexed."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.DoubleType().as_pointer())
+
+    return numba.types.CPointer(numba.float64)(record), emit
+
+
 @inline
 def at(array: Any, index: Any) -> Any:
     """`array[index]`, without the test for a negative index."""

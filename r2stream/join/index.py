@@ -23,7 +23,7 @@ from r2stream.jit import (
     prefetch,
 )
 from r2stream.stats.keys import SEGMENT_MASK
-from r2stream.stats.state import is_usable
+from r2stream.stats.values import is_usable
 from r2stream.text.fingerprints import Prints, hash_print
 
 # The order is part of the state file's format. `tag` is the segment plus the flags below.

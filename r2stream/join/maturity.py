@@ -3,7 +3,7 @@
 import numpy as np
 
 from r2stream.join.kept import Predictions
-from r2stream.stats.state import MAX_VALUE
+from r2stream.stats.values import MAX_VALUE
 
 _SHARE = 0.99
 _MIN_WITNESSES = 20

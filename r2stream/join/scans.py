@@ -13,7 +13,7 @@ from r2stream.join.index import (
     reaches,
 )
 from r2stream.stats.keys import SEGMENT_MASK
-from r2stream.stats.state import is_usable
+from r2stream.stats.values import is_usable
 
 
 @kernel

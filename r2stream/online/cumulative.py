@@ -7,22 +7,29 @@ import numpy as np
 from r2stream.jit import Floats, FloatsOut, inline, kernel
 from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.inputs import Column, add_columns
+from r2stream.stats.core import core_r2
 from r2stream.stats.state import (
+    PARTS,
     STATE_FLOATS,
     States,
     StatesOut,
     as_floats,
-    core_of,
-    core_r2,
     empty_states,
     merge,
     merge_into,
 )
-from r2stream.stats.summarize import set_row, set_rows
+from r2stream.stats.summarize import set_block, set_rows
+from r2stream.stats.values import Values, block_at
+
+_FIRST_FORMAT_FLOATS = 33
+_DUMP_FLOATS = [*(part.offset for part in PARTS if part.offset >= _FIRST_FORMAT_FLOATS), STATE_FLOATS]
 
 
 def load_state(states: StatesOut, dumped: Floats) -> None:
-    as_floats(states)[0] = dumped.reshape(STATE_FLOATS)
+    """A dump from before a part was added ends where that part starts."""
+    if len(dumped) not in _DUMP_FLOATS:
+        raise ValueError(f"a state does not have {len(dumped)} numbers")
+    as_floats(states)[0, : len(dumped)] = dumped
     if not (np.isfinite(dumped).all() and 0 <= states["n"][0] < 2**63 and states["weight"][0] >= 0):
         raise ValueError("no rows have such sums")
 
@@ -30,21 +37,19 @@ def load_state(states: StatesOut, dumped: Floats) -> None:
 @inline
 def fold_stage(memory: FloatsOut, states: StatesOut, staged: int) -> float:
     """Merge the staged pairs into `states[0]`. The next two states are scratch."""
-    y, p, w = memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :]
+    stage = Values(memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :])
     if staged == 1:
-        set_row(states[1], y[0], p[0], w[0])
+        set_block(states[1], block_at(stage, 0, 1), False)
     elif staged:
-        set_rows(states[1], states[2], y, p, w, 0, staged)
+        set_rows(states[1], states[2], stage, 0, staged)
     if staged:
         merge(states[0], states[1])
     for row in range(staged):
-        w[row] = 1.0
-    return core_r2(core_of(states[0]))
+        stage.w[row] = 1.0
+    return core_r2(states[0])
 
 
-@kernel
-def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
-    return fold_stage(memory, states, staged)
+_fold = kernel(fold_stage)
 
 
 class OnlineR2(Accumulator):

@@ -14,15 +14,8 @@ from r2stream.jit import Floats, FloatsOut, helper, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.cumulative import fold_stage, load_state
 from r2stream.online.inputs import Column, add_columns, widen
-from r2stream.stats.state import (
-    MAX_WEIGHT,
-    States,
-    StatesOut,
-    as_floats,
-    empty_states,
-    merge_into,
-    scale,
-)
+from r2stream.stats.state import States, StatesOut, as_floats, empty_states, merge_into, scale
+from r2stream.stats.values import MAX_WEIGHT
 from r2stream.text.durations import Length, parse_span
 
 _HALF_LIFE, _IN_ROWS, _NEWEST, _LANDMARK = range(STAGE_FLOATS, STAGE_FLOATS + 4)
@@ -36,7 +29,7 @@ def _advance(memory: FloatsOut, states: StatesOut, newest: float) -> None:
     if newest > memory[_NEWEST]:
         landmark = np.ceil(newest / memory[_HALF_LIFE])
         if landmark > memory[_LANDMARK]:
-            scale(states[0], math.exp2(memory[_LANDMARK] - landmark))
+            scale(states, math.exp2(memory[_LANDMARK] - landmark))
         memory[_NEWEST], memory[_LANDMARK] = newest, landmark
 
 
@@ -62,19 +55,9 @@ def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
     return fold_stage(memory, states, staged)
 
 
-@kernel
-def _fade_batch(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats) -> None:
-    _fade(memory, states, w, t)
-
-
-@kernel
-def _scale(states: StatesOut, factor: float) -> None:
-    scale(states[0], factor)
-
-
-@kernel
-def _advance_to(memory: FloatsOut, states: StatesOut, newest: float) -> None:
-    _advance(memory, states, newest)
+_fade_batch = kernel(_fade)
+_scale = kernel(scale)
+_advance_to = kernel(_advance)
 
 
 class DecayedR2(Accumulator):
@@ -142,7 +125,6 @@ class DecayedR2(Accumulator):
     def _load(self, dumped: Floats) -> None:
         load_state(self._window, dumped[:-2])
         newest, landmark = self._memory[_NEWEST:] = dumped[-2:]
-        if not (abs(newest) < 2**63 or newest == -np.inf) or landmark != np.ceil(
-            newest / self._memory[_HALF_LIFE]
-        ):
+        is_in_range = abs(newest) < 2**63 or newest == -np.inf
+        if not is_in_range or landmark != np.ceil(newest / self._memory[_HALF_LIFE]):
             raise ValueError("their clock is impossible")

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from r2stream.errors import InputError
 from r2stream.jit import Floats
 from r2stream.jit.threads import map_ranges
-from r2stream.stats.state import MAX_VALUE, NULL_VALUE, States, empty_states, merge_into
+from r2stream.stats.state import States, empty_states, merge_into
 from r2stream.stats.summarize import add_rows
-from r2stream.stats.values import UNWEIGHTED
+from r2stream.stats.values import MAX_VALUE, NULL_VALUE, UNWEIGHTED, Values
 
 # A one-dimensional numpy array of numbers, or an Arrow array of them.
 Column = Any
@@ -32,14 +32,15 @@ def widen(column: Column) -> Floats:
 def add_columns(states: States, y: Column, p: Column, w: Column) -> None:
     """Merge the rows into `states[0]`. The next two states are scratch."""
     if len(y) <= _SLICE_ROWS:
-        add_rows.unchecked(states, widen(y), widen(p), widen(w))
+        # A plain tuple will do here, and making `Values` would take a fifth of a small batch's time.
+        add_rows.unchecked(states, (widen(y), widen(p), widen(w)))  # type: ignore[arg-type]
         return
 
     def add_range(start: int, stop: int) -> States:
         own = empty_states(3)
         for low in range(start, stop, step):
             rows = slice(low, min(low + step, stop))
-            add_rows(own, widen(y[rows]), widen(p[rows]), widen(w[rows]))
+            add_rows(own, Values(widen(y[rows]), widen(p[rows]), widen(w[rows])))
         return own[:1]
 
     is_wide = all(

@@ -13,16 +13,17 @@ from r2stream.errors import InputError
 from r2stream.jit import FloatGrid, Floats, FloatsOut, helper, inline, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.inputs import Column, state_of, widen
-from r2stream.stats.state import (
+from r2stream.stats.core import (
     CORE_FLOATS,
     EMPTY_CORE,
-    States,
+    Core,
     core_r2,
     load_core,
     merge_cores,
     row_core,
     store_core,
 )
+from r2stream.stats.state import States
 from r2stream.text.durations import Length, Span, parse_duration, parse_span
 
 # The older stack runs from _FIRST to _SPLIT, and the newer from there to _END.
@@ -33,7 +34,7 @@ _NO_ROOM = 2.0
 
 
 @inline
-def _core_at(rows: FloatGrid, row: int) -> Any:
+def _core_at(rows: FloatGrid, row: int) -> Core:
     return row_core(rows[row, _Y], rows[row, _P], rows[row, _W])
 
 
@@ -73,12 +74,10 @@ def _fold(memory: FloatsOut, rows: FloatGrid, staged: int) -> float:
             for column in range(_CORE):
                 rows[row, column] = rows[row - 1, column]
             row -= 1
-        rows[row, _Y], rows[row, _P], rows[row, _W], rows[row, _T] = (
-            memory[index],
-            memory[STAGE_ROWS + index],
-            w,
-            t,
-        )
+        rows[row, _Y] = memory[index]
+        rows[row, _P] = memory[STAGE_ROWS + index]
+        rows[row, _W] = w
+        rows[row, _T] = t
         if row < split:
             split = first
         store_core(memory[_NEWER:], merge_cores(load_core(memory[_NEWER:]), _core_at(rows, row)))

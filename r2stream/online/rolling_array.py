@@ -5,35 +5,31 @@ of the tile that it ends in, so the cost is O(1) a row at any size and nothing i
 about a nearby mean come first; a tile whose error bound they miss is done again by merging.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from r2stream.errors import InputError
-from r2stream.jit import FloatGrid, Floats, FloatsOut, add_any_order, helper, inline, kernel
+from r2stream.jit import FloatGrid, Floats, FloatsOut, Ints, add_any_order, floats_of, helper, inline, kernel
 from r2stream.jit.threads import map_ranges
 from r2stream.online.inputs import as_outputs, as_weights, widen
 from r2stream.online.rolling import parse_size
-from r2stream.stats.keys import pane_keys, segment_major
-from r2stream.stats.panes import Panes, slide
-from r2stream.stats.state import (
+from r2stream.stats.core import (
     CORE_FLOATS,
     EMPTY_CORE,
-    MAX_VALUE,
     MIN_SS_TOT,
     Core,
-    States,
-    StatesOut,
-    core_of,
     core_r2,
-    empty_states,
-    is_usable,
     load_core,
     merge_cores,
     row_core,
     store_core,
 )
-from r2stream.stats.summarize import BLOCK_ROWS, ONES, set_rows
+from r2stream.stats.keys import pane_keys, segment_major
+from r2stream.stats.panes import NO_PANES, Panes, slide
+from r2stream.stats.state import States, empty_states
+from r2stream.stats.summarize import summarize_groups
+from r2stream.stats.values import BLOCK_ROWS, MAX_VALUE, Values, block_at, is_usable, row_at
 
 _ROUNDING_PER_TERM = 3 * 2.0**-53
 _TOLERANCE = 3e-12
@@ -42,59 +38,61 @@ _REDO = 2.0
 # Four sums of a block's heads, then of its tails, spaced so that they do not share cache sets.
 _STRIDE = BLOCK_ROWS + 24
 _HEADS, _TAILS = 0, 4 * _STRIDE
+_DY, _DY2, _E2 = (np.uintp(index * _STRIDE) for index in (1, 2, 3))
+
+
+class _Sums(NamedTuple):
+    weight: float
+    dy: float
+    dy2: float
+    e2: float
+
+
+class _Tiling(NamedTuple):
+    """The rows in a window, in a tile, and in a block of tiles that are summed together."""
+
+    size: int
+    tile: int
+    block: int
+
+
+_NO_SUMS = _Sums(0.0, 0.0, 0.0, 0.0)
 
 
 @inline
-def _terms(y: float, p: float, w: float, guess: float) -> tuple[float, float, float, float]:
+def _terms(y: float, p: float, w: float, guess: float) -> _Sums:
     usable = is_usable(y, p, w)
     w, dy, e = w if usable else 0.0, y - guess if usable else 0.0, y - p if usable else 0.0
-    return w, w * dy, w * dy * dy, w * e * e
+    return _Sums(w, w * dy, w * dy * dy, w * e * e)
 
 
 @inline
-def _load(sums: FloatsOut, slot: int) -> tuple[float, float, float, float]:
+def _load(sums: FloatsOut, slot: int) -> _Sums:
     own = np.uintp(slot)
-    return (
-        sums[own],
-        sums[own + np.uintp(_STRIDE)],
-        sums[own + np.uintp(2 * _STRIDE)],
-        sums[own + np.uintp(3 * _STRIDE)],
-    )
+    return _Sums(sums[own], sums[own + _DY], sums[own + _DY2], sums[own + _E2])
 
 
 @inline
-def _store(sums: FloatsOut, slot: int, values: Any) -> None:
+def _store(sums: FloatsOut, slot: int, terms: _Sums) -> None:
     own = np.uintp(slot)
-    (
-        sums[own],
-        sums[own + np.uintp(_STRIDE)],
-        sums[own + np.uintp(2 * _STRIDE)],
-        sums[own + np.uintp(3 * _STRIDE)],
-    ) = values
+    sums[own], sums[own + _DY], sums[own + _DY2], sums[own + _E2] = terms
 
 
 @inline
-def _plus(a: Any, b: Any) -> tuple[float, float, float, float]:
-    return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
+def _plus(a: _Sums, b: _Sums) -> _Sums:
+    return _Sums(a.weight + b.weight, a.dy + b.dy, a.dy2 + b.dy2, a.e2 + b.e2)
 
 
 @helper
-def _store_terms(
-    y: Floats, p: Floats, w: Floats, start: int, count: int, guess: float, sums: FloatsOut
-) -> None:
+def _store_terms(values: Values, start: int, count: int, guess: float, sums: FloatsOut) -> None:
     """Rows before the array's start are empty."""
     missing = min(max(-start, 0), count)
     for slot in range(missing):
-        _store(sums, slot, (0.0, 0.0, 0.0, 0.0))
-    low, high = max(start, 0), max(start + count, 0)
-    own_y, own_p, own_w, own_sums = (
-        y[low:high],
-        p[low:high],
-        w[low:high] if len(w) else ONES[: high - low],
-        sums[missing:],
-    )
-    for row in range(len(own_y)):
-        _store(own_sums, row, _terms(own_y[row], own_p[row], own_w[row], guess))
+        _store(sums, slot, _NO_SUMS)
+    rows = block_at(values, max(start, 0), max(start + count, 0))
+    own_sums = sums[missing:]
+    for row in range(len(rows.y)):
+        _store(own_sums, row, _terms(rows.y[row], rows.p[row], rows.w[row], guess))
 
 
 @inline
@@ -102,35 +100,28 @@ def _nearby_mean(y: Floats) -> float:
     total = count = 0.0
     for row in range(len(y)):
         fits = abs(y[row]) <= MAX_VALUE
-        total, count = (
-            add_any_order(total, y[row] if fits else 0.0),
-            add_any_order(count, 1.0 if fits else 0.0),
-        )
+        total = add_any_order(total, y[row] if fits else 0.0)
+        count = add_any_order(count, 1.0 if fits else 0.0)
     return total / max(count, 1.0)
 
 
 @inline
 def _roll_by_sums(
-    y: Floats,
-    p: Floats,
-    w: Floats,
-    size: int,
-    tile: int,
-    start: int,
-    middle: Core,
-    sums: FloatsOut,
-    out: FloatsOut,
+    values: Values, tiling: _Tiling, start: int, middle: Core, sums: FloatsOut, out: FloatsOut
 ) -> bool:
     """For the rows of `out`, which has several tiles only if there is no middle. Returns whether any needs redoing."""
-    guess = middle[3] if middle[0] > len(out) else _nearby_mean(y[start : start + len(out)])
-    weight, off = middle[1] + middle[2], (middle[3] - guess) + middle[4]
-    base = (weight, weight * off, middle[5] + middle[6] + weight * off * off, middle[7] + middle[8])
-    _store_terms(y, p, w, start, len(out), guess, sums[_HEADS:])
-    _store_terms(y, p, w, start - size, len(out), guess, sums[_TAILS:])
+    size, tile, _ = tiling
+    guess = middle.y_mean if middle.n > len(out) else _nearby_mean(values.y[start : start + len(out)])
+    weight = middle.weight + middle.weight_low
+    off = (middle.y_mean - guess) + middle.y_mean_low
+    dy2 = middle.ss_tot + middle.ss_tot_low + weight * off * off
+    base = _Sums(weight, weight * off, dy2, middle.ss_res + middle.ss_res_low)
+    _store_terms(values, start, len(out), guess, sums[_HEADS:])
+    _store_terms(values, start - size, len(out), guess, sums[_TAILS:])
     for first in range(0, len(out), tile):
-        last, head, tail = min(first + tile, len(out)) - 1, (0.0, 0.0, 0.0, 0.0), base
+        last, head, tail = min(first + tile, len(out)) - 1, _NO_SUMS, base
         for row in range(max(start + last + 1 - size, 0), start + first - (size // tile - 1) * tile):
-            tail = _plus(tail, _terms(y[row], p[row], w[row] if len(w) else 1.0, guess))
+            tail = _plus(tail, _terms(*row_at(values, row), guess))
         for step in range(last - first + 1):
             head = _plus(head, _load(sums, _HEADS + first + step))
             _store(sums, _HEADS + first + step, head)
@@ -139,82 +130,67 @@ def _roll_by_sums(
             tail = _plus(tail, leaving)
     least_kept, redo = _ROUNDING_PER_TERM * (tile + size % tile + 8) / _TOLERANCE, False
     for row in range(len(out)):
-        weight, first_moment, second_moment, ss_res = _plus(
-            _load(sums, _HEADS + row), _load(sums, _TAILS + row)
-        )
-        ss_tot = second_moment - first_moment * (first_moment / weight)
-        r2 = 1.0 - ss_res / ss_tot
-        holds = (ss_tot >= least_kept * second_moment) & (ss_tot >= MIN_SS_TOT) & (r2 > -np.inf)
-        out[row], redo = r2 if holds else _REDO, redo | (not holds)
+        total = _plus(_load(sums, _HEADS + row), _load(sums, _TAILS + row))
+        ss_tot = total.dy2 - total.dy * (total.dy / total.weight)
+        r2 = 1.0 - total.e2 / ss_tot
+        holds = (ss_tot >= least_kept * total.dy2) & (ss_tot >= MIN_SS_TOT) & (r2 > -np.inf)
+        out[row] = r2 if holds else _REDO
+        redo |= not holds
     return redo
 
 
 @helper
 def _roll_by_merging(
-    y: Floats,
-    p: Floats,
-    w: Floats,
-    size: int,
-    tile: int,
-    start: int,
-    middle: Core,
-    tails: FloatGrid,
-    out: FloatsOut,
+    values: Values, tiling: _Tiling, start: int, middle: Core, tails: FloatGrid, out: FloatsOut
 ) -> None:
     """For the rows of `out`, which is one tile."""
-    core, oldest, middle_start = middle, start - size + 1, start - (size // tile - 1) * tile
+    core = middle
+    oldest = start - tiling.size + 1
+    middle_start = start - (tiling.size // tiling.tile - 1) * tiling.tile
     for row in range(max(middle_start - 1, oldest + len(out) - 1), oldest - 1, -1):
         if 0 <= row < middle_start:
-            core = merge_cores(core, row_core(y[row], p[row], w[row] if len(w) else 1.0))
+            core = merge_cores(core, row_core(*row_at(values, row)))
         if row - oldest < len(out):
             store_core(tails[row - oldest], core)
     core = EMPTY_CORE
     for row in range(start, start + len(out)):
-        core = merge_cores(core, row_core(y[row], p[row], w[row] if len(w) else 1.0))
+        core = merge_cores(core, row_core(*row_at(values, row)))
         out[row - start] = core_r2(merge_cores(load_core(tails[row - start]), core))
 
 
 @kernel
 def _roll(
-    y: Floats,
-    p: Floats,
-    w: Floats,
-    size: int,
-    tile: int,
-    block: int,
-    low: int,
-    high: int,
+    values: Values,
+    tiling: _Tiling,
+    starts: Ints,
     middles: States,
     sums: FloatsOut,
     tails: FloatGrid,
     out: FloatsOut,
 ) -> None:
-    for start in range(low * block, min(high * block, len(y)), block):
-        middle = core_of(middles[start // tile - 1]) if len(middles) and start else EMPTY_CORE
+    _, tile, block = tiling
+    for start in starts:
+        middle = load_core(floats_of(middles[start // tile - 1])) if len(middles) and start else EMPTY_CORE
         own = out[start : start + block]
-        if _roll_by_sums(y, p, w, size, tile, start, middle, sums, own):
+        if _roll_by_sums(values, tiling, start, middle, sums, own):
             for first in range(0, len(own), tile):
                 redo = False
                 for r2 in own[first : first + tile]:
                     redo |= r2 == _REDO
                 if redo:
-                    _roll_by_merging(
-                        y, p, w, size, tile, start + first, middle, tails, own[first : first + tile]
-                    )
+                    _roll_by_merging(values, tiling, start + first, middle, tails, own[first : first + tile])
 
 
-@kernel
-def _sum_tiles(y: Floats, p: Floats, w: Floats, tile: int, low: int, high: int, totals: StatesOut) -> None:
-    for index in range(low, high):  # A tile is one block, which needs no spare state.
-        set_rows(totals[index], totals[index], y, p, w, index * tile, min((index + 1) * tile, len(y)))
-
-
-def _middles(y: Floats, p: Floats, w: Floats, tile: int, length: int) -> States:
+def _middles(values: Values, tile: int, length: int) -> States:
     """For each tile, the state of the `length` tiles that end with it."""
-    tiles = np.arange(-(-len(y) // tile))
-    totals = empty_states(len(tiles))
-    map_ranges(lambda low, high: _sum_tiles(y, p, w, tile, low, high, totals), len(tiles), tile)
-    return slide(Panes(pane_keys(tiles, 0), totals), segment_major(0, tiles), length).states
+    edges = np.append(np.arange(0, values.size, tile), values.size)
+    tiles = np.arange(len(edges) - 1)
+    totals = empty_states(len(edges))
+    # A tile is one block, so no thread uses the next one's state as a spare.
+    map_ranges(
+        lambda low, high: summarize_groups(edges[low : high + 1], values, totals[low:]), len(tiles), tile
+    )
+    return slide(Panes(pane_keys(tiles, 0), totals[:-1]), segment_major(0, tiles), length).states
 
 
 def rolling_r2(y_true: Any, y_pred: Any, size: int = 1000, w: Any = None) -> Floats:
@@ -227,31 +203,22 @@ def rolling_r2(y_true: Any, y_pred: Any, size: int = 1000, w: Any = None) -> Flo
     if len(outputs) > 1:
         raise InputError(f"rolling_r2 takes one output, not {len(outputs)}. Call it once for each column")
     y, p = map(widen, outputs[0])
-    weights, out = widen(as_weights(w, len(y))), np.empty(len(y))
+    values = Values(y, p, widen(as_weights(w, len(y))))
+    out = np.empty(len(y))
     size = tile = max(min(parse_size(size), len(y)), 1)
-    block, middles = BLOCK_ROWS // tile * tile, empty_states(0)
+    block, middles = BLOCK_ROWS // tile * tile, NO_PANES.states
     if size > BLOCK_ROWS:
         # The rows that whole tiles leave over are added one by one, so pick the tile that leaves fewest.
         block = tile = min(
             range(min(BLOCK_ROWS, size // 2), BLOCK_ROWS // 3, -1), key=lambda tile: size % tile
         )
-        middles = _middles(y, p, weights, tile, size // tile - 1)
+        middles = _middles(values, tile, size // tile - 1)
+
+    starts = np.arange(0, len(y), block)
 
     def roll(low: int, high: int) -> None:
-        _roll(
-            y,
-            p,
-            weights,
-            size,
-            tile,
-            block,
-            low,
-            high,
-            middles,
-            np.empty(8 * _STRIDE),
-            np.empty((tile, CORE_FLOATS)),
-            out,
-        )
+        sums, tails = np.empty(8 * _STRIDE), np.empty((tile, CORE_FLOATS))
+        _roll(values, _Tiling(size, tile, block), starts[low:high], middles, sums, tails, out)
 
-    map_ranges(roll, -(-len(y) // block), block)
+    map_ranges(roll, len(starts), block)
     return out

@@ -11,7 +11,7 @@ from r2stream.errors import InputError
 from r2stream.jit import Floats
 from r2stream.online.accumulator import average_outputs, check_multioutput, check_output_count
 from r2stream.online.inputs import Column, as_outputs, as_weights, state_of, widen
-from r2stream.stats.state import BAD_WEIGHT, CAUSES, INFINITE, MAX_WEIGHT, NAN, NULL, TOO_LARGE
+from r2stream.stats.values import BAD_WEIGHT, CAUSES, INFINITE, MAX_WEIGHT, NAN, NULL, TOO_LARGE
 
 # Values in this range have squares that neither overflow nor underflow.
 _SAFE_SS = 1e-200

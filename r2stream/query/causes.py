@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from r2stream.jit import Floats, Ints
+from r2stream.stats.core import MIN_SS_TOT
 from r2stream.stats.figures import Report, figures_of, report_of
-from r2stream.stats.panes import Panes, regroup
-from r2stream.stats.state import MIN_SS_TOT, States, empty_states
+from r2stream.stats.panes import Panes
+from r2stream.stats.state import States, empty_states, merge_into
 
 PARTS = ("bias", "scale", "noise", "mix")
 
@@ -32,15 +33,12 @@ class Split(NamedTuple):
     shares: Floats
 
 
-def pooled_state(totals: Panes, *, every_segment: bool) -> States:
-    state = (
-        regroup(np.zeros(len(totals.keys), np.int64), totals.states).states
-        if len(totals.keys)
-        else empty_states(1)
-    )
+def _pooled_report(totals: Panes, every_segment: bool) -> Report:
+    state = empty_states(1)
+    merge_into(state, totals.states)
     if every_segment:
         state["repeats"] = state["pooled_repeats"]
-    return state
+    return report_of(state)
 
 
 def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
@@ -48,12 +46,8 @@ def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
     states = empty_states(len(segments))
     states[segments.searchsorted(totals.keys)] = totals.states
     weights = states["weight"]
-    scale = (
-        np.divide(
-            states["dp_de"], states["dp2"], out=np.zeros(len(segments)), where=states["dp2"] >= MIN_SS_TOT
-        )
-        * states["dp_de"]
-    )
+    slopes = states["dp_de"] / np.where(states["dp2"] >= MIN_SS_TOT, states["dp2"], np.inf)
+    scale = slopes * states["dp_de"]
     sums = np.array([states["e_mean"] ** 2 * weights, scale, np.maximum(states["de2"] - scale, 0)])
     return weights / (weights.sum() or 1.0), sums / np.where(weights > 0, weights, 1.0)
 
@@ -75,23 +69,15 @@ def split_change(now: Panes, before: Panes, *, every_segment: bool = False) -> S
     old_mse = float(old_errors.sum(axis=0) @ old_shares)
     old_errors = np.where(old_shares > 0, old_errors, errors)  # A new segment is all a change of mix.
     mix = (shares - old_shares) * (old_errors.sum(axis=0) - old_mse)
-    new, old = (report_of(pooled_state(totals, every_segment=every_segment)) for totals in (now, before))
+    new, old = (_pooled_report(totals, every_segment) for totals in (now, before))
     growth, narrowing = 2 * _log_ratio(new.rmse, old.rmse), 2 * _log_ratio(old.target_std, new.target_std)
     # One wild row widens the interval as much as it moves the score, so the better period sets the spread.
     better = new if growth + narrowing < 0 else old
     row_spread = log_loss_error(better.r2_low, better.r2_high) * math.sqrt(better.n)
     doubt = row_spread * math.sqrt(1 / max(new.n, 1) + 1 / max(old.n, 1))
     is_significant = bool(abs(growth + narrowing) > (1.96 * doubt if doubt == doubt else 0))
-    return Split(
-        new,
-        old,
-        growth,
-        narrowing,
-        is_significant,
-        segments,
-        np.vstack([shares * (errors - old_errors), mix]),
-        shares,
-    )
+    parts = np.vstack([shares * (errors - old_errors), mix])
+    return Split(new, old, growth, narrowing, is_significant, segments, parts, shares)
 
 
 def log_losses(states: States) -> tuple[Floats, Floats]:

@@ -10,29 +10,21 @@ import pyarrow as pa
 
 from r2stream.jit import Floats, Ints
 from r2stream.rows.segments import Segments
-from r2stream.stats.figures import COUNTS, FIGURES, STATUSES, figure_grids
+from r2stream.stats.core import MIN_SS_TOT
+from r2stream.stats.figures import COUNTS, FIGURES, JOIN_COUNTS, JOIN_FIGURES, STATUSES, figure_grids
 from r2stream.stats.keys import MAX_PANE, pane_keys
 from r2stream.stats.panes import NO_PANES, Panes, regroup
-from r2stream.stats.state import MIN_SS_TOT, States
 from r2stream.text.axis import Axis
 from r2stream.text.buffers import text_array, to_arrow
 from r2stream.text.fingerprints import as_text
 
 _LEADING = ("n", "r2", "status", "r2_low", "r2_high", "skipped")
-_JOIN_COLUMNS = ("predictions", "coverage", "provisional")
+_JOIN_COLUMNS = (*JOIN_COUNTS, *JOIN_FIGURES, "provisional")
 _OWN_NAMES = {"window_start", "window_end", "r2_within", *COUNTS, *FIGURES, *_JOIN_COLUMNS}
 
 
 def column_name(field: str) -> str:
     return f"by_{field}" if field in _OWN_NAMES else field
-
-
-def coverage_of(states: States) -> Floats:
-    """The share of usable predictions that have a label."""
-    usable = states["predictions"] - states["skipped"].sum(axis=1)
-    coverage = np.full(len(states), np.nan)
-    np.divide(states["n"], usable, out=coverage, where=usable > 0)
-    return coverage
 
 
 def pool(windows: Panes, groups: Ints) -> tuple[Panes, Floats]:
@@ -79,23 +71,18 @@ class Results:
         for field, values in zip(self.segments.by, self.segments.columns(), strict=True):
             columns[column_name(field)] = self._retype(values, field).take(indices)
         for name, pane in (("window_start", panes + 1 - self.length), ("window_end", panes + 1)):
-            bounds = self.axis.starts_of(pane)
-            columns[name] = (
-                to_arrow(bounds, kind=self._bound_type)
-                if self.axis.step
-                else pa.nulls(len(bounds), pa.int64())
-            )
-        counts, figures = figure_grids(windows.states, order, self.n_features)
-        values = _grid_columns(COUNTS, counts, pa.int64()) | _grid_columns(FIGURES, figures, pa.float64())
+            bounds = to_arrow(self.axis.starts_of(pane), kind=self._bound_type)
+            columns[name] = bounds if self.axis.step else pa.nulls(len(pane), pa.int64())
+        counts, figures = figure_grids(windows.states, order, self.n_features, joined=self.joined)
+        values = _grid_columns(COUNTS + JOIN_COUNTS, counts, pa.int64())
+        values |= _grid_columns(FIGURES + JOIN_FIGURES, figures, pa.float64())
         values["status"] = _statuses().take(values["status"])
         columns |= {name: values.pop(name) for name in _LEADING}
         if r2_within is not None:
             columns["r2_within"] = to_arrow(r2_within[order])
         if self.joined:
-            columns["predictions"] = to_arrow(windows.states["predictions"][order].astype(np.int64))
-            columns["coverage"] = to_arrow(coverage_of(windows.states)[order])
-            columns["provisional"] = to_arrow(panes >= self.provisional_from)
-        columns |= {name: values[name] for name in FIGURES + COUNTS if name in values}
+            values["provisional"] = to_arrow(panes >= self.provisional_from)
+        columns |= {name: values[name] for name in _JOIN_COLUMNS + FIGURES + COUNTS if name in values}
         return pa.Table.from_arrays(
             list(columns.values()), schema=_schema(tuple(columns), tuple(c.type for c in columns.values()))
         )
@@ -125,4 +112,4 @@ def _schema(names: tuple[str, ...], types: tuple[pa.DataType, ...]) -> pa.Schema
 
 def _grid_columns(names: tuple[str, ...], grid: Any, kind: pa.DataType) -> dict[str, pa.Array]:
     whole, rows = to_arrow(grid.reshape(-1), kind=kind), grid.shape[1]
-    return {name: whole.slice(index * rows, rows) for index, name in enumerate(names)}
+    return {name: whole.slice(index * rows, rows) for index, name in enumerate(names[: len(grid)])}

@@ -16,9 +16,8 @@ from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
 from r2stream.rows.selection import Key, Selection
 from r2stream.settings import OUTPUT, Settings
-from r2stream.stats.state import CAUSES
 from r2stream.stats.summarize import skipped_rows
-from r2stream.stats.values import UNWEIGHTED, Values
+from r2stream.stats.values import CAUSES, UNWEIGHTED, Values
 from r2stream.text.buffers import Mask, is_text, text_array, to_arrow
 from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids

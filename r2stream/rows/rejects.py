@@ -8,7 +8,7 @@ from r2stream.errors import in_python_terms
 from r2stream.io.batch import Batch
 from r2stream.jit import Ints
 from r2stream.rows.counts import Counts
-from r2stream.stats.state import CAUSES
+from r2stream.stats.values import CAUSES
 
 _EXAMPLES_PER_CAUSE = 5
 _EXAMPLE_CHARACTERS = 300

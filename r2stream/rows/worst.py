@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from r2stream.jit import Codes, Floats, FloatsOut, Ints, IntsOut, kernel
-from r2stream.stats.state import is_usable
-from r2stream.stats.values import Values
+from r2stream.jit import Codes, FloatsOut, Ints, IntsOut, kernel
+from r2stream.stats.values import Values, is_usable, row_at
 
 # A batch that spans more panes than this keeps its worst rows for stretches of several panes.
 _STRETCHES = 64
@@ -24,13 +23,11 @@ class WorstRow(NamedTuple):
 
 
 @kernel
-def _pick(
-    panes: Ints, y: Floats, p: Floats, w: Floats, low: int, shift: int, errors: FloatsOut, rows: IntsOut
-) -> None:
-    for row in range(len(y)):
-        error = abs(y[row] - p[row])
+def _pick(panes: Ints, values: Values, low: int, shift: int, errors: FloatsOut, rows: IntsOut) -> None:
+    for row in range(len(panes)):
+        error = abs(values.y[row] - values.p[row])
         slot = ((panes[row] - low) >> shift) * ROWS_PER_PANE  # The smallest of a stretch comes first.
-        if error > errors[np.uintp(slot)] and is_usable(y[row], p[row], w[row] if len(w) else 1.0):
+        if error > errors[np.uintp(slot)] and is_usable(*row_at(values, row)):
             last = slot + ROWS_PER_PANE - 1
             while slot < last and errors[slot + 1] < error:
                 errors[slot], rows[slot] = errors[slot + 1], rows[slot + 1]
@@ -44,7 +41,7 @@ def pick_worst(panes: Ints, segments: Codes, values: Values, place: Callable[[in
     low = int(panes.min())
     shift = ((int(panes.max()) - low) // _STRETCHES).bit_length()
     errors, rows = np.zeros(_STRETCHES * ROWS_PER_PANE), np.empty(_STRETCHES * ROWS_PER_PANE, np.int64)
-    _pick(panes, *values, low, shift, errors, rows)
+    _pick(panes, values, low, shift, errors, rows)
     rows = rows[errors > 0]
     y, p = values.y[rows], values.p[rows]
     columns = (column.tolist() for column in (panes[rows], np.abs(y - p), segments[rows], y, p))

@@ -7,7 +7,7 @@ import numpy as np
 from r2stream.jit import Ints
 from r2stream.query.explain import Period
 from r2stream.query.history import History
-from r2stream.query.results import coverage_of, pool
+from r2stream.query.results import pool
 from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.keys import segment_major
 from r2stream.stats.panes import Panes, slide
@@ -57,7 +57,7 @@ def windows_on(grid: Grid, stretches: Panes, groups: Ints) -> Panes:
 
 def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = SHOWN) -> dict[str, Any]:
     """For each figure, a row a line and a column a window. A window with no rows is NaN."""
-    figures = figures_of(windows.states) | {"coverage": coverage_of(windows.states)}
+    figures = figures_of(windows.states)
     found = {}
     for name in names:
         found[name] = np.full((lines, grid.windows), np.nan)

@@ -10,7 +10,7 @@ from starlette.datastructures import QueryParams
 from r2stream.errors import InputError
 from r2stream.query.explain import Period, explain_periods, newest_settled_end, periods, totals_of
 from r2stream.query.history import History
-from r2stream.query.results import coverage_of, pool
+from r2stream.query.results import pool
 from r2stream.rows.counts import PREDICTIONS, rejected_name
 from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import show_name
@@ -142,7 +142,7 @@ def segments_view(history: History, query: QueryParams) -> dict[str, Any]:
         grid = plan(history, _span(history, query), _length(history, query), _SPARK_POINTS)
         windows = windows_on(grid, read_stretches(history, grid), np.where(chosen, lines[groups], -1))
         sparks = lines_of(grid, windows, len(worst), ("r2",))["r2"]
-    coverage, whole_error, by = coverage_of(now.states), figures["ss_res"].sum(), grouping.segments.by
+    coverage, whole_error, by = figures["coverage"], figures["ss_res"].sum(), grouping.segments.by
     rows = [
         {name: figures[name][row].item() for name in SHOWN}
         | {

@@ -9,8 +9,8 @@ from r2stream.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, 
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_major, segment_of, split_segment_major
 from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
-from r2stream.stats.summarize import BLOCK_ROWS, set_rows
-from r2stream.stats.values import Values
+from r2stream.stats.summarize import set_rows, summarize_groups
+from r2stream.stats.values import BLOCK_ROWS, Values
 
 NO_INTS: Ints = np.empty(0, np.int64)
 
@@ -101,11 +101,9 @@ def combine(parts: Sequence[Panes]) -> Panes:
 def _extent(panes: Ints, segments: Codes) -> tuple[int, int, int]:
     low, high, last_segment = MAX_PANE, -MAX_PANE, 0
     for row in range(len(panes)):
-        low, high, last_segment = (
-            min(low, panes[row]),
-            max(high, panes[row]),
-            max(last_segment, segments[row]),
-        )
+        low = min(low, panes[row])
+        high = max(high, panes[row])
+        last_segment = max(last_segment, segments[row])
     return low, high, last_segment + 1
 
 
@@ -119,8 +117,9 @@ def _count_slots(
 
 
 @kernel
-def _scatter(slots: Codes, cursors: CodesOut, y: Floats, p: Floats, w: Floats, out: FloatsOut) -> None:
+def _scatter(slots: Codes, cursors: CodesOut, values: Values, out: FloatsOut) -> None:
     """Each row's values go side by side, so that a slot is one stream of writes and not three."""
+    y, p, w = values.y, values.p, values.w
     width = np.uintp(3 if len(w) else 2)
     for row in range(len(slots)):
         slot = np.uint32(slots[row])
@@ -143,15 +142,9 @@ def _summarize_scattered(edges: Ints, rows: Floats, weighted: bool, block: Float
             for row in range(0 if weighted else count):
                 y[row], p[row] = own[2 * row], own[2 * row + 1]
             is_first = start == edges[group]
-            set_rows(out[group if is_first else group + 1], out[group + 1], y, p, w, 0, count)
+            set_rows(out[group if is_first else group + 1], out[group + 1], Values(y, p, w), 0, count)
             if not is_first:
                 merge(out[group], out[group + 1])
-
-
-@kernel
-def _summarize_groups(edges: Ints, y: Floats, p: Floats, w: Floats, out: StatesOut) -> None:
-    for group in range(len(edges) - 1):
-        set_rows(out[group], out[group + 1], y, p, w, edges[group], edges[group + 1])
 
 
 def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
@@ -170,7 +163,7 @@ def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
             if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
                 counts[used] = edges[:-1]
                 grouped = np.empty(2 * rows + len(values.w))
-                _scatter(slots, counts, *values, grouped)
+                _scatter(slots, counts, values, grouped)
                 states = np.empty(len(keys) + 1, STATE)
                 _summarize_scattered(edges, grouped, len(values.w) > 0, np.empty(3 * BLOCK_ROWS), states)
                 return Panes(keys, states[:-1])
@@ -182,7 +175,7 @@ def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
             edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
             keys = keys[edges[:-1]]
     states = np.empty(len(keys) + 1, STATE)
-    _summarize_groups(edges, *values, states)
+    summarize_groups(edges, values, states)
     return Panes(keys, states[:-1])
 
 

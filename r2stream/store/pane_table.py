@@ -134,18 +134,14 @@ class PaneTable:
         )
 
     def _write(self, panes: Panes, level: int, origin: int) -> None:
-        words, ends = (
-            np.empty(len(panes.keys) * (STATE_FLOATS + 2), "<i8"),
-            np.empty(len(panes.keys), np.int64),
-        )
+        words = np.empty(len(panes.keys) * (STATE_FLOATS + 2), "<i8")
+        ends = np.empty(len(panes.keys), np.int64)
         _pack(panes.keys, as_floats(np.require(panes.states, STATE, "W")).view(np.int64), words, ends)
         ends_by_block = dict(zip(block_of(panes.keys).tolist(), ends.tolist(), strict=True))
-        packed = words.data
+        blobs = (words.data[start:stop] for start, stop in pairwise([0, *ends_by_block.values()]))
         rows = (
-            (level, block, origin, crc32c(packed[start:stop]), packed[start:stop])
-            for block, (start, stop) in zip(
-                ends_by_block, pairwise([0, *ends_by_block.values()]), strict=True
-            )
+            (level, block, origin, crc32c(blob), blob)
+            for block, blob in zip(ends_by_block, blobs, strict=True)
         )
         upsert = "ON CONFLICT DO UPDATE SET checksum = excluded.checksum, data = excluded.data"
         self._sql.executemany(f"INSERT INTO panes VALUES (?, ?, ?, ?, ?) {upsert}", rows)
@@ -167,9 +163,8 @@ class PaneTable:
                 parents = np.unique(panes.panes // factor).tolist()
                 children = [self.read(parent * factor, (parent + 1) * factor, finer) for parent in parents]
                 panes = combine([coarsen(part, factor) for part in children])
-            self._write(
-                self._read_blocks_of(panes.keys, level, OWN_ORIGIN).replaced(panes), level, OWN_ORIGIN
-            )
+            stored = self._read_blocks_of(panes.keys, level, OWN_ORIGIN)
+            self._write(stored.replaced(panes), level, OWN_ORIGIN)
 
     def drop_origin(self, origin: int) -> None:
         for table in ("panes", "worst"):

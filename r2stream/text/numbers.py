@@ -11,7 +11,7 @@ import pyarrow as pa
 from r2stream import jit
 from r2stream.errors import InputError
 from r2stream.jit import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, at, helper, inline, kernel
-from r2stream.stats.state import NULL_VALUE
+from r2stream.stats.values import NULL_VALUE
 from r2stream.text import buffers
 from r2stream.text.buffers import Mask, is_text, take, text_buffers, to_text, true_of, valid_of, values_of
 from r2stream.text.scanning import COPY_SLACK, copy_bytes, is_digit, read_digits, trim

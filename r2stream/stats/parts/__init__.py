@@ -1,0 +1,1 @@
+"""The parts of a state. Each module here has a `PART`, and is found by being here."""
