@@ -37,7 +37,7 @@ from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.source import FileSource
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import wire
-from r2stream_connectors.kafka.batches import Unpacker
+from r2stream_connectors.kafka.batches import _NOTE, Unpacker
 from r2stream_connectors.kafka.messages import decode_records
 from r2stream_connectors.kafka.seam import Fetched
 from tests.support.oracle import stream
@@ -73,6 +73,7 @@ def record_batches(rng):
     fields, losses, partition = job.reducer.fields(ROWS), [], TopicPartition("t", 0)
     unpacker = Unpacker(["id"], lambda *loss: losses.append(loss))
     decoder = ValueDecoder(fields.wanted.names)
+    written = {json.dumps(record).encode() for record in RECORDS} | {None, _NOTE}
     while True:
         losses.clear()
         data = bytearray(mutated(rng, _batch(rng), same_length=rng.random() < 0.7))
@@ -93,8 +94,11 @@ def record_batches(rng):
         try:
             stock = [each.value for each in MemoryRecords(bytes(data)).next_batch() if each.offset >= 0]
         except Exception:
-            stock = values
-        assert not values or values == stock, data
+            # It also refuses damage that spares the values, such as a header's name that is not UTF-8.
+            # Each value is then as written, as it stands in the bytes, or our note on a batch that would not unpack.
+            assert all(value in written or value in data for value in values), data
+        else:
+            assert not values or values == stock, data
         yield "refused" if losses else "read"
 
 
