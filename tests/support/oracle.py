@@ -19,9 +19,46 @@ def shared(name):
     return SHARED / name
 
 
+def _hard_rows(rng):
+    """(name, y, ŷ, w, window) for inputs on which sums of raw squares, or windows by subtraction, go wrong."""
+
+    def near(count, offset=0.0, spread=1.0):
+        y = offset + spread * rng.normal(size=count)
+        return y, y + 0.4 * spread * rng.normal(size=count)
+
+    for offset in (1e9, -1e12, 1e15):
+        yield f"offset {offset:g}", *near(7, offset, 0.5), None, None
+        yield f"offset {offset:g}, rolling", *near(150, offset, 0.5), None, 5
+    for column, name in enumerate("ypw"):
+        for spike in (1e13, 1e29, 1e200, np.inf, np.nan, -1.0, 0.0):
+            for age in (2, 5, 70):
+                columns = [*near(80), rng.uniform(0.1, 3, 80)]
+                columns[column][-1 - age] = spike
+                yield f"{name} was {spike:g}, {age} rows ago", *columns, 5
+    y, p = near(12)
+    yield "turns constant", np.append(y, [0.3] * 5), np.append(p, [0.7] * 5), None, 5
+    yield "constant and perfect", np.full(6, 0.3), np.full(6, 0.3), None, None
+    yield "weights run out", y, p, np.repeat([1.0, 0.0], 6), 5
+    yield "one weight", y, p, np.eye(12)[4], None
+    yield "weights that add up to under 1", y, p, np.full(12, 0.01), None
+    yield "far below zero", y, 1e6 - p, None, None
+    yield "no rows", y[:0], p[:0], None, None
+    yield "one row", y[:1], p[:1], None, None
+    yield "fading outlier", *(column + 1e14 * 0.7 ** np.arange(200) for column in near(200)), None, 5
+    narrow = [("float32", 3e6, 2), ("float32", 0, 1e20), ("uint8", 128, 30), ("int32", 0, 4e8)]
+    for dtype, offset, spread in narrow:
+        yield f"{dtype} at {offset:g}", *(each.astype(dtype) for each in near(9, offset, spread)), None, None
+
+
 def numeric_cases():
+    """Our own, and those in ../shared if it is there."""
+    cases = []
+    for name, y, p, w, window in _hard_rows(np.random.default_rng(0)):
+        rows = list(zip(y.tolist(), p.tolist(), np.ones(len(y)) if w is None else w, strict=True))
+        given = {"y_true": y, "y_pred": p, "weight": w, "dtype": y.dtype, "window": window}
+        cases.append({"case": name, "exact": exact_r2(rows[-(window or 0) :])} | given)
     path = SHARED / "cases/numeric.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return cases + [json.loads(line) for line in (path.read_text().splitlines() if path.exists() else [])]
 
 
 def case_columns(case):
@@ -48,6 +85,49 @@ def exact_r2(rows):
     mean = sum(w * y for y, _, w in rows) / sum(w for *_, w in rows)
     ss_tot = sum(w * (y - mean) ** 2 for y, _, w in rows)
     return float(1 - sum(w * (y - p) ** 2 for y, p, w in rows) / ss_tot) if ss_tot else None
+
+
+# The powers of dy, dp, de and e in each weighted sum of a state.
+_POWERS = {
+    "weight": (0, 0, 0, 0),
+    "ss_tot": (2, 0, 0, 0),
+    "ss_res": (0, 0, 0, 2),
+    "dp2": (0, 2, 0, 0),
+    "de2": (0, 0, 2, 0),
+    "dy_dp": (1, 1, 0, 0),
+    "dp_de": (0, 1, 1, 0),
+    "dy3": (3, 0, 0, 0),
+    "dy4": (4, 0, 0, 0),
+    "e4": (0, 0, 0, 4),
+    "e2_dy": (1, 0, 0, 2),
+    "e2_dy2": (2, 0, 0, 2),
+}
+# By Cauchy and Schwarz, a mixed sum is within the geometric mean of these two.
+_BOUNDS = {
+    "dy_dp": ("ss_tot", "dp2"),
+    "dp_de": ("dp2", "de2"),
+    "dy3": ("ss_tot", "dy4"),
+    "e2_dy": ("e4", "ss_tot"),
+    "e2_dy2": ("e4", "dy4"),
+}
+
+
+def exact_moments(rows):
+    """{field: (its value, the size that its rounding is measured against)}, for at least one usable row."""
+    # The error is taken as the state takes it, rounded once.
+    rows = [(y, p, Fraction(float(y - p)), w) for y, p, w in exact_rows(rows)]
+    weights = [w for *_, w in rows]
+    means = [sum(row[column] * row[3] for row in rows) / sum(weights) for column in range(3)]
+    terms = [(y - means[0], p - means[1], e - means[2], e) for y, p, e, _ in rows]
+
+    def total(powers):
+        return sum(w * math.prod(map(pow, row, powers)) for row, w in zip(terms, weights, strict=True))
+
+    sums = {name: float(total(powers)) for name, powers in _POWERS.items()}
+    return {
+        name: (value, math.prod(math.sqrt(sums[each]) for each in _BOUNDS.get(name, (name, name))))
+        for name, value in sums.items()
+    }
 
 
 def assert_r2(actual, expected, context=None):
