@@ -18,6 +18,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 
+import cramjam
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -67,13 +68,29 @@ def _batch(rng):
     return bytes(builder.build())
 
 
+def _last_snappy_block(data):
+    with suppress(cramjam.DecompressionError):
+        return bytes(cramjam.snappy.decompress_raw(data[data.index(b"SNAPPY") + 19 :]))
+    return b""
+
+
+def _unpacked(data):
+    """By kafka-python. Where that cannot be done, we must have given only our note that says so."""
+    batch = MemoryRecords(bytes(data)).next_batch()
+    try:
+        batch._maybe_uncompress()
+    except Exception:
+        # We also read a snappy block whose stated length runs past the end, if the block itself is whole.
+        return _NOTE + (_last_snappy_block(data) if b"SNAPPY" in data else b"")
+    return batch._buffer
+
+
 def record_batches(rng):
     """With the checksum put right, so that the damage reaches the walker."""
     job = Job(Settings.of(time="ts", by=["model", "kafka:key", "kafka:header.id"]))
     fields, losses, partition = job.reducer.fields(ROWS), [], TopicPartition("t", 0)
     unpacker = Unpacker(["id"], lambda *loss: losses.append(loss))
     decoder = ValueDecoder(fields.wanted.names)
-    written = {json.dumps(record).encode() for record in RECORDS} | {None, _NOTE}
     while True:
         losses.clear()
         data = bytearray(mutated(rng, _batch(rng), same_length=rng.random() < 0.7))
@@ -95,8 +112,7 @@ def record_batches(rng):
             stock = [each.value for each in MemoryRecords(bytes(data)).next_batch() if each.offset >= 0]
         except Exception:
             # It also refuses damage that spares the values, such as a header's name that is not UTF-8.
-            # Each value is then as written, as it stands in the bytes, or our note on a batch that would not unpack.
-            assert all(value in written or value in data for value in values), data
+            assert all(value is None or value in _unpacked(data) for value in values), data
         else:
             assert not values or values == stock, data
         yield "refused" if losses else "read"
