@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from r2stream.errors import InputError
 from r2stream.jit import Floats
 from r2stream.online.clock import time_us, times_us
-from r2stream.online.inputs import Column, as_array, as_outputs, as_weights
+from r2stream.online.inputs import as_array, as_outputs
 from r2stream.stats.figures import Report, report_of
 from r2stream.stats.state import States
+from r2stream.stats.values import Values
 
 # Single pairs wait in a flat array that kernels read in place: this many each of y, ŷ, w and t.
 # Indexes up to 256 are objects that Python keeps, so counting them allocates nothing.
@@ -77,11 +78,10 @@ class Accumulator(ABC):
         settings: dict[str, Any],
         n_features: int | None,
         multioutput: Multioutput,
-        *,
-        timed: bool,
         fold: Callable[[Any, Any, int], float],
         window: NDArray[Any],
         own_floats: int = 0,
+        timed: bool = False,
     ) -> None:
         """`fold(memory, window, staged)` takes in the staged pairs, resets their weights and returns R²."""
         if n_features is not None and not (isinstance(n_features, Integral) and 0 <= n_features < 2**53):
@@ -99,14 +99,11 @@ class Accumulator(ABC):
         self._staged = 0
         stage = self._memory[:STAGE_FLOATS].reshape(4, STAGE_ROWS)
         stage[2] = _UNIT_WEIGHT
-        self._y: Any
-        self._p: Any
-        self._w: Any
-        self._t: Any
-        self._y, self._p, self._w, self._t = (row.data for row in stage)
+        views: list[Any] = [row.data for row in stage]
+        self._y, self._p, self._w, self._t = views
 
     @abstractmethod
-    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None: ...
+    def _add(self, columns: Values, t_us: Floats) -> None: ...
 
     @abstractmethod
     def _state(self) -> States: ...
@@ -145,17 +142,16 @@ class Accumulator(ABC):
 
     def update_many(self, y_true: Any, y_pred: Any, w: Any = None, t: Any = None) -> None:
         """Add rows from lists, numpy, Arrow, pandas or polars. Shape (n, k) has k outputs."""
-        outputs = as_outputs(y_true, y_pred)
-        rows = len(outputs[0][0])
-        weights = as_weights(w, rows)
+        outputs = as_outputs(y_true, y_pred, w)
+        rows = len(outputs[0].y)
         times = times_us(t, rows) if self._timed else NO_TIMES
         if self._is_plain and len(outputs) == 1 and self._settings["multioutput"] in _AVERAGES and rows:
             self._flush()
-            self._add(*outputs[0], weights, times)
+            self._add(outputs[0], times)
         elif rows:
-            for part, (y, p) in zip(self._parts_for(len(outputs)), outputs, strict=True):
+            for part, columns in zip(self._parts_for(len(outputs)), outputs, strict=True):
                 part._flush()
-                part._add(y, p, weights, times)
+                part._add(columns, times)
 
     def get(self) -> float | Any:
         """R², or NaN while it is undefined. With `multioutput="raw_values"`, an array."""

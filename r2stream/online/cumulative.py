@@ -6,7 +6,7 @@ import numpy as np
 
 from r2stream.jit import Floats, FloatsOut, inline, kernel
 from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
-from r2stream.online.inputs import Column, add_columns
+from r2stream.online.inputs import add_columns
 from r2stream.stats.core import core_r2
 from r2stream.stats.state import (
     PARTS,
@@ -66,12 +66,10 @@ class OnlineR2(Accumulator):
     _KIND = "OnlineR2"
 
     def __init__(self, n_features: int | None = None, multioutput: Multioutput = "uniform_average") -> None:
-        super().__init__(
-            {}, n_features, multioutput, timed=False, fold=_fold.unchecked, window=empty_states(3)
-        )
+        super().__init__({}, n_features, multioutput, _fold.unchecked, empty_states(3))
 
-    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
-        add_columns(self._window, y, p, w)
+    def _add(self, columns: Values, t_us: Floats) -> None:
+        add_columns(self._window, columns)
 
     def _state(self) -> States:
         return self._window[:1]

@@ -13,9 +13,9 @@ from r2stream.errors import InputError
 from r2stream.jit import Floats, FloatsOut, helper, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.cumulative import fold_stage, load_state
-from r2stream.online.inputs import Column, add_columns, widen
+from r2stream.online.inputs import add_columns, widen
 from r2stream.stats.state import States, StatesOut, as_floats, empty_states, merge_into, scale
-from r2stream.stats.values import MAX_WEIGHT
+from r2stream.stats.values import MAX_WEIGHT, Values
 from r2stream.text.durations import Length, parse_span
 
 _HALF_LIFE, _IN_ROWS, _NEWEST, _LANDMARK = range(STAGE_FLOATS, STAGE_FLOATS + 4)
@@ -87,23 +87,18 @@ class DecayedR2(Accumulator):
             span = parse_span(half_life, "half_life")
             amount, in_rows = span
             setting = amount if in_rows else str(span)
+        settings = {"half_life": setting}
         super().__init__(
-            {"half_life": setting},
-            n_features,
-            multioutput,
-            timed=not in_rows,
-            fold=_fold.unchecked,
-            window=empty_states(3),
-            own_floats=4,
+            settings, n_features, multioutput, _fold.unchecked, empty_states(3), 4, timed=not in_rows
         )
         self._memory[_HALF_LIFE:] = amount, in_rows, -np.inf, -np.inf
 
-    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
-        for start in range(0, len(y), _BATCH_ROWS):
-            rows = slice(start, start + _BATCH_ROWS)
-            faded = widen(w[rows]).copy() if len(w) else np.ones(len(y[rows]))
-            _fade_batch(self._memory, self._window, faded, t_us[rows])
-            add_columns(self._window, y[rows], p[rows], faded)
+    def _add(self, columns: Values, t_us: Floats) -> None:
+        for start in range(0, columns.size, _BATCH_ROWS):
+            part = columns.take(slice(start, start + _BATCH_ROWS))
+            faded = widen(part.w).copy() if len(part.w) else np.ones(part.size)
+            _fade_batch(self._memory, self._window, faded, t_us[start:])
+            add_columns(self._window, part._replace(w=faded))
 
     def _state(self) -> States:
         """With weights as of the newest row."""

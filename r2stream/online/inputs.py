@@ -24,37 +24,41 @@ def widen(column: Column) -> Floats:
         from r2stream.text.numbers import to_floats
 
         return to_floats(column, "the column")
-    if column.dtype is _FLOAT64 and column.flags.c_contiguous and column.flags.aligned:
+    if column.dtype is _FLOAT64 and (flags := column.flags).c_contiguous and flags.aligned:
         return column
     return np.array(column, _FLOAT64, order="C")
 
 
-def add_columns(states: States, y: Column, p: Column, w: Column) -> None:
+def widened(columns: Values) -> Values:
+    return Values(*map(widen, columns))
+
+
+def add_columns(states: States, columns: Values) -> None:
     """Merge the rows into `states[0]`. The next two states are scratch."""
+    y, p, w = columns
     if len(y) <= _SLICE_ROWS:
         # A plain tuple will do here, and making `Values` would take a fifth of a small batch's time.
-        add_rows.unchecked(states, (widen(y), widen(p), widen(w)))  # type: ignore[arg-type]
+        wide: Any = widen(y), widen(p), widen(w) if len(w) else UNWEIGHTED
+        add_rows.unchecked(states, wide)
         return
 
     def add_range(start: int, stop: int) -> States:
         own = empty_states(3)
         for low in range(start, stop, step):
-            rows = slice(low, min(low + step, stop))
-            add_rows(own, Values(widen(y[rows]), widen(p[rows]), widen(w[rows])))
+            add_rows(own, widened(columns.take(slice(low, min(low + step, stop)))))
         return own[:1]
 
     is_wide = all(
-        type(column) is np.ndarray and column.dtype is _FLOAT64 and column.flags.c_contiguous
-        for column in (y, p, w)
+        type(each) is np.ndarray and each.dtype is _FLOAT64 and each.flags.c_contiguous for each in columns
     )
-    step = len(y) if is_wide else _SLICE_ROWS
-    for part in map_ranges(add_range, len(y)):
+    step = columns.size if is_wide else _SLICE_ROWS
+    for part in map_ranges(add_range, columns.size):
         merge_into(states, part)
 
 
-def state_of(y: Column, p: Column, w: Column) -> States:
+def state_of(columns: Values) -> States:
     states = empty_states(3)
-    add_columns(states, y, p, w)
+    add_columns(states, columns)
     return states[:1]
 
 
@@ -116,28 +120,24 @@ def _shape(numbers: Any) -> tuple[int, ...]:
     return numbers.shape if type(numbers) is np.ndarray else (len(numbers),)
 
 
-def as_outputs(y_true: Any, y_pred: Any) -> list[tuple[Column, Column]]:
-    """A pair of columns for each output. Shape (n, 1) is one output, like (n,)."""
+def as_outputs(y_true: Any, y_pred: Any, w: Any) -> list[Values]:
+    """Each output's columns, not yet widened. Shape (n, 1) is one output, like (n,)."""
     y, p = _as_numbers(y_true, "y_true"), _as_numbers(y_pred, "y_pred")
     shapes = _shape(y), _shape(p)
     if len(shapes[0]) == 1 and shapes[0] == shapes[1]:
-        return [(y, p)]
+        return [tuple.__new__(Values, (y, p, UNWEIGHTED if w is None else _as_weights(w, len(y))))]
+    shown = "{} and {}".format(*shapes)
     if not all(1 <= len(shape) <= 2 for shape in shapes):
-        raise InputError(
-            "y_true and y_pred must have shape (n,) or (n, outputs), not {} and {}".format(*shapes)
-        )
+        raise InputError(f"y_true and y_pred must have shape (n,) or (n, outputs), not {shown}")
     y_columns, p_columns = (list(numbers.T) if len(_shape(numbers)) == 2 else [numbers] for numbers in (y, p))
     if len(y) != len(p) or len(y_columns) != len(p_columns) or not y_columns:
         differ = "rows" if len(y) != len(p) else "outputs"
-        raise InputError(
-            "y_true and y_pred have different numbers of {}: shapes {} and {}".format(differ, *shapes)
-        )
-    return list(zip(y_columns, p_columns, strict=True))
+        raise InputError(f"y_true and y_pred have different numbers of {differ}: shapes {shown}")
+    weights = UNWEIGHTED if w is None else _as_weights(w, len(y))
+    return [Values(*pair, weights) for pair in zip(y_columns, p_columns, strict=True)]
 
 
-def as_weights(w: Any, rows: int) -> Column:
-    if w is None:
-        return UNWEIGHTED
+def _as_weights(w: Any, rows: int) -> Column:
     weights = _as_numbers(w, "the weight")
     if not _shape(weights):
         return np.full(rows, weights)

@@ -12,7 +12,7 @@ import numpy as np
 from r2stream.errors import InputError
 from r2stream.jit import FloatGrid, Floats, FloatsOut, helper, inline, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
-from r2stream.online.inputs import Column, state_of, widen
+from r2stream.online.inputs import state_of, widened
 from r2stream.stats.core import (
     CORE_FLOATS,
     EMPTY_CORE,
@@ -24,10 +24,12 @@ from r2stream.stats.core import (
     store_core,
 )
 from r2stream.stats.state import States
+from r2stream.stats.values import Values
 from r2stream.text.durations import Length, Span, parse_duration, parse_span
 
 # The older stack runs from _FIRST to _SPLIT, and the newer from there to _END.
 _SPAN, _IN_ROWS, _FIRST, _SPLIT, _END, _NEWER = range(STAGE_FLOATS, STAGE_FLOATS + 6)
+_OWN_FLOATS = _NEWER + CORE_FLOATS - STAGE_FLOATS
 _Y, _P, _W, _T, _CORE = range(5)
 # No R² is above 1, so this can stand for "the rows need a larger array".
 _NO_ROOM = 2.0
@@ -116,14 +118,10 @@ class RollingR2(Accumulator):
             span = Span(parse_duration(period, "period"), False)
         else:
             raise InputError('give either size, as in size=1000, or period, as in period="5m"')
+        settings = {"size": span.amount} if span.in_rows else {"period": str(span)}
+        window = np.empty((0, _CORE + CORE_FLOATS))
         super().__init__(
-            {"size": span.amount} if span.in_rows else {"period": str(span)},
-            n_features,
-            multioutput,
-            timed=not span.in_rows,
-            fold=_fold.unchecked,
-            window=np.empty((0, _CORE + CORE_FLOATS)),
-            own_floats=5 + CORE_FLOATS,
+            settings, n_features, multioutput, _fold.unchecked, window, _OWN_FLOATS, not span.in_rows
         )
         self._memory[_SPAN], self._memory[_IN_ROWS] = span
 
@@ -132,18 +130,18 @@ class RollingR2(Accumulator):
             return super().get()
         r2 = self._fold(self._memory, self._window, self._staged)
         if r2 == _NO_ROOM:
-            self._keep(self._rows(), 2 * (len(self._rows()) + self._staged))
+            self._make_room()
             r2 = self._fold(self._memory, self._window, self._staged)
         self._staged = 0
         return r2
 
     def _flush(self) -> None:
         if self._staged and not self._outputs:
-            self._make_room(self._staged)
+            self._make_room()
             super()._flush()
 
-    def _make_room(self, count: int) -> None:
-        needed = len(self._rows()) + count
+    def _make_room(self) -> None:
+        needed = len(self._rows()) + self._staged
         if 3 * needed > 2 * len(self._window):
             self._keep(self._rows(), 2 * needed)
 
@@ -156,14 +154,12 @@ class RollingR2(Accumulator):
         self._window = window
         self._memory[_FIRST : _END + 1] = 0, 0, len(rows)  # The next fold restacks.
 
-    def _add(self, y: Column, p: Column, w: Column, t_us: Floats) -> None:
-        y, p, w = (
-            widen(column if self._timed else column[-int(self._memory[_SPAN]) :]) for column in (y, p, w)
-        )
+    def _add(self, columns: Values, t_us: Floats) -> None:
         span = self._memory[_SPAN]
+        values = widened(columns if self._timed else columns.take(slice(-int(span), None)))
         inside = np.flatnonzero(t_us > t_us.max() - span) if self._timed else slice(None)
-        new = np.ones((_CORE, len(y[inside])))
-        for target, column in zip(new, (y, p, w, t_us), strict=True):
+        new = np.ones((_CORE, len(values.y[inside])))
+        for target, column in zip(new, (*values, t_us), strict=True):
             if len(column):
                 target[:] = column[inside]
         if self._timed:
@@ -180,7 +176,7 @@ class RollingR2(Accumulator):
             self._flush()
 
     def _state(self) -> States:
-        return state_of(*self._rows()[:, :_T].T)
+        return state_of(Values(*self._rows()[:, :_T].T))
 
     def _absorb(self, other: Self) -> None:
         self._load(np.concatenate([self._rows(), other._rows()]))

@@ -12,7 +12,7 @@ import numpy as np
 from r2stream.errors import InputError
 from r2stream.jit import FloatGrid, Floats, FloatsOut, Ints, add_any_order, floats_of, helper, inline, kernel
 from r2stream.jit.threads import map_ranges
-from r2stream.online.inputs import as_outputs, as_weights, widen
+from r2stream.online.inputs import as_outputs, widened
 from r2stream.online.rolling import parse_size
 from r2stream.stats.core import (
     CORE_FLOATS,
@@ -174,11 +174,9 @@ def _roll(
         own = out[start : start + block]
         if _roll_by_sums(values, tiling, start, middle, sums, own):
             for first in range(0, len(own), tile):
-                redo = False
-                for r2 in own[first : first + tile]:
-                    redo |= r2 == _REDO
-                if redo:
-                    _roll_by_merging(values, tiling, start + first, middle, tails, own[first : first + tile])
+                scores = own[first : first + tile]
+                if _REDO in scores:
+                    _roll_by_merging(values, tiling, start + first, middle, tails, scores)
 
 
 def _middles(values: Values, tile: int, length: int) -> States:
@@ -199,22 +197,20 @@ def rolling_r2(y_true: Any, y_pred: Any, size: int = 1000, w: Any = None) -> Flo
     >>> rolling_r2([1, 2, 4, 7], [1.5, 2.5, 3, 7.5], size=3).round(3).tolist()
     [nan, 0.0, 0.679, 0.882]
     """
-    outputs = as_outputs(y_true, y_pred)
+    outputs = as_outputs(y_true, y_pred, w)
     if len(outputs) > 1:
         raise InputError(f"rolling_r2 takes one output, not {len(outputs)}. Call it once for each column")
-    y, p = map(widen, outputs[0])
-    values = Values(y, p, widen(as_weights(w, len(y))))
-    out = np.empty(len(y))
-    size = tile = max(min(parse_size(size), len(y)), 1)
+    values = widened(outputs[0])
+    out = np.empty(values.size)
+    size = tile = max(min(parse_size(size), len(out)), 1)
     block, middles = BLOCK_ROWS // tile * tile, NO_PANES.states
     if size > BLOCK_ROWS:
         # The rows that whole tiles leave over are added one by one, so pick the tile that leaves fewest.
-        block = tile = min(
-            range(min(BLOCK_ROWS, size // 2), BLOCK_ROWS // 3, -1), key=lambda tile: size % tile
-        )
+        tiles = range(min(BLOCK_ROWS, size // 2), BLOCK_ROWS // 3, -1)
+        block = tile = min(tiles, key=lambda tile: size % tile)
         middles = _middles(values, tile, size // tile - 1)
 
-    starts = np.arange(0, len(y), block)
+    starts = np.arange(0, len(out), block)
 
     def roll(low: int, high: int) -> None:
         sums, tails = np.empty(8 * _STRIDE), np.empty((tile, CORE_FLOATS))

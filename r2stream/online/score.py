@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from r2stream.errors import InputError
-from r2stream.jit import Floats
 from r2stream.online.accumulator import average_outputs, check_multioutput, check_output_count
-from r2stream.online.inputs import Column, as_outputs, as_weights, state_of, widen
-from r2stream.stats.values import BAD_WEIGHT, CAUSES, INFINITE, MAX_WEIGHT, NAN, NULL, TOO_LARGE
+from r2stream.online.inputs import as_outputs, state_of, widened
+from r2stream.stats.values import BAD_WEIGHT, CAUSES, INFINITE, MAX_WEIGHT, NAN, NULL, TOO_LARGE, Values
 
 # Values in this range have squares that neither overflow nor underflow.
 _SAFE_SS = 1e-200
 
 
-def _signed_sums(y: Floats, p: Floats, w: Floats) -> tuple[float, float]:
+def _signed_sums(values: Values) -> tuple[float, float]:
     """SS_res and SS_tot where some weights are negative, which no mergeable state can hold."""
+    y, p, w = values.y, values.p, values.w
     if not (np.abs(w) <= MAX_WEIGHT).all():
         raise InputError("sample_weight must hold numbers from -1e30 to 1e30")
     total = math.fsum(w)
@@ -29,21 +29,21 @@ def _signed_sums(y: Floats, p: Floats, w: Floats) -> tuple[float, float]:
     return float((w * (y - p) ** 2).sum()), float((w * centred**2).sum())
 
 
-def _sums_of_squares(y: Column, p: Column, w: Column) -> tuple[float, float, int]:
+def _sums_of_squares(columns: Values) -> tuple[float, float, int]:
     """SS_res and SS_tot, and the power of two that they were scaled down by."""
-    state, exponent = state_of(y, p, w)[0], 0
+    state, exponent = state_of(columns)[0], 0
     skipped = state["skipped"].tolist()
     for cause in (NULL, NAN, INFINITE):
         if skipped[cause]:
             what = "infinity" if cause == INFINITE else "NaN"
             raise InputError(f"Input contains {what} ({CAUSES[cause]}). OnlineR2 skips and counts such rows")
     if skipped[TOO_LARGE] or skipped[BAD_WEIGHT] or state["ss_tot"] < _SAFE_SS:
-        y, p = widen(y), widen(p)
+        y, p, w = widened(columns)
         exponent = int(np.frexp(max(np.abs(y).max(), np.abs(p).max()))[1])
-        y, p = np.ldexp(y, -exponent), np.ldexp(p, -exponent)
-        state = state_of(y, p, w)[0]
+        columns = Values(np.ldexp(y, -exponent), np.ldexp(p, -exponent), w)
+        state = state_of(columns)[0]
     if state["skipped"][BAD_WEIGHT]:
-        return *_signed_sums(y, p, widen(w)), 2 * exponent
+        return *_signed_sums(columns), 2 * exponent
     if not state["n"]:
         raise InputError("Sample weights must contain at least one non-zero number")
     return state["ss_res"] + state["ss_res_low"], state["ss_tot"] + state["ss_tot_low"], 2 * exponent
@@ -62,14 +62,13 @@ def r2_score(
     >>> round(r2_score([3, -0.5, 2, 7], [2.5, 0.0, 2, 8]), 4)
     0.9486
     """
-    outputs = as_outputs(y_true, y_pred)
-    rows = len(outputs[0][0])
-    weights = as_weights(sample_weight, rows)
+    outputs = as_outputs(y_true, y_pred, sample_weight)
+    rows = outputs[0].size
     average = check_multioutput("uniform_average" if multioutput is None else multioutput)
     check_output_count(average, len(outputs))
     if not rows:
         raise InputError("Found array with 0 sample(s), while a minimum of 1 is required")
-    sums = [_sums_of_squares(y, p, weights) for y, p in outputs]
+    sums = [_sums_of_squares(columns) for columns in outputs]
     if rows < 2:
         # Callers who filter scikit-learn's warning have imported it; nobody else needs that import.
         category = getattr(sys.modules.get("sklearn.exceptions"), "UndefinedMetricWarning", UserWarning)

@@ -56,8 +56,8 @@ def figure_grids(
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """A row for each of `COUNTS` and of `FIGURES`, then for those of a join, and a column for each of `order`."""
     picked = np.arange(len(states)) if order is None else order
-    counts = np.zeros((len(COUNTS + JOIN_COUNTS * joined), len(picked)), np.int64)
-    figures = np.empty((len(FIGURES + JOIN_FIGURES * joined), len(picked)))
+    counts = np.zeros((_FIRST_FIGURE if joined else len(COUNTS), len(picked)), np.int64)
+    figures = np.empty((len(FIGURES) + joined * len(JOIN_FIGURES), len(picked)))
     features = -1 if n_features is None else n_features
 
     def read(start: int, stop: int) -> None:
