@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from r2stream.io.reader import Reader
 
 
+# Where a source stands, under names of its own choosing. They are committed with the panes.
+Positions = Mapping[str, Any]
+
+
 @dataclass(frozen=True, repr=False)
 class Options:
     """What every connector is told. One with options of its own has a subclass, in its package or its module."""
@@ -33,7 +37,7 @@ class Piece:
     """Some records, not yet decoded, and where the source stands after them."""
 
     decode: Callable[[], Sequence[Batch]] | None = None
-    positions: Mapping[str, Any] = field(default_factory=dict)
+    positions: Positions = field(default_factory=dict)
     # Every lane that is not known to be read to its end, since a lane left out holds no expiry back.
     # The number is what is known to be unread, in the source's `backlog_unit`. It may be 0.
     backlog: Mapping[str, int] = field(default_factory=dict)
@@ -68,12 +72,10 @@ class Source(Protocol):
         """A pipe does, once it keeps its reader waiting."""
         return False
 
-    def read(
-        self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
-    ) -> Iterator[Piece]:
+    def read(self, reader: Reader, positions: Positions | None, stop: threading.Event) -> Iterator[Piece]:
         """Go on from `positions`, which is None if no state is kept, until the end or `stop`."""
 
-    def committed(self, positions: Mapping[str, Any]) -> None:
+    def committed(self, positions: Positions) -> None:
         """Called from another thread once these positions are in the state file."""
         return
 

@@ -39,7 +39,7 @@ from r2stream_connectors.files.source import FileSource
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.batches import _NOTE, Unpacker
-from r2stream_connectors.kafka.messages import decode_records
+from r2stream_connectors.kafka.messages import batches_of
 from r2stream_connectors.kafka.seam import Fetched
 from tests.support.oracle import stream
 
@@ -105,7 +105,7 @@ def record_batches(rng):
             records = unpacker.records([run], [2**63 - 1])
             spans = records.table[wire.VALUE : wire.VALUE + 2].T
             values += [None if start < 0 else records.data[start:stop].tobytes() for start, stop in spans]
-            decoded = decode_records(records, decoder, fields.wanted, "t", Spelling(may_stop=False))
+            decoded = batches_of(records, decoder, fields.wanted, "t", Spelling(may_stop=False))
             for batch in decoded if values else ():
                 job.count(job.reducer.prepare(fields, batch))
         try:

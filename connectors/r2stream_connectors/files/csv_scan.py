@@ -61,9 +61,8 @@ def _split(
                 start += 1
             if start < size and at(data, start) == _QUOTE:
                 start += 1
-                stop, inner_breaks, doubled = _closing_quote(
-                    data, start, min(size, start + _MAX_QUOTED_BYTES), newline
-                )
+                limit = min(size, start + _MAX_QUOTED_BYTES)
+                stop, inner_breaks, doubled = _closing_quote(data, start, limit, newline)
                 if stop == size and not is_last:
                     return count, record_start
                 position = stop + 1
@@ -125,15 +124,12 @@ def split(data: Bytes, lines: int, delimiter: int, newline: int, slots: Ints, *,
     starts, stops = np.empty((2, int(slots.max()) + 1, lines + 1), np.int64)
     records, flags = np.empty((3, lines + 1), np.int64), np.empty(lines + 1, np.uint8)
     count, consumed = _split(data, delimiter, newline, slots, is_last, starts, stops, records, flags)
-    columns = [
-        gather_text(data, start[:count], stop[:count]) for start, stop in zip(starts, stops, strict=True)
-    ]
+    columns = [gather_text(data, *edges) for edges in zip(starts[:, :count], stops[:, :count], strict=True)]
     flags = flags[:count]
     if columns and flags.max(initial=0) == _HAS_QUOTES:
         import pyarrow.compute as pc
 
         doubled = to_arrow(flags == _HAS_QUOTES)
         columns = [pc.if_else(doubled, pc.replace_substring(column, '""', '"'), column) for column in columns]
-    return Split(
-        columns, *records[:, :count], malformed=np.flatnonzero(flags == _MALFORMED), consumed=consumed
-    )  # type: ignore[misc]
+    malformed = np.flatnonzero(flags == _MALFORMED)
+    return Split(columns, records[0, :count], records[1, :count], records[2, :count], malformed, consumed)

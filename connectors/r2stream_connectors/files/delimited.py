@@ -38,10 +38,8 @@ def cells_of(line: bytes, delimiter: str) -> list[str]:
 
 @lru_cache(1024)
 def _say_totals_count(origin: str) -> None:
-    log.warning(
-        "%s has several rows that start with Total or Sum, so they count. Remove them if they are sums",
-        origin,
-    )
+    advice = "Remove them if they are sums"
+    log.warning("%s has several rows that start with Total or Sum, so they count. %s", origin, advice)
 
 
 class Columns(NamedTuple):
@@ -68,9 +66,8 @@ class Delimited(Layout):
         first_rows: Sequence[bytes],
     ) -> None:
         """`above` is every line down to and with the header."""
-        spelling = Spelling(
-            is_local=True, point_is_likely=delimiter != ";", is_comma_separated=delimiter == ","
-        )
+        spelling = Spelling(is_local=True, point_is_likely=delimiter != ";")
+        spelling.is_comma_separated = delimiter == ","
         super().__init__(origin, spelling)
         self.header_bytes, self.header_lines = sum(map(len, above)) + len(above), len(above)
         self.newline = newline[0]
@@ -139,9 +136,8 @@ class Delimited(Layout):
             places = {each: cells.index(fold(each)) for each in picked if fold(each) in cells}
             if len(places) > 1 and places != picked:
                 line = first_line + block.count(self.newline, 0, start) + 1
-                raise InputError(
-                    f"{self.origin} line {line} is a header with other columns. Start a new file there"
-                )
+                place = f"{self.origin} line {line}"
+                raise InputError(f"{place} is a header with other columns. Start a new file there")
 
     def _decode(self, data: Bytes, first_line: int, lines: int, total_at: int | None) -> Batch:
         self._refuse_other_header(data, first_line)
@@ -153,9 +149,7 @@ class Delimited(Layout):
             faults["total_row"] = np.setdiff1d(np.flatnonzero(found.starts == total_at), faults["malformed"])
         return Batch(
             size=len(found.starts),
-            columns={
-                name: found.columns[self._used.index(column)] for name, column in self.columns.picked.items()
-            },
+            columns={name: found.columns[self._slots[index]] for name, index in self.columns.picked.items()},
             origin=self.origin,
             place=lambda record: f"{self.origin} line {first_line + found.lines[record] + 1}",
             raw=span_text(data, found.starts, found.stops),
@@ -182,11 +176,9 @@ class Delimited(Layout):
             return False
         if re.fullmatch(r"-?\d*", cell):
             return all(len(cell) < len(re.split(r"[.,]", other)[0]) for other in others)
-        return not re.fullmatch(r"-?\d+[.,]\d+", cell) and any(
-            other.startswith(cell)
-            or (len(cell) < len(other) and len(set(map(len, others))) == 1 < len(others))
-            for other in others
-        )
+        is_short = len(set(map(len, others))) == 1 < len(others) and len(cell) < len(others[0])
+        is_start = any(other.startswith(cell) for other in others)
+        return (is_short or is_start) and not re.fullmatch(r"-?\d+[.,]\d+", cell)
 
     def describe_rest(self, rest: bytes) -> str | None:
         if not rest.strip(_BLANK):

@@ -74,9 +74,8 @@ def _has_row_names(origin: str, header: _Header, rows: list[bytes]) -> bool:
         return False
     firsts = [cells[0] for _, cells in longer]
     is_like_r = header.text.removeprefix(BOM).startswith(b'"') and len(set(firsts)) == len(firsts)
-    is_like_r &= all(
-        row.startswith(b'"') and row.count(b'"') < 2 * sum(map(bool, cells)) for row, cells in longer
-    )
+    are_quoted = (row[:1] == b'"' and row.count(b'"') < 2 * sum(map(bool, cells)) for row, cells in longer)
+    is_like_r &= all(are_quoted)
     if not any(cells[-1] for _, cells in longer):
         if _ID_NAME.search(fold(names[0])) or not all(map(str.isdecimal, firsts)):
             return False
@@ -108,18 +107,14 @@ def _continues(columns: Columns, lines: list[bytes]) -> bool:
     rows = [cells_of(line, columns.delimiter) for line in lines[:2]]
     if not rows or (len(rows[0]) >= columns.width and not any(map(_NUMBER.fullmatch, rows[0]))):
         return False
-    return any(
-        len(_named(cells)) <= columns.width <= len(cells)
-        and any(_NUMBER.fullmatch(cells[index]) for index in columns.picked.values())
-        for cells in rows
-    )
+    fitting = (cells for cells in rows if len(_named(cells)) <= columns.width <= len(cells))
+    return any(_NUMBER.fullmatch(cells[index]) for cells in fitting for index in columns.picked.values())
 
 
 def _refuse_non_tables(head: bytes, origin: str) -> None:
     if b"\0" in head[:4096].rstrip(b"\0")[:64].partition(b"\n")[0]:
-        raise InputError(
-            f"{origin} is not UTF-8 text, Parquet or Arrow. If a spreadsheet saved it as Unicode, try --encoding utf-16"
-        )
+        advice = "If a spreadsheet saved it as Unicode, try --encoding utf-16"
+        raise InputError(f"{origin} is not UTF-8 text, Parquet or Arrow. {advice}")
     if re.match(rb'(?:[^{\n]*\n){1,3}\s*\[\s*\{\s*"', head[:4096]):
         raise InputError(f"{origin} has other text above its JSON array. Remove it")
 

@@ -19,6 +19,7 @@ from r2stream_connectors.files.matching import Continues, Within, match, table_e
 from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_first, with_partition
 from r2stream_connectors.files.witnesses import shares_rows, with_sample_of
 
+_Unread = Callable[[], Iterator[Rows]]
 T = TypeVar("T", Block, Part)
 
 # A file that takes another's name is judged once it has been still this long, or has kept us waiting for SETTLE_S.
@@ -82,13 +83,11 @@ class _Cursor:
     def has_only_grown(self, file: OpenFile) -> bool:
         """A quick check, for a file that this run has already hashed."""
         then, now, tail = self.signature, file.found.signature, self.trail.tail
-        return (
-            file.is_plain
-            and then.inode == now.inode
-            and (then.size < now.size or then[:3] == now[:3])
-            and file.bytes_at(0, len(self.head)) == self.head
-            and file.bytes_at(self.trail.end.length - len(tail), len(tail)) == tail
-        )
+        is_same_file = file.is_plain and then.inode == now.inode
+        if not (is_same_file and (then.size < now.size or then[:3] == now[:3])):
+            return False
+        has_head = file.bytes_at(0, len(self.head)) == self.head
+        return has_head and file.bytes_at(self.trail.end.length - len(tail), len(tail)) == tail
 
 
 class FileReader:
@@ -137,20 +136,15 @@ class FileReader:
     def _restates(self, found: Found, number: int) -> bool:
         """Labels with no time that were written again, after others, are no mere copy: they undo the others."""
         ledger, place = self._ledger, self._ledger.places.get(found.path)
-        return (
-            self._reader.last_row_wins
-            and not (place and place.content == number)
-            and unrotated(found.path) == found.path
-            and 0 < ledger.contents[number].written_ns < ledger.last_written_ns <= found.signature.modified_ns
+        if not self._reader.last_row_wins or (place and place.content == number):
+            return False
+        is_later = (
+            0 < ledger.contents[number].written_ns < ledger.last_written_ns <= found.signature.modified_ns
         )
+        return is_later and unrotated(found.path) == found.path
 
     def _refuse_rewrite(
-        self,
-        found: Found,
-        marks: bytes,
-        attempt: Attempt,
-        rows: Callable[[], Iterator[Rows]],
-        own: int | None,
+        self, found: Found, marks: bytes, attempt: Attempt, rows: _Unread, own: int | None
     ) -> None:
         """`rows` are about to be counted, as more of the content `own` or as a new one."""
         first = MARK.unpack_from(marks)[1]
@@ -171,6 +165,7 @@ class FileReader:
 
     def _read_table(self, file: OpenFile, attempt: Attempt) -> Iterator[Counted]:
         found, ledger, end = file.found, self._ledger, table_end(file)
+        wanted = self._reader.wanted
         marks = MARK.pack(end.length, end.digest)
         same = [each for each in ledger.like(marks) if ledger.contents[each].marks == marks]
         number = max(same, key=lambda each: ledger.contents[each].written_ns, default=None)
@@ -184,15 +179,11 @@ class FileReader:
         if number is None:
             if attempt.must_continue:
                 return
-            self._refuse_rewrite(
-                found, marks, attempt, lambda: self.rows(found, file.parts(self._reader.wanted)), None
-            )
+            self._refuse_rewrite(found, marks, attempt, lambda: self.rows(found, file.parts(wanted)), None)
         fresh = Content(end, marks, written_ns=found.signature.modified_ns)
         content = fresh if number is None else ledger.contents[number]
         spelling = Spelling(settled=dict(content.settled))
-        parts = (
-            () if content.is_finished else file.table_parts(self._reader.wanted, spelling, content.end.lines)
-        )
+        parts = () if content.is_finished else file.table_parts(wanted, spelling, content.end.lines)
         for part, prepared in self._prepared(found, parts):
             content = replace(self._with_rows(content, prepared, spelling), end=end._replace(lines=part.line))
             number = ledger.set_content(number, content)
@@ -215,9 +206,8 @@ class FileReader:
         before = self._ledger.content_at(path) or self._ledger.content_at(unrotated(path))
         columns = before.columns if before else None
         may_grow = self._is_continuous and age_s < SETTLE_S
-        layout, head = read_layout(
-            file.reader(), origin, self._reader.wanted, may_grow=may_grow, before=columns
-        )
+        wanted = self._reader.wanted
+        layout, head = read_layout(file.reader(), origin, wanted, may_grow=may_grow, before=columns)
         if layout is None and may_grow and head:
             raise NotYet(SETTLE_S - age_s)
         if layout and before and isinstance(layout, Delimited) and not layout.header_bytes:
@@ -225,9 +215,8 @@ class FileReader:
         return layout
 
     def _blocks(self, file: OpenFile, layout: Layout, trail: Trail) -> Blocks:
-        return Blocks(
-            file.reader(trail.end.length), layout, line=trail.end.lines if trail.end.length else None
-        )
+        end = trail.end
+        return Blocks(file.reader(end.length), layout, line=end.lines if end.length else None)
 
     def _layout_at(self, file: OpenFile, content: Content, layout: Layout | None = None) -> Layout:
         """Ready for the block after `content`."""
@@ -327,11 +316,8 @@ class FileReader:
         if gained.strip():
             if not newline:
                 raise NotYet(NEVER, "its last line is unfinished")
-            log.warning(
-                "%s line %d grew after it had been taken for finished, and stays as it was counted",
-                file.found.origin,
-                trail.end.lines + 1,
-            )
+            place = f"{file.found.origin} line {trail.end.lines + 1}"
+            log.warning("%s grew after it had been taken for finished, and stays as it was counted", place)
             trail.add(Block(None, np.frombuffer(gained + newline, np.uint8), trail.end.lines + 1), layout)
             self._save(file.found, cursor, cursor.content)
 

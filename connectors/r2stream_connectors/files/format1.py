@@ -57,9 +57,8 @@ class Bookmark(msgspec.Struct):
             return not self.tail
         read, carried = file.reader(), b""
         while data := read(BLOCK_BYTES):
-            if last_line in carried + data or (
-                not carried and self.head.count(b"\n") > 2 and data.startswith(self.head)
-            ):
+            starts_alike = not carried and self.head.count(b"\n") > 2 and data.startswith(self.head)
+            if starts_alike or last_line in carried + data:
                 return True
             carried = data[-len(last_line) :]
         return False
@@ -121,13 +120,8 @@ class Bookmarks:
     def _table(self, file: OpenFile, mark: Bookmark) -> Content:
         end, spelling = table_end(file), Spelling()
         witnesses = self._sample(file, islice(file.table_parts(self._wanted, spelling), 1))
-        return Content(
-            end._replace(lines=mark.count),
-            MARK.pack(end.length, end.digest),
-            witnesses=witnesses,
-            settled=spelling.settled,
-            is_finished=bool(mark.seen),
-        )
+        content = Content(end._replace(lines=mark.count), MARK.pack(end.length, end.digest))
+        return replace(content, witnesses=witnesses, settled=spelling.settled, is_finished=bool(mark.seen))
 
     def _text(self, file: OpenFile, mark: Bookmark) -> Content:
         layout, trail = self._reader.layout(file), Trail(new_hasher(file.found.origin))
@@ -137,10 +131,8 @@ class Bookmarks:
         for block in Blocks(file.reader(0, mark.offset), layout).to_the_end():
             trail.add(block, layout)
             ends = [*ends[:1], block] if block.decode else ends
-        witnesses = self._sample(file, ends)
-        return trail.extend(
-            replace(NOTHING, witnesses=witnesses, settled=layout.spelling.settled), file.found, layout
-        )
+        content = replace(NOTHING, witnesses=self._sample(file, ends), settled=layout.spelling.settled)
+        return trail.extend(content, file.found, layout)
 
     def _find(self, file: OpenFile) -> str | None:
         """The name of the file's own bookmark if that fits it, or else of the longest that does."""
@@ -151,17 +143,15 @@ class Bookmarks:
         heads = {file.bytes_at(0, HEAD_BYTES), file.reader()(HEAD_BYTES)}
         starts = {head[:size] for head in heads for size in self._head_sizes}
         names = [name for start in starts for name in self._by_head.get(start, ())]
-        return self._longest_fit(
-            file, [name for name in names if partition_values(os.path.dirname(name)) == partition]
-        )
+        alike = [name for name in names if partition_values(os.path.dirname(name)) == partition]
+        return self._longest_fit(file, alike)
 
     def _longest_fit(self, file: OpenFile, names: list[str]) -> str | None:
         read, length, checksum, found = file.reader(), 0, 0, None
         for name in sorted(names, key=lambda name: self.by_name[name].offset):
             mark = self.by_name[name]
-            while (
-                mark.tail and length < mark.offset and (data := read(min(mark.offset - length, BLOCK_BYTES)))
-            ):
+            end = mark.offset if mark.tail else 0
+            while length < end and (data := read(min(end - length, BLOCK_BYTES))):
                 length, checksum = length + len(data), crc32c(data, checksum)
             if (length, checksum) == (mark.offset, mark.checksum) if mark.tail else mark.fits_table(file):
                 found = name

@@ -25,9 +25,8 @@ def _next_object(data: Bytes, position: int, stop: int) -> int:
     for place in range(position + 1, stop - 1):
         byte = at(data, place)
         if byte == _OPEN:
-            is_alike = (
-                place + _ALIKE_BYTES <= stop and before != _COLON and before != _COMMA and before != _BRACKET
-            )
+            is_inner = before == _COLON or before == _COMMA or before == _BRACKET
+            is_alike = place + _ALIKE_BYTES <= stop and not is_inner
             for step in range(_ALIKE_BYTES if is_alike else 0):
                 is_alike &= at(data, place + step) == at(data, position + step)
             touches = at(data, place - 1) == _CLOSE and at(data, place + 1) == _QUOTE
@@ -86,11 +85,8 @@ class JsonLines(_Json):
         lines = has_text.nonzero()[0]
         starts, stops, lines = starts[lines], stops[lines], lines + first_line + 1
         batch = self._batch(data, starts, stops, "line", lines)
-        crowded = [
-            record
-            for record in batch.faults.get("malformed", lines[:0]).tolist()
-            if _TWO_OBJECTS.search(data.data, starts[record], stops[record])
-        ]
+        malformed = batch.faults.get("malformed", lines[:0]).tolist()
+        crowded = [each for each in malformed if _TWO_OBJECTS.search(data.data, starts[each], stops[each])]
         if not crowded:
             return batch
         # As where files with no last line break were joined.

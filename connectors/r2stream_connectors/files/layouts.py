@@ -77,26 +77,19 @@ class Part(NamedTuple):
 
 
 def too_long(origin: str, line: int) -> InputError:
-    return InputError(
-        f"{origin} line {line + 1} is longer than {MAX_LINE_BYTES >> 20} MiB. Is it CSV or JSON Lines?"
-    )
+    limit = f"{MAX_LINE_BYTES >> 20} MiB"
+    return InputError(f"{origin} line {line + 1} is longer than {limit}. Is it CSV or JSON Lines?")
 
 
 class Blocks:
     """The whole records of a stream that stands at `line`. Those read so far are followed by `rest`."""
 
     def __init__(
-        self,
-        read: Read,
-        layout: Layout,
-        pending: bytes = b"",
-        line: int | None = None,
-        *,
-        decodes: bool = True,
+        self, read: Read, layout: Layout, rest: bytes = b"", line: int | None = None, *, decodes: bool = True
     ) -> None:
         """Without `line`, the stream stands at its start."""
         self._read, self._layout, self._line, self._decodes = read, layout, line, decodes
-        self.rest = pending
+        self.rest = rest
 
     def _take(self, stop: int, *, is_rest: bool) -> Block:
         data, first_line = np.frombuffer(self.rest, np.uint8, stop), self._line or 0
@@ -118,9 +111,7 @@ class Blocks:
             if stop := layout.cut(self.rest):
                 yield self._take(stop, is_rest=False)
             # Doubling keeps one huge record from being copied again for each block of it.
-            more = self._read(
-                BLOCK_BYTES if layout.max_record_bytes < NEVER else BLOCK_BYTES + len(self.rest)
-            )
+            more = self._read(BLOCK_BYTES + (len(self.rest) if layout.max_record_bytes == NEVER else 0))
             if not more:
                 return
             self.rest += more

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from r2stream_connectors.files.delimited import Columns, Delimited
 from r2stream_connectors.files.layouts import Block, Layout
@@ -59,11 +60,11 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def shared_with(self, path: str) -> "Content":
         if path == self.writer or self.end in self.stops:
             return self
-        return msgspec.structs.replace(self, stops=(*self.stops[1 - _MAX_STOPS :], self.end))
+        return replace(self, stops=(*self.stops[1 - _MAX_STOPS :], self.end))
 
     def up_to(self, stop: Stop, tail: bytes) -> "Content":
         marks = b"".join(MARK.pack(*mark) for mark in MARK.iter_unpack(self.marks) if mark[0] <= stop.length)
-        return msgspec.structs.replace(self, end=stop, marks=marks, stops=(), tail=tail)
+        return replace(self, end=stop, marks=marks, stops=(), tail=tail)
 
 
 class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -113,15 +114,8 @@ class Trail:
     def extend(self, content: Content, found: Found, layout: Layout) -> Content:
         """`content`, up to here."""
         columns = layout.columns if isinstance(layout, Delimited) else None
-        return msgspec.structs.replace(
-            content,
-            end=self.end,
-            marks=self.marks,
-            tail=self.tail,
-            writer=found.path,
-            columns=columns,
-            written_ns=found.signature.modified_ns,
-        )
+        content = replace(content, end=self.end, marks=self.marks, tail=self.tail, columns=columns)
+        return replace(content, writer=found.path, written_ns=found.signature.modified_ns)
 
 
 class Ledger:
@@ -194,7 +188,7 @@ class Ledger:
         self.places[path] = self._unsaved[f"place:{path}"] = place
 
     def update_place(self, path: str, **changes: Any) -> None:
-        self.set_place(path, msgspec.structs.replace(self.places.get(path, _NOWHERE), **changes))
+        self.set_place(path, replace(self.places.get(path, _NOWHERE), **changes))
 
     def note_holder(self, path: str, number: int, modified_ns: int) -> None:
         """The file holds all of this content, and may have more to read."""

@@ -21,6 +21,7 @@ _DATA_NAME = re.compile(
     re.IGNORECASE,
 )
 _MAYBE_DATA = re.compile(rf"(\.(txt|dat|out|tab|avro|orc|xlsx?|zip)([.-]\d+)?|^[^.]*[^.A-Z]){_PACKED}")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _UNFINISHED = (".tmp", ".part", ".partial", ".crc", ".swp", ".bak", ".inprogress")
 # What log rotation adds to a name: app.log.1, app.log-20260302.gz
 _ROTATION = re.compile(rf"(\.[A-Za-z]+)[.-]\d[\d_.:T-]*{_PACKED}")
@@ -82,9 +83,8 @@ def _in_order(found: Found) -> tuple[list[list[str]], bool, int]:
 def _table_kind(folder: str) -> str | None:
     if any(glob.iglob(os.path.join(glob.escape(folder), "metadata", "*.metadata.json"))):
         return "an Iceberg table"
-    return next(
-        (f"{kind} (it has {log})" for log, kind in _TABLE_LOGS.items() if Path(folder, log).is_dir()), None
-    )
+    kinds = (f"{kind} (it has {log})" for log, kind in _TABLE_LOGS.items() if Path(folder, log).is_dir())
+    return next(kinds, None)
 
 
 def _is_in_table(folder: str, on_fault: OnFault) -> bool:
@@ -93,10 +93,8 @@ def _is_in_table(folder: str, on_fault: OnFault) -> bool:
     while not (kind := _table_kind(str(path))) and "=" in path.name:
         path = path.parent
     if kind:
-        on_fault(
-            folder,
-            f"{path} is {kind}, whose files also hold rows that were removed. Export its current rows as Parquet",
-        )
+        why = f"{path} is {kind}, whose files also hold rows that were removed"
+        on_fault(folder, f"{why}. Export its current rows as Parquet")
     return bool(kind)
 
 
@@ -151,7 +149,7 @@ def list_files(pattern: str, on_fault: OnFault) -> Iterator[Found]:
     real_folders: dict[str, str | None] = {}
     for path in [pattern] if is_literal else glob.iglob(pattern, recursive=True):
         is_folder = os.path.isdir(path)
-        folder = path if is_folder else os.path.dirname(path)
+        folder, name = (path, "") if is_folder else os.path.split(path)
         if folder not in real_folders:
             is_refused = (is_folder or not is_literal) and _is_in_table(folder, on_fault)
             real_folders[folder] = None if is_refused else os.path.realpath(folder)
@@ -159,9 +157,7 @@ def list_files(pattern: str, on_fault: OnFault) -> Iterator[Found]:
             continue
         if is_folder:
             yield from _in_folder(path, on_fault)
-        elif found := Found.at(
-            path, None if os.path.islink(path) else os.path.join(real, os.path.basename(path))
-        ):
+        elif found := Found.at(path, None if os.path.islink(path) else os.path.join(real, name)):
             yield found
 
 
@@ -223,7 +219,4 @@ class Neighbours:
 def partition_values(folder: str) -> dict[str, str | None]:
     """The fields that Hive-style folders, such as model=a/, give to every row of a file."""
     pairs = (name.partition("=") for name in Path(folder).parts if "=" in name)
-    return {
-        unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-        for name, _, value in pairs
-    }
+    return {unquote(name): None if value == _HIVE_NULL else unquote(value) for name, _, value in pairs}

@@ -57,9 +57,8 @@ def table_end(file: OpenFile) -> Stop:
 
 def _checks(content: Content) -> dict[int, int]:
     """Each length at which its digest is known."""
-    return dict(MARK.iter_unpack(content.marks)) | {
-        stop[0]: stop[1] for stop in (*content.stops, content.end)
-    }
+    stops = {stop.length: stop.digest for stop in (*content.stops, content.end)}
+    return dict(MARK.iter_unpack(content.marks)) | stops
 
 
 def _digest_in_copies(ledger: Ledger, number: int, length: int, file: OpenFile) -> int | None:
@@ -126,11 +125,7 @@ def match(file: OpenFile, layout: Layout, ledger: Ledger, numbers: list[int]) ->
         theirs = own if checked == hashing.length else _digest_in_copies(ledger, number, hashing.length, file)
         if theirs == own:
             return Within(number, hashing.length, is_proven=True)
-        if (
-            theirs is None
-            and checked
-            and not doubtful
-            and _could_start(ledger.contents[number], trail_of(file, layout))
-        ):
+        is_unproven = theirs is None and checked and not doubtful
+        if is_unproven and _could_start(ledger.contents[number], trail_of(file, layout)):
             doubtful = Within(number, hashing.length, is_proven=False)
     return doubtful or best

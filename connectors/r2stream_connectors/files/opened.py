@@ -159,10 +159,8 @@ class OpenFile:
 
     def table_parts(self, wanted: Wanted, spelling: Spelling, skip: int = 0) -> Iterator[Part]:
         found = self.found
-        parts = read_table(
-            self.stream(), found.path if self.is_plain else None, found.origin, wanted, spelling, skip
-        )
-        for part in parts:
+        path = found.path if self.is_plain else None
+        for part in read_table(self.stream(), path, found.origin, wanted, spelling, skip):
             if found.now() != found.signature:  # Arrow opens it again, by name.
                 raise Changed
             yield part

@@ -71,9 +71,8 @@ class Pipe(io.RawIOBase):
             chunk = None
         gap_s = time.monotonic() - started_s
         # A writer that is merely busy, like a decompressor, leaves short gaps and then a full pipe.
-        is_busy = gap_s < _BUSY_GAP_S or (
-            isinstance(chunk, bytes) and gap_s < _GATHER_S and len(chunk) >= 1 << 15
-        )
+        is_full = isinstance(chunk, bytes) and len(chunk) >= 1 << 15
+        is_busy = gap_s < (_GATHER_S if is_full else _BUSY_GAP_S)
         self._waited_s += gap_s if self._has_spoken and not is_busy else 0.0
         self._waiting_since_s = None
         if isinstance(chunk, OSError):

@@ -27,12 +27,6 @@ class _FileSink:
         self._draft: Path | None = None
         self._file: BinaryIO
         self._has_started = False
-        if path and (
-            path.is_dir() or not os.access(path if path.exists() else path.resolve().parent, os.W_OK)
-        ):
-            raise InputError(
-                f"cannot write {path}: it must be a file in a folder that exists and is writable"
-            )
 
     def start(self, *, continuous: bool) -> None:
         self._has_started = True
@@ -75,9 +69,8 @@ class _FileSink:
 class JsonLinesSink(_FileSink):
     def write(self, results: pa.Table) -> None:
         for start in range(0, results.num_rows, _SLICE_ROWS):
-            self._file.write(
-                msgspec.json.Encoder().encode_lines(json_records(results.slice(start, _SLICE_ROWS)))
-            )
+            records = json_records(results.slice(start, _SLICE_ROWS))
+            self._file.write(msgspec.json.Encoder().encode_lines(records))
 
 
 def _as_plain_text(text: pa.Array) -> pa.Array:
@@ -108,17 +101,15 @@ class CsvSink(_FileSink):
             elif column.type == pa.float64():
                 columns[index] = pc.if_else(pc.is_nan(column), pa.nulls(len(column), pa.float64()), column)
         if columns:
-            pyarrow.csv.write_csv(
-                pa.table(columns, names=names), self._file, pyarrow.csv.WriteOptions(include_header=False)
-            )
+            options = pyarrow.csv.WriteOptions(include_header=False)
+            pyarrow.csv.write_csv(pa.table(columns, names=names), self._file, options)
 
     def _start_with(self, header: bytes) -> None:
         if not self._file.tell():
             self._file.write(header)
         elif self._read_at(0, len(header)) != header:
-            raise InputError(
-                f"{self._path} has other columns than these results. Move it away, or name another file"
-            )
+            advice = "Move it away, or name another file"
+            raise InputError(f"{self._path} has other columns than these results. {advice}")
 
 
 class ParquetSink(_FileSink):
@@ -162,7 +153,8 @@ def open_sink(url: str, _options: Options) -> Sink:
         return JsonLinesSink(None)
     path = Path(url.removeprefix("file://"))
     if path.suffix.lower() not in _SINKS:
-        raise InputError(
-            f"cannot tell a format from {url}. Use -, FILE.jsonl, FILE.csv, FILE.parquet or kafka://HOST:PORT/TOPIC"
-        )
+        known = "-, FILE.jsonl, FILE.csv, FILE.parquet or kafka://HOST:PORT/TOPIC"
+        raise InputError(f"cannot tell a format from {url}. Use {known}")
+    if path.is_dir() or not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
+        raise InputError(f"cannot write {path}: it must be a file in a folder that exists and is writable")
     return _SINKS[path.suffix.lower()](path)

@@ -2,19 +2,25 @@
 
 import io
 import os
-import stat
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from r2stream.errors import InputError, log
-from r2stream.io import Piece, Reader, Source, Spelling, Wanted
-from r2stream_connectors.files import FileOptions, opened
+from r2stream.io import Piece, Positions, Reader, Source, Spelling, Wanted
+from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
-from r2stream_connectors.files.opened import Changed, OpenFile, content_of, explaining, parts_of
+from r2stream_connectors.files.opened import (
+    Changed,
+    OpenFile,
+    content_of,
+    explaining,
+    parts_of,
+    with_partition,
+)
 from r2stream_connectors.files.pipe import Pipe
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.table_reader import read_table
@@ -22,9 +28,7 @@ from r2stream_connectors.files.tracking import LANE, Tracker
 
 
 def _is_pipe(path: str) -> bool:
-    return path == "-" or (
-        os.path.exists(path) and not os.path.isdir(path) and not stat.S_ISREG(os.stat(path).st_mode)
-    )
+    return path == "-" or (os.path.exists(path) and not (os.path.isdir(path) or os.path.isfile(path)))
 
 
 def _refuse(_name: str, why: str) -> NoReturn:
@@ -48,11 +52,8 @@ class FileSource(Source):
                 raise InputError(f"{pattern} is both read and written by this run")
             faults: dict[str, str] = {}
             if not any(list_files(pattern, faults.__setitem__)):
-                problem = (
-                    f"{pattern} has no CSV, JSON Lines, Parquet or Arrow files"
-                    if os.path.isdir(pattern)
-                    else f"there is no file {pattern}"
-                )
+                empty = f"{pattern} has no CSV, JSON Lines, Parquet or Arrow files"
+                problem = empty if os.path.isdir(pattern) else f"there is no file {pattern}"
                 if faults or not options.follow:
                     raise InputError(next(iter(faults.values()), problem))
                 log.warning("%s yet", problem)
@@ -66,14 +67,10 @@ class FileSource(Source):
     def may_turn_continuous(self) -> bool:
         return bool(self._pipe_paths) and not self._options.drain
 
-    def read(
-        self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
-    ) -> Iterator[Piece]:
-        options = self._options
-        if self._patterns and (positions is not None or options.follow):
-            tracker = Tracker(
-                self._listing, reader, positions or {}, options.encoding, goes_on=self.continuous
-            )
+    def read(self, reader: Reader, positions: Positions | None, stop: threading.Event) -> Iterator[Piece]:
+        if self._patterns and (positions is not None or self._options.follow):
+            encoding = self._options.encoding
+            tracker = Tracker(self._listing, reader, positions or {}, encoding, goes_on=self.continuous)
             yield from tracker.pieces(stop)
         else:
             yield from self._read_once(reader, stop)
@@ -81,9 +78,8 @@ class FileSource(Source):
             yield from self._read_pipe(path, reader.wanted)
 
     def _read_once(self, reader: Reader, stop: threading.Event) -> Iterator[Piece]:
-        files = self._listing.ordered(
-            self._listing.files(_refuse).values(), by_time=reader.wants_written_order
-        )
+        listed = self._listing.files(_refuse).values()
+        files = self._listing.ordered(listed, by_time=reader.wants_written_order)
         unread = sum(found.signature.size for found in files)
         survey = Survey(unread, self._options.encoding)
         if reader.expires_rows:
@@ -92,16 +88,14 @@ class FileSource(Source):
             try:
                 with explaining(found.origin), closing(OpenFile(found, self._options.encoding)) as file:
                     for number, part in enumerate(file.parts(reader.wanted)):
+                        decode = partial(with_partition, part.decode, found.origin, reader.wanted)
+                        backlog = {LANE: max(unread - int(min(part.done, 1) * found.signature.size), 1)}
                         yield Piece(
-                            partial(opened.with_partition, part.decode, found.origin, reader.wanted),
-                            backlog={LANE: max(unread - int(min(part.done, 1) * found.signature.size), 1)},
-                            leads=number == 0,
-                            floor_us=survey.floor_us(part.line),
+                            decode, {}, backlog, leads=number == 0, floor_us=survey.floor_us(part.line)
                         )
             except Changed:
-                raise InputError(
-                    f"{found.origin} was replaced while the run read it. For live files, use --state or --follow"
-                ) from None
+                advice = "For live files, use --state or --follow"
+                raise InputError(f"{found.origin} was replaced while the run read it. {advice}") from None
             survey.next_file()
             unread -= found.signature.size
         yield Piece()
@@ -111,10 +105,9 @@ class FileSource(Source):
         self._pipe = Pipe(path)
         with explaining(origin), io.BufferedReader(self._pipe, BLOCK_BYTES) as raw:
             stream, is_table = content_of(raw, origin, self._options.encoding)
-            parts = (
-                read_table(stream, None, origin, wanted, Spelling())
-                if is_table
-                else parts_of(stream.read1, origin, wanted)
-            )
+            if is_table:
+                parts = read_table(stream, None, origin, wanted, Spelling())
+            else:
+                parts = parts_of(stream.read1, origin, wanted)
             for number, part in enumerate(parts):
                 yield Piece(part.decode, leads=number == 0)

@@ -37,6 +37,5 @@ def in_utf8(stream: Stream, encoding: str) -> Stream:
             return stream
     except LookupError:
         raise InputError(f'unknown --encoding "{encoding}"') from None
-    return io.BufferedReader(
-        pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8"), _BUFFER_BYTES
-    )
+    transcoded = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
+    return io.BufferedReader(transcoded, _BUFFER_BYTES)

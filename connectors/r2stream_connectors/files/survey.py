@@ -40,9 +40,8 @@ class Survey:
             parts: list[tuple[int, int]] = []
             try:
                 with explaining(found.origin), closing(OpenFile(found, self._encoding)) as file:
-                    for looked in map_after_first(
-                        partial(self._look, reader, found), file.parts(reader.wanted_for_times)
-                    ):
+                    look = partial(self._look, reader, found)
+                    for looked in map_after_first(look, file.parts(reader.wanted_for_times)):
                         if stop.is_set():
                             return
                         parts.append(looked)
@@ -57,9 +56,8 @@ class Survey:
 
     def _look(self, reader: Reader, found: Found, part: Part) -> tuple[int, int]:
         times = map(reader.times, with_partition(part.decode, found.origin, reader.wanted_for_times))
-        return part.line, min(
-            (int(each.min()) for each in times if each is not None and len(each)), default=MAX_TIME_US
-        )
+        earliest_us = (int(each.min()) for each in times if each is not None and len(each))
+        return part.line, min(earliest_us, default=MAX_TIME_US)
 
     def floor_us(self, line: int) -> int | None:
         """No unread row is earlier than this, once the present file has been read to `line`."""

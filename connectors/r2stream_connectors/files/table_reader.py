@@ -23,9 +23,8 @@ _PARQUET, _ARROW_FILE = b"PAR1", b"ARROW1"
 
 
 def is_table(head: bytes) -> bool:
-    return head.startswith((_PARQUET, _ARROW_FILE)) or bool(
-        re.match(rb"\s*\[\s*[{\]]", head.removeprefix(BOM))
-    )
+    is_json_array = bool(re.match(rb"\s*\[\s*[{\]]", head.removeprefix(BOM)))
+    return is_json_array or head.startswith((_PARQUET, _ARROW_FILE))
 
 
 def _part(batch: Batch, first_row: int, rows: int) -> Part:
@@ -38,14 +37,9 @@ def _parquet(file: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[
 
     whole = pq.ParquetFile(file)
     schema = whole.schema_arrow
-    picked = {
-        name: schema.field(index) for name, index in pick_columns(wanted.names, tuple(schema.names)).items()
-    }
-    repetitive = [
-        field.name
-        for name, field in picked.items()
-        if name in wanted.repetitive and field.type.num_fields == 0
-    ]
+    picked = {name: schema[index] for name, index in pick_columns(wanted.names, tuple(schema.names)).items()}
+    flat = {name: field for name, field in picked.items() if field.type.num_fields == 0}
+    repetitive = [field.name for name, field in flat.items() if name in wanted.repetitive]
     parquet = pq.ParquetFile(
         file,
         metadata=whole.metadata,
@@ -62,9 +56,8 @@ def _parquet(file: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[
 def _json_array(stream: Stream, origin: str, wanted: Wanted, spelling: Spelling, skip: int) -> Iterator[Part]:
     text = stream.read(MAX_JSON_ARRAY_BYTES + 1).removeprefix(BOM).strip()
     if len(text) > MAX_JSON_ARRAY_BYTES:
-        raise InputError(
-            f"{origin} is one JSON array of over {MAX_JSON_ARRAY_BYTES >> 20} MiB. Try `jq -c '.[]'` on it"
-        )
+        limit = f"{MAX_JSON_ARRAY_BYTES >> 20} MiB"
+        raise InputError(f"{origin} is one JSON array of over {limit}. Try `jq -c '.[]'` on it")
     offsets, data = text_buffers(json_scan.elements(text_array([text])).values)
     if offsets[-1] == len(text):
         raise InputError(f"{origin} starts like a JSON array, but is not well formed") from EOFError()

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -50,12 +51,9 @@ class TerminalSink(Sink):
         order = (*by, *bounds, "n", "r2", "r2_low", "r2_high", "r2_within", "coverage", "rmse", "bias")
         shown = [name for name in order if name in values]
         cells = {name: [_cell(name, value) for value in values[name].to_pylist()] for name in shown}
-        provisional = (
-            values["provisional"].to_pylist() if "provisional" in values else [False] * results.num_rows
-        )
-        cells["note"] = list(
-            map(_note, values["status"].to_pylist(), values["skipped"].to_pylist(), provisional)
-        )
+        provisional = values["provisional"].to_pylist() if "provisional" in values else repeat(False)
+        notes = map(_note, values["status"].to_pylist(), values["skipped"].to_pylist(), provisional)
+        cells["note"] = list(notes)
         if not self._widths:
             self._choose_widths(cells)
             self._print([printable(name) for name in self._widths], by)
@@ -63,9 +61,8 @@ class TerminalSink(Sink):
             self._print(row, by)
 
     def _choose_widths(self, cells: dict[str, list[str]]) -> None:
-        self._widths = {
-            name: min(max(7, len(name), *map(cell_len, column)), _MAX_CELL) for name, column in cells.items()
-        }
+        for name, column in cells.items():
+            self._widths[name] = min(max(7, len(name), *map(cell_len, column)), _MAX_CELL)
         for name in reversed(_OPTIONAL):
             if sum(self._widths.values()) + 2 * len(self._widths) > shutil.get_terminal_size().columns:
                 self._widths.pop(name, None)

@@ -3,14 +3,14 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from r2stream.errors import InputError, log
-from r2stream.io import Piece, Reader
+from r2stream.io import Piece, Positions, Reader
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader, NotYet, Rewritten
@@ -50,7 +50,7 @@ class _Held(NamedTuple):
 
 class Tracker:
     def __init__(
-        self, listing: Listing, reader: Reader, stored: Mapping[str, Any], encoding: str, *, goes_on: bool
+        self, listing: Listing, reader: Reader, stored: Positions, encoding: str, *, goes_on: bool
     ) -> None:
         self._listing, self._reader, self._encoding = listing, reader, encoding
         self._goes_on, self._ledger = goes_on, Ledger(stored)
@@ -121,13 +121,10 @@ class Tracker:
         if self._listing.is_in_named_folder(path) or not (place or old):
             return []
         known_ns = place.signature.modified_ns if place else old.modified_ns if old else 0
-        others = [
-            other for other in self._neighbours.of(path) if other not in self._named and os.path.isfile(other)
-        ]
+        others = [other for other in self._neighbours.of(path) if other not in self._named]
+        files = filter(None, map(Found.at, filter(os.path.isfile, others)))
         # One that has not been written since cannot hold anything new. A second allows for coarse times.
-        found = [
-            each for each in map(Found.at, others) if each and each.signature.modified_ns > known_ns - 10**9
-        ]
+        found = [each for each in files if each.signature.modified_ns > known_ns - 10**9]
         found = [each for each in found if not self._listing.is_own(each.path)]
         found = sorted(found, key=lambda each: each.signature.modified_ns)[-_MAX_ROTATED:]
         if (paths := tuple(each.path for each in found)) != (place.rotated_to if place else ()):
@@ -237,11 +234,8 @@ class Tracker:
         may_be_unfinished = held.why.__cause__ is not None
         pause_s = _PAUSE_S if may_be_unfinished and self._has_slow_writer else SETTLE_S
         is_still = max(held.signature.age_s, now_s - held.tried_s) > pause_s
-        return (
-            held.is_reported
-            or is_still
-            or now_s > held.since_s + (_WRITING_S if may_be_unfinished else SETTLE_S)
-        )
+        has_lasted = now_s > held.since_s + (_WRITING_S if may_be_unfinished else SETTLE_S)
+        return held.is_reported or is_still or has_lasted
 
     def _report(self) -> dict[str, str]:
         troubles, now_s = dict(self._faults), time.monotonic()

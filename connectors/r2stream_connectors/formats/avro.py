@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from io import BytesIO
-from pathlib import Path
 from typing import Any
 
 from fastavro import parse_schema, schemaless_reader
@@ -41,9 +40,8 @@ def _for_reading(schema: Any) -> Any:
     kept = {name: value for name, value in schema.items() if name != "default"}
     if "logicalType" in kept:
         kept["logicalType"] = f"{_LENIENT}{kept['logicalType']}"
-    return kept | {
-        name: _for_reading(kept[name]) for name in kept.keys() & {"type", "fields", "items", "values"}
-    }
+    inner = kept.keys() & {"type", "fields", "items", "values"}
+    return kept | {name: _for_reading(kept[name]) for name in inner}
 
 
 def _field_names(kind: Any, named: dict[str, Any]) -> list[str]:
@@ -53,9 +51,7 @@ def _field_names(kind: Any, named: dict[str, Any]) -> list[str]:
     return [field["name"] for field in definition.get("fields", ())]
 
 
-def compile_schema(
-    text: str, imports: dict[str, str], _names: tuple[str, ...], _folder: Path | None
-) -> Schema:
+def compile_schema(text: str, imports: dict[str, str], *_: object) -> Schema:
     named: dict[str, Any] = {}
     try:
         for imported in imports.values():

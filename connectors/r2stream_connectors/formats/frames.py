@@ -76,12 +76,8 @@ def _in_headers(values: Values, envelope: Envelope) -> Frames:
     messages = np.flatnonzero(is_id & (values.starts >= 0))
     own, data = envelope.only(messages), values.data.data
     numbers: dict[tuple[int, bytes], int] = {}
-    kind_of = [
-        numbers.setdefault((topic, bytes(data[start:stop])), len(numbers))
-        for topic, start, stop in zip(
-            own.topic_of.tolist(), own.starts.tolist(), own.stops.tolist(), strict=True
-        )
-    ]
+    spans = zip(own.topic_of.tolist(), own.starts.tolist(), own.stops.tolist(), strict=True)
+    kind_of = [numbers.setdefault((topic, bytes(data[at:stop])), len(numbers)) for topic, at, stop in spans]
     kinds = [_header_frame(envelope.topics[topic], header) for topic, header in numbers]
     return Frames(kinds, messages, np.array(kind_of, np.int64), values.starts[messages])
 

@@ -32,9 +32,8 @@ def _compile(
     try:
         module = import_module(f"r2stream_connectors.formats.{_MODULES[kind]}")
     except ImportError:
-        raise InputError(
-            f"these messages are {kind.title()}. Install the extra: r2stream[{_MODULES[kind]}]"
-        ) from None
+        advice = f"Install the extra: r2stream[{_MODULES[kind]}]"
+        raise InputError(f"these messages are {kind.title()}. {advice}") from None
     schema: Schema = module.compile_schema(text, imports, names, folder)
     return schema
 
@@ -75,11 +74,10 @@ class Schemas:
             return
         kind = entry.schema_type or "AVRO"
         try:
-            self._known[name] = (
-                _json_schema(entry.schema)
-                if kind == "JSON"
-                else _compile(kind, entry.schema, registry.imports_of(entry), self._names)
-            )
+            if kind == "JSON":
+                self._known[name] = _json_schema(entry.schema)
+            else:
+                self._known[name] = _compile(kind, entry.schema, registry.imports_of(entry), self._names)
         except BadSchema as error:
             log.warning("messages of schema %s are rejected: %s", name.id, printable(str(error))[:500])
             self._known[name] = None

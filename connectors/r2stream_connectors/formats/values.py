@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import Ints, pick_columns, row_text
+from r2stream.io import Batch, Ints, Spelling, pick_columns, row_text
 from r2stream.text.buffers import Mask, check_buffers
 from r2stream_connectors.formats.frames import Envelope, Frames, Values, find_frames
 from r2stream_connectors.formats.json_values import decode_json, json_names, span_text
@@ -26,6 +27,18 @@ class Decoded(NamedTuple):
     faults: dict[str, Ints]
     raw: Callable[[int], str]
     names: Callable[[], list[str]]
+
+    def as_batch(
+        self,
+        size: int,
+        envelope: dict[str, pa.Array],
+        origin: str,
+        place: Callable[[int], str],
+        spelling: Spelling,
+    ) -> Batch:
+        """`envelope` has the fields that lie outside the messages' values."""
+        batch = Batch(size, self.columns | envelope, origin, place, self.raw, self.names)
+        return replace(batch, has_schema=False, faults=self.faults, spelling=spelling)
 
 
 def _longest(column: pa.Array) -> int:
@@ -64,11 +77,8 @@ class ValueDecoder:
     def decode(self, values: Values, envelope: Envelope | None = None) -> list[Decoded]:
         first = values.first_bytes()
         maybe_arrow = np.flatnonzero((first == _ARROW_STREAM[0]) | (first == _ARROW_FILE[0]))
-        tables = {
-            message: table
-            for message in maybe_arrow.tolist()
-            if (table := self._arrow_table(values, message)) is not None
-        }
+        read = {message: self._arrow_table(values, message) for message in maybe_arrow.tolist()}
+        tables = {message: table for message, table in read.items() if table is not None}
         if not tables:
             return [self._decode_documents(values, envelope, None)]
         rest = np.delete(np.arange(len(first)), list(tables))
@@ -109,12 +119,9 @@ class ValueDecoder:
             return [self._decode_table(pa.concat_tables(parts), rows)]
         except pa.ArrowException:
             # As they came: each message alone, and then each of its batches.
-            return [
-                self._decode_table(pa.Table.from_batches([batch]), np.full(batch.num_rows, message))
-                for message, table in tables
-                for batch in table.to_batches()
-                if batch.num_rows
-            ]
+            batches = [(message, batch) for message, table in tables for batch in table.to_batches()]
+            alone = [(message, pa.Table.from_batches([batch])) for message, batch in batches if len(batch)]
+            return [self._decode_table(table, np.full(len(table), message)) for message, table in alone]
 
     def _decode_table(self, table: pa.Table, messages: Ints) -> Decoded:
         picked = pick_columns(self._names, tuple(table.column_names))
@@ -155,14 +162,11 @@ class ValueDecoder:
         needs_schema = ~is_unknown | (values.first_bytes()[frames.messages] != ord("{"))
         unknown[frames.messages] = is_unknown & needs_schema
         frames = frames.only(needs_schema)
-        readers = [
-            (schema and schema.to_json, frame.lead)
-            for schema, frame in zip(schemas, frames.kinds, strict=True)
-        ]
+        to_jsons = [schema and schema.to_json for schema in schemas]
         documents = []
         ends = values.stops[frames.messages].tolist()
         for kind, start, stop in zip(frames.kind_of.tolist(), frames.starts.tolist(), ends, strict=True):
-            to_json, lead = readers[kind]
+            to_json, lead = to_jsons[kind], frames.kinds[kind].lead
             try:
                 documents.append(to_json(lead + data[start:stop]) if to_json else b"")
             except Exception:  # The libraries raise all kinds of errors on bad bytes.

@@ -105,9 +105,8 @@ class Backlog:
             self._hear_answers(self._leaders.ask(questions, wait=is_at_stake))
 
     def _note_silence(self, stale_s: float, now_s: float) -> None:
-        silent = self._offsets.unplaced | {
-            partition for partition, lane in self._unfinished.items() if lane.answered_s < stale_s
-        }
+        silent = {partition for partition, lane in self._unfinished.items() if lane.answered_s < stale_s}
+        silent |= self._offsets.unplaced
         for partition in self.silent.keys() - silent if self._paces_time else ():
             if lane := self._unfinished.get(partition):
                 recovery_s = min(_RECOVERY_FACTOR * (now_s - self.silent[partition]), MAX_RECOVERY_S)
@@ -142,8 +141,5 @@ class Backlog:
     def starved(self) -> set[TopicPartition]:
         """The partitions with records to read, for which no fetch has come back lately."""
         stale_s, positions = time.monotonic() - _STALE_S, self._offsets.positions
-        return {
-            partition
-            for partition, lane in self._unfinished.items()
-            if lane.fetched_s < stale_s and lane.end > positions[partition].offset
-        }
+        unfetched = ((each, lane) for each, lane in self._unfinished.items() if lane.fetched_s < stale_s)
+        return {partition for partition, lane in unfetched if lane.end > positions[partition].offset}

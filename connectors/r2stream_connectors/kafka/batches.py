@@ -66,11 +66,8 @@ def _is_committed(batches: Ints, aborted: list[tuple[int, int]]) -> np.ndarray:
     keep = batches[:, wire.ATTRIBUTES] & wire.CONTROL == 0
     transactional = batches[:, wire.ATTRIBUTES] & wire.TRANSACTIONAL != 0
     for producer, first_offset in aborted:
-        own = np.flatnonzero(
-            transactional
-            & (batches[:, wire.PRODUCER] == producer)
-            & (batches[:, wire.LAST_OFFSET] >= first_offset)
-        )
+        is_own = transactional & (batches[:, wire.PRODUCER] == producer)
+        own = np.flatnonzero(is_own & (batches[:, wire.LAST_OFFSET] >= first_offset))
         markers = np.flatnonzero(batches[own, wire.IS_ABORT])
         keep[own[: markers[0] if len(markers) else None]] = False
     return keep  # type: ignore[no-any-return]
@@ -79,7 +76,7 @@ def _is_committed(batches: Ints, aborted: list[tuple[int, int]]) -> np.ndarray:
 class Unpacker:
     def __init__(self, header_names: Sequence[str], on_loss: OnLoss) -> None:
         self._on_loss = on_loss
-        self._name_offsets, self._names = text_buffers(text_array(header_names))
+        self._headers = text_buffers(text_array(header_names))
         # Its pages cost no memory until they are written, and a codec stops at its end.
         self._scratch = np.empty(PIECE_BYTES + MAX_UNPACKED_BYTES, np.uint8)
 
@@ -110,9 +107,8 @@ class Unpacker:
             yield Run(partition, fetched.data, batches, fetched.from_offset, next_offset, epoch)
             return
         first, edges, scratch = 0, [0], self._scratch.data
-        for number, (body, end, attributes) in enumerate(
-            batches[:, [wire.BODY, wire.END, wire.ATTRIBUTES]].tolist()
-        ):
+        bodies = batches[:, [wire.BODY, wire.END, wire.ATTRIBUTES]].tolist()
+        for number, (body, end, attributes) in enumerate(bodies):
             out = scratch[edges[-1] : edges[-1] + MAX_UNPACKED_BYTES]
             codec = attributes & wire.CODEC_MASK
             size = end - body
@@ -142,18 +138,13 @@ class Unpacker:
         batches[:, wire.BODY] += shifts
         batches[:, wire.END] += shifts
         lows, highs = np.array([run.from_offset for run in runs])[owners], np.array(ends)[owners]
+        partitions = [run.partition for run in runs]
         tables, start = [], 0
         while True:
-            table, corrupt = wire.walk(
-                data, batches[start:], lows[start:], highs[start:], self._names, self._name_offsets
-            )
+            table, corrupt = wire.walk(data, batches[start:], lows[start:], highs[start:], *self._headers)
             table[wire.BATCH] = owners[start:][table[wire.BATCH]]
             tables.append(table)
             if corrupt < 0:
-                return Records(
-                    data, table if len(tables) == 1 else np.hstack(tables), [run.partition for run in runs]
-                )
+                return Records(data, table if len(tables) == 1 else np.hstack(tables), partitions)
             start += corrupt + 1
-            self._lose(
-                runs[owners[start - 1]].partition, batches[start - 1], "their batch has malformed records"
-            )
+            self._lose(partitions[owners[start - 1]], batches[start - 1], "their batch has malformed records")

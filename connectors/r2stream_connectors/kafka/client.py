@@ -31,9 +31,8 @@ class Address(NamedTuple):
 
 def parse_address(url: str) -> Address:
     if "@" in url:  # Do not repeat it: it holds a password.
-        raise InputError(
-            f"a Kafka address takes no password. Set {ENVIRONMENT_PREFIX}SASL_PLAIN_PASSWORD instead"
-        )
+        advice = f"Set {ENVIRONMENT_PREFIX}SASL_PLAIN_PASSWORD instead"
+        raise InputError(f"a Kafka address takes no password. {advice}")
     match = re.fullmatch(r"kafka://([\w.:,\[\]-]+)/([\w.-]+(?:,[\w.-]+)*)/?", url, re.ASCII | re.IGNORECASE)
     if not match:
         raise InputError(f"{url.partition('?')[0]} is not a Kafka address. Write kafka://HOST:PORT/TOPIC")
@@ -52,20 +51,13 @@ def _typed(name: str, value: Any) -> Any:
 
 def user_settings(given: Mapping[str, Any], client: Any) -> dict[str, Any]:
     """The user's settings that `client`, a kafka-python class, takes."""
-    from_environment = {
-        name.removeprefix(ENVIRONMENT_PREFIX): value
-        for name, value in os.environ.items()
-        if name.startswith(ENVIRONMENT_PREFIX)
-    }
-    settings = {
-        re.sub(r"[.-]", "_", name.lower()): value
-        for name, value in (*given.items(), *from_environment.items())
-    }
+    ours = [name for name in os.environ if name.startswith(ENVIRONMENT_PREFIX)]
+    pairs = (*given.items(), *((name.removeprefix(ENVIRONMENT_PREFIX), os.environ[name]) for name in ours))
+    settings = {re.sub(r"[.-]", "_", name.lower()): value for name, value in pairs}
     known = {*KafkaConsumer.DEFAULT_CONFIG, *KafkaProducer.DEFAULT_CONFIG, *OAUTH_SETTINGS}
     for name in settings.keys() - known:
-        raise InputError(
-            f'unknown Kafka setting "{name}". Settings have kafka-python\'s names, such as security_protocol'
-        )
+        advice = "Settings have kafka-python's names, such as security_protocol"
+        raise InputError(f'unknown Kafka setting "{name}". {advice}')
     taken = {*client.DEFAULT_CONFIG, *OAUTH_SETTINGS}
     return with_login({name: _typed(name, value) for name, value in settings.items() if name in taken})
 
@@ -93,6 +85,5 @@ def connect(client: Any, servers: str, settings: Mapping[str, Any]) -> Any:
         if refusals:
             login = "user name, password" if settings.get("sasl_plain_username") else "login's rights"
             advice = f"the {login} and sasl_mechanism"
-        raise ConnectorError(
-            f"cannot connect to Kafka at {servers}: {in_words(cause, settings)}. Check {advice}"
-        ) from None
+        why = in_words(cause, settings)
+        raise ConnectorError(f"cannot connect to Kafka at {servers}: {why}. Check {advice}") from None

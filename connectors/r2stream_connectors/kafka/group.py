@@ -30,9 +30,7 @@ class GroupOffsets:
     def note(self, positions: Mapping[str, Any]) -> None:
         """Safe from any thread."""
         if self._group:
-            self._stored.update(
-                {name: position[0] for name, position in positions.items() if position[0] >= 0}
-            )
+            self._stored.update({name: offset for name, (offset, *_) in positions.items() if offset >= 0})
 
     def send(self) -> None:
         self._settle(0)

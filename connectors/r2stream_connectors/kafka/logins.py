@@ -17,10 +17,8 @@ from r2stream.errors import ConnectorError, InputError
 
 _PREFIX = "sasl_oauthbearer_"
 # kafka-python takes only a Python object, so these are ours. All but the file have librdkafka's names.
-OAUTH_SETTINGS = {
-    _PREFIX + name
-    for name in ("token_endpoint_url", "client_id", "client_secret", "scope", "extensions", "token_file")
-}
+_OAUTH_NAMES = ("token_endpoint_url", "client_id", "client_secret", "scope", "extensions", "token_file")
+OAUTH_SETTINGS = {_PREFIX + name for name in _OAUTH_NAMES}
 _TIMEOUT_S = 5.0
 # A connection logs in again near the end of its token's life, and must then get a newer one.
 _REUSED_SHARE = 0.5
@@ -110,9 +108,8 @@ def _check_msk(settings: Mapping[str, Any]) -> None:
         if not session.get_config_variable("region"):
             raise InputError("AWS_MSK_IAM needs the cluster's region. Set AWS_DEFAULT_REGION")
         if not (credentials := session.get_credentials()):
-            raise InputError(
-                "AWS_MSK_IAM finds no AWS credentials. Give the process a role, or set AWS_PROFILE"
-            )
+            advice = "Give the process a role, or set AWS_PROFILE"
+            raise InputError(f"AWS_MSK_IAM finds no AWS credentials. {advice}")
         credentials.get_frozen_credentials()
     except (BotoCoreError, ClientError) as error:
         raise ConnectorError(f"AWS_MSK_IAM cannot get AWS credentials: {error}") from None
@@ -125,9 +122,8 @@ def with_login(settings: Mapping[str, Any]) -> dict[str, Any]:
     mechanism = settings.get("sasl_mechanism")
     if mechanism == "AWS_MSK_IAM":
         _check_msk(settings)
-    if mechanism == "OAUTHBEARER" and not isinstance(
-        settings.get("sasl_oauth_token_provider"), AbstractTokenProvider
-    ):
+    has_provider = isinstance(settings.get("sasl_oauth_token_provider"), AbstractTokenProvider)
+    if mechanism == "OAUTHBEARER" and not has_provider:
         if not str(settings.get("security_protocol")).startswith("SASL_"):
             raise InputError("OAUTHBEARER needs the Kafka setting security_protocol=SASL_SSL")
         rest["sasl_oauth_token_provider"] = _Tokens(own)

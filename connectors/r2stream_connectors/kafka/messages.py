@@ -28,15 +28,10 @@ def header_names(wanted: Wanted, decoder: ValueDecoder) -> list[str]:
     return _wanted_headers(wanted) + [SCHEMA_HEADER] * decoder.reads_envelope
 
 
-def values_of(records: Records) -> Values:
-    return Values(records.data, records.table[wire.VALUE], records.table[wire.VALUE + 1])
-
-
-def envelope_of(records: Records, decoder: ValueDecoder) -> Envelope | None:
-    if not decoder.reads_envelope:
-        return None
-    topics = [partition.topic for partition in records.partitions]
-    return Envelope(topics, records.table[wire.BATCH], records.table[-2], records.table[-1])
+def values_of(records: Records, decoder: ValueDecoder) -> tuple[Values, Envelope | None]:
+    table, topics = records.table, [partition.topic for partition in records.partitions]
+    envelope = Envelope(topics, table[wire.BATCH], table[-2], table[-1]) if decoder.reads_envelope else None
+    return Values(records.data, table[wire.VALUE], table[wire.VALUE + 1]), envelope
 
 
 def _envelope_fields(records: Records, messages: Ints | slice, wanted: Wanted) -> dict[str, pa.Array]:
@@ -46,20 +41,16 @@ def _envelope_fields(records: Records, messages: Ints | slice, wanted: Wanted) -
     def text(row: int) -> pa.Array:
         return gather_text(records.data, part(row), part(row + 1))
 
+    partitions = records.partitions
     makers: dict[str, Callable[[], pa.Array]] = {
         _KEY: lambda: text(wire.KEY),
         RECORD_TIME: lambda: to_arrow(times_ms := part(wire.TIME), times_ms >= 0, pa.timestamp("ms", "UTC")),
-        _TOPIC: lambda: text_array([partition.topic for partition in records.partitions]).take(
-            to_arrow(part(wire.BATCH))
-        ),
-        _PARTITION: lambda: to_arrow(
-            np.array([partition.partition for partition in records.partitions])[part(wire.BATCH)]
-        ),
+        _TOPIC: lambda: text_array([each.topic for each in partitions]).take(to_arrow(part(wire.BATCH))),
+        _PARTITION: lambda: to_arrow(np.array([each.partition for each in partitions])[part(wire.BATCH)]),
     }
     columns = {name: make() for name, make in makers.items() if name in wanted.names}
-    return columns | {
-        _HEADER + name: text(wire.HEADERS + 2 * index) for index, name in enumerate(_wanted_headers(wanted))
-    }
+    headers = enumerate(_wanted_headers(wanted))
+    return columns | {_HEADER + name: text(wire.HEADERS + 2 * index) for index, name in headers}
 
 
 def _batch(records: Records, decoded: Decoded, wanted: Wanted, origin: str, spelling: Spelling) -> Batch:
@@ -68,28 +59,20 @@ def _batch(records: Records, decoded: Decoded, wanted: Wanted, origin: str, spel
     lane_ends = table[wire.BATCH].searchsorted(np.arange(len(lanes)), "right")
     lane_ends = lane_ends if messages is None else messages.searchsorted(lane_ends)
     envelope = _envelope_fields(records, slice(None) if messages is None else messages, wanted)
-    present = [name for name, column in envelope.items() if column.null_count < len(column)]
 
     def place(record: int) -> str:
         message = record if messages is None else messages[record]
         return f"{lanes[table[wire.BATCH, message]]} offset {table[wire.OFFSET, message]}"
 
-    return Batch(
-        size=int(lane_ends[-1]),
-        columns=decoded.columns | envelope,
-        origin=origin,
-        place=place,
-        raw=decoded.raw,
-        names=lambda: decoded.names() + present,
-        has_schema=False,
-        faults=decoded.faults,
-        spelling=spelling,
-        lanes=list(zip(lanes, lane_ends.tolist(), strict=True)),
-    )
+    batch = decoded.as_batch(int(lane_ends[-1]), envelope, origin, place, spelling)
+    present = [name for name, column in envelope.items() if column.null_count < len(column)]
+    batch.names = lambda: decoded.names() + present
+    batch.lanes = list(zip(lanes, lane_ends.tolist(), strict=True))
+    return batch
 
 
-def decode_records(
+def batches_of(
     records: Records, decoder: ValueDecoder, wanted: Wanted, origin: str, spelling: Spelling
 ) -> list[Batch]:
-    parts = decoder.decode(values_of(records), envelope_of(records, decoder))
+    parts = decoder.decode(*values_of(records, decoder))
     return [_batch(records, decoded, wanted, origin, spelling) for decoded in parts]

@@ -140,9 +140,8 @@ class Offsets:
         if offset == NOT_BEGUN:
             return min([end, *(each for each in at_start if each is not None)]), NO_EPOCH
         if offset < begin:
-            self.lose(
-                f"{lane_name(*partition)} offsets {offset} to {begin - 1} aged out before they were read"
-            )
+            lost = f"{lane_name(*partition)} offsets {offset} to {begin - 1}"
+            self.lose(f"{lost} aged out before they were read")
             return begin, NO_EPOCH
         if offset > end:
             self.lose(_truncated(partition, end, offset))

@@ -77,9 +77,8 @@ def _read_in_bulk(transport: Any, parser: Any) -> None:
             if parser._receiving:  # All but a response's last byte, which the parser must see arrive.
                 frame = parser._rbuffer
                 with memoryview(frame)[:-1] as room:
-                    while frame.tell() < len(room) and (
-                        count := transport._sock.recv_into(room[frame.tell() :])
-                    ):
+                    receive = transport._sock.recv_into
+                    while frame.tell() < len(room) and (count := receive(room[frame.tell() :])):
                         frame.seek(frame.tell() + count)
             data = transport._sock.recv(_READ_BYTES)
         except (BlockingIOError, SSLWantReadError):
@@ -107,10 +106,8 @@ class RawConsumer(KafkaConsumer):  # type: ignore[misc]
         assignment = self._subscription
 
         class RawBatches(Fetcher.PartitionRecords):  # type: ignore[misc]
-            def __init__(
-                self, fetch_offset: int, partition: TopicPartition, records: Any, **options: Any
-            ) -> None:
-                super().__init__(fetch_offset, partition, records, **options)
+            def __init__(self, offset: int, partition: TopicPartition, records: Any, **options: Any) -> None:
+                super().__init__(offset, partition, records, **options)
                 self._data = np.frombuffer(records._buffer or b"", np.uint8)
 
             def take(self, _most: int | None = None) -> list[Fetched]:

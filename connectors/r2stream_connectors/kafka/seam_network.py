@@ -103,35 +103,27 @@ class Connections(KafkaConnectionManager):  # type: ignore[misc]
         brokers = [broker.node_id for broker in self.cluster.brokers()]
         if len(brokers) < 2:
             return super().least_loaded_node()
-        connections = [
-            each for node in (*brokers, *map(side_node, brokers)) if (each := self._conns.get(node))
-        ]
+        connections = list(filter(None, map(self._conns.get, (*brokers, *map(side_node, brokers)))))
         if answering := list(filter(self._is_answering, connections)):
-            return min(
-                answering, key=lambda each: (bool(each.in_flight_requests), -each.transport.last_read)
-            ).node_id
+            best = min(answering, key=lambda each: (bool(each.in_flight_requests), -each.transport.last_read))
+            return best.node_id
         untried = [node for node in brokers if node not in self._conns and not self.connection_delay(node)]
         for node in untried[:_RACERS]:
             with suppress(errors.KafkaError):
                 self.get_connection(node)
         # On a slow link all may be busy with large fetches, and waiting in line is the only way.
-        flowing = [
-            each.node_id
-            for each in connections
-            if each.connected and not each.paused and time.monotonic() < each.transport.last_read + _STALLED_S
-        ]
-        return flowing[0] if flowing else None
+        stalled_s = time.monotonic() - _STALLED_S
+        reading = (each for each in connections if each.connected and not each.paused)
+        return next((each.node_id for each in reading if each.transport.last_read > stalled_s), None)
 
     async def _do_bootstrap(self, deadline_s: float | None) -> Any:
         seeds = self.cluster.bootstrap_brokers()
         if len(seeds) > 1 and deadline_s is not None:
             options = {"pop_on_close": False, "refresh_metadata_on_err": False}
             racers = [self.get_connection(seed.node_id, **options) for seed in seeds]
-            while (
-                not any(each.connected for each in racers)
-                and not all(each.closed for each in racers)
-                and time.monotonic() < deadline_s
-            ):
+            while time.monotonic() < deadline_s:
+                if any(each.connected for each in racers) or all(each.closed for each in racers):
+                    break
                 await self._net.sleep(_RACE_STEP_S)
             winners = [seed for seed, racer in zip(seeds, racers, strict=True) if racer.connected][:1]
             for seed in seeds:

@@ -127,9 +127,8 @@ class KafkaSink:
             if done < (done := sum(sent.is_done for _, sent in self._in_flight)):
                 deadline_s = time.monotonic() + patience_s
             elif time.monotonic() >= deadline_s:
-                raise SinkUnavailable(
-                    f"cannot write {self._where}: its broker is not taking messages, or the topic is gone"
-                )
+                why = "its broker is not taking messages, or the topic is gone"
+                raise SinkUnavailable(f"cannot write {self._where}: {why}")
         self._is_backed_up = False
 
     def _finish(self, patience_s: float) -> None:

@@ -1,7 +1,7 @@
 """The source for Kafka topics."""
 
 import threading
-from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,15 +9,15 @@ from typing import Any
 from kafka import TopicPartition, errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Batch, Piece, Reader, Source, Spelling
+from r2stream.io import Piece, Positions, Reader, Source, Spelling
 from r2stream.text.times import parse_time
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import KafkaOptions, client
 from r2stream_connectors.kafka.backlog import Backlog
 from r2stream_connectors.kafka.batches import PIECE_BYTES, Run, Unpacker
-from r2stream_connectors.kafka.client import connect, in_words, parse_address, user_settings
+from r2stream_connectors.kafka.client import Address, connect, in_words, parse_address, user_settings
 from r2stream_connectors.kafka.group import GroupOffsets
-from r2stream_connectors.kafka.messages import decode_records, envelope_of, header_names, lane_name, values_of
+from r2stream_connectors.kafka.messages import batches_of, header_names, lane_name, values_of
 from r2stream_connectors.kafka.offsets import NO_EPOCH, Offsets
 from r2stream_connectors.kafka.seam import RawConsumer
 from r2stream_connectors.kafka.troubles import Troubles
@@ -48,31 +48,25 @@ class KafkaSource(Source):
         addresses = [parse_address(url) for url in urls]
         self._servers, self._options = addresses[0].servers, options
         if any(address.servers != self._servers for address in addresses):
-            raise InputError(
-                "these topics must share one broker address. "
-                "For several clusters, run one monitor each and `r2stream merge`"
-            )
+            advice = "For several clusters, run one monitor each and `r2stream merge`"
+            raise InputError(f"these topics must share one broker address. {advice}")
         self._topics = list(dict.fromkeys(topic for address in addresses for topic in address.topics))
         if options.start not in ("earliest", "latest"):
             parse_time(options.start, "--start")
         settings = user_settings(options.kafka, RawConsumer)
         for name in settings.keys() & {*_FIXED, "group_id"}:
-            raise InputError(
-                f"the Kafka setting {name} cannot be changed"
-                + (". Use --group" if name == "group_id" else "")
-            )
-        self._consumer: RawConsumer = connect(
-            RawConsumer, self._servers, _DEFAULTS | settings | _FIXED | {"group_id": options.group}
-        )
+            advice = ". Use --group" if name == "group_id" else ""
+            raise InputError(f"the Kafka setting {name} cannot be changed{advice}")
+        settings = _DEFAULTS | settings | _FIXED | {"group_id": options.group}
+        self._consumer: RawConsumer = connect(RawConsumer, self._servers, settings)
         self._group = GroupOffsets(self._consumer, options.group)
         try:
             with suppress(errors.KafkaError):
                 self._consumer.learn_topics(self._topics, client.CONNECT_TIMEOUT_MS)
             for topic in self._topics:
                 if not self._consumer.known_partitions(topic):
-                    raise ConnectorError(
-                        f'there is no topic "{topic}" at {self._servers}, or this user lacks its Read ACL'
-                    )
+                    missing = f'there is no topic "{topic}" at {self._servers}'
+                    raise ConnectorError(f"{missing}, or this user lacks its Read ACL")
         except BaseException:
             self.close()
             raise
@@ -81,26 +75,22 @@ class KafkaSource(Source):
     def continuous(self) -> bool:
         return not self._options.drain
 
-    def read(
-        self, reader: Reader, positions: Mapping[str, Any] | None, stop: threading.Event
-    ) -> Iterator[Piece]:
-        reading = _Reading(
-            self._consumer, self._servers, self._topics, reader, positions or {}, self._options
-        )
+    def read(self, reader: Reader, positions: Positions | None, stop: threading.Event) -> Iterator[Piece]:
+        address = Address(self._servers, tuple(self._topics))
+        reading = _Reading(self._consumer, address, reader, positions or {}, self._options)
+        where = f"{reading.origin} at {self._servers}"
         self._group.partitions = reading.partitions
         while not (stop.is_set() or reading.is_drained):
             try:
                 yield from reading.step(stop)
             except errors.TopicAuthorizationFailedError:
-                raise ConnectorError(
-                    f"this user may not read {reading.origin} at {self._servers}. Give it the Read ACL"
-                ) from None
+                raise ConnectorError(f"this user may not read {where}. Give it the Read ACL") from None
             except errors.KafkaError as error:
                 why = in_words(error, self._consumer.config)
-                raise ConnectorError(f"cannot read {reading.origin} at {self._servers}: {why}") from None
+                raise ConnectorError(f"cannot read {where}: {why}") from None
             self._group.send()
 
-    def committed(self, positions: Mapping[str, Any]) -> None:
+    def committed(self, positions: Positions) -> None:
         self._group.note(positions)
 
     def close(self) -> None:
@@ -112,33 +102,30 @@ class _Reading:
     def __init__(
         self,
         consumer: RawConsumer,
-        servers: str,
-        topics: Sequence[str],
+        address: Address,
         reader: Reader,
-        stored: Mapping[str, Any],
+        stored: Positions,
         options: KafkaOptions,
     ) -> None:
         # Labels, which want their written order, also set the clock by which windows mature.
         paces_time = reader.expires_rows or reader.prunes_panes or reader.wants_written_order
         self._consumer, self._wanted, self._drain = consumer, reader.wanted, options.drain
-        self._offsets = Offsets(consumer, topics, stored, options)
+        self._offsets = Offsets(consumer, address.topics, stored, options)
         self._offsets.follow_topics()
         self._backlog = Backlog(consumer, self._offsets, drain=options.drain, paces_time=paces_time)
-        self._troubles = Troubles(consumer, servers)
+        self._troubles = Troubles(consumer, address.servers)
         self._decoder = ValueDecoder(reader.wanted.names, options.registry, options.schema)
         self._unpacker = Unpacker(header_names(reader.wanted, self._decoder), self._lose_batch)
         self._spelling = Spelling(may_stop=False)
         self._last: Piece | None = None
-        self.origin = f"topic {', '.join(topics)}"
+        self.origin = f"topic {', '.join(address.topics)}"
         self.is_drained = False
 
     @property
     def partitions(self) -> KeysView[TopicPartition]:
         return self._offsets.positions.keys()
 
-    def _news(
-        self, decode: Callable[[], Sequence[Batch]] | None = None, registry: str = ""
-    ) -> Iterator[Piece]:
+    def _news(self, decode: Callable[[], Any] | None = None, registry: str = "") -> Iterator[Piece]:
         """A piece, unless it would say nothing new. `registry` is why the Schema Registry is holding us up."""
         backlog = self._backlog.measure()
         troubles = self._troubles.update(self._backlog, registry)
@@ -159,9 +146,7 @@ class _Reading:
         for runs in _gathered(self._poll(stop)):
             limits = [self._backlog.limit(run.partition) for run in runs]
             records = self._unpacker.records(runs, limits)
-            while why := self._decoder.fetch_schemas(
-                values_of(records), envelope_of(records, self._decoder), stop
-            ):
+            while why := self._decoder.fetch_schemas(*values_of(records, self._decoder), stop):
                 yield from self._news(registry=why)
                 if stop.wait(_REGISTRY_RETRY_S):
                     return
@@ -170,9 +155,7 @@ class _Reading:
                     epoch = run.epoch if run.next_offset <= limit else NO_EPOCH
                     self._offsets.move(run.partition, min(run.next_offset, limit), epoch)
             size += len(records.data)
-            decode = partial(
-                decode_records, records, self._decoder, self._wanted, self.origin, self._spelling
-            )
+            decode = partial(batches_of, records, self._decoder, self._wanted, self.origin, self._spelling)
             yield from self._news(decode if records.table.shape[1] else None)
         if not size:
             yield from self._news()
@@ -199,10 +182,8 @@ class _Reading:
         for partition in filter(self._offsets.is_placed, found):
             for fetched in found[partition]:
                 if fetched.batches is None:
-                    raise ConnectorError(
-                        f"{lane_name(*partition)} offset {fetched.from_offset} is corrupt, "
-                        "or in a format from before Kafka 0.11"
-                    )
+                    place = f"{lane_name(*partition)} offset {fetched.from_offset}"
+                    raise ConnectorError(f"{place} is corrupt, or in a format from before Kafka 0.11")
                 yield from self._unpacker.runs(partition, fetched)
 
     def _lose_batch(self, partition: TopicPartition, first: int, last: int, why: str) -> None:

@@ -79,10 +79,9 @@ class Troubles:
         else:
             troubles |= self._without_leaders(by_leader.pop(NO_LEADER, []))
             for leader, own in by_leader.items():
-                troubles[f"broker {leader}"] = (
-                    f"Kafka broker {leader} at {self._consumer.address(leader)} is unreachable; "
-                    f"waiting for it, to read {_listed(own)}{self._why(leader)}"
-                )
+                broker = f"Kafka broker {leader} at {self._consumer.address(leader)}"
+                waiting = f"waiting for it, to read {_listed(own)}{self._why(leader)}"
+                troubles[f"broker {leader}"] = f"{broker} is unreachable; {waiting}"
         if self._was_troubled and not troubles:
             log.warning("all that was awaited to read Kafka at %s is back", self._servers)
         self._was_troubled = bool(troubles)
@@ -103,9 +102,7 @@ class Troubles:
         troubles = {}
         for topic in {partition.topic for partition in partitions}:
             own = [partition for partition in partitions if partition.topic == topic]
-            troubles[f"topic {topic}"] = (
-                f"there is no leader for {_listed(own)} at {self._servers}; waiting for one"
-                if self._consumer.known_partitions(topic)
-                else f'topic "{topic}" is gone from {self._servers}, or this user has lost its Read ACL'
-            )
+            leaderless = f"there is no leader for {_listed(own)} at {self._servers}; waiting for one"
+            gone = f'topic "{topic}" is gone from {self._servers}, or this user has lost its Read ACL'
+            troubles[f"topic {topic}"] = leaderless if self._consumer.known_partitions(topic) else gone
         return troubles

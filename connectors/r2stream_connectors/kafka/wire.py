@@ -1,7 +1,5 @@
 """Compiled walkers for Kafka's record batches (format 2). Every length is checked before it is used."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from r2stream.io import Bytes, IntGrid, Ints, at, inline, kernel
@@ -128,24 +126,20 @@ def _walk(
             if position != stop:
                 return first, number
             out[BATCH, count], out[OFFSET, count] = number, batch[FIRST_OFFSET] + offset_delta
-            out[TIME, count] = (
-                batch[MAX_TIME] if batch[ATTRIBUTES] & APPEND_TIME else batch[FIRST_TIME] + time_delta
-            )
+            is_appended = batch[ATTRIBUTES] & APPEND_TIME
+            out[TIME, count] = batch[MAX_TIME] if is_appended else batch[FIRST_TIME] + time_delta
             count += lows[number] <= out[OFFSET, count] < highs[number]
         if position != end:
             return first, number
     return count, -1
 
 
-class Walked(NamedTuple):
-    records: Ints
-    # The first batch whose records are malformed, or -1. `records` stops before it.
-    corrupt: int
+def walk(data: Bytes, batches: Ints, lows: Ints, highs: Ints, edges: Ints, names: Bytes) -> tuple[Ints, int]:
+    """The records of uncompressed batches whose offsets are from each batch's `lows` up to its `highs`.
 
-
-def walk(data: Bytes, batches: Ints, lows: Ints, highs: Ints, names: Bytes, name_offsets: Ints) -> Walked:
-    """The records of uncompressed batches whose offsets are from each batch's `lows` up to its `highs`."""
+    They stop before the first batch whose records are malformed. Also returns that one, or -1.
+    """
     most = np.clip(batches[:, COUNT], 0, (batches[:, END] - batches[:, BODY]) // _MIN_RECORD_BYTES).sum()
-    out = np.empty((HEADERS + 2 * (len(name_offsets) - 1), most), np.int64)
-    count, corrupt = _walk(data, batches, lows, highs, names, name_offsets, out)
-    return Walked(out[:, :count], corrupt)
+    out = np.empty((HEADERS + 2 * (len(edges) - 1), most), np.int64)
+    count, corrupt = _walk(data, batches, lows, highs, names, edges, out)
+    return out[:, :count], corrupt

@@ -17,13 +17,7 @@ from r2stream.rows.rejects import warn_of_unplaced
 from r2stream.rows.shipping import packed, pane_schema, unpacked
 from r2stream.run.job import Job
 from r2stream.text.durations import Length
-from r2stream_connectors.spark.executor import (
-    is_from_kafka,
-    narrowed,
-    quoted,
-    reduce_partition,
-    with_default_time,
-)
+from r2stream_connectors.spark import executor
 
 
 class _Warner(AccumulatorParam[Counts]):
@@ -50,10 +44,10 @@ def windowed_r2(
     """The arguments and columns of `r2stream.windowed_r2`. The result's rows are in no order."""
     if df.isStreaming:
         raise InputError("for a streaming DataFrame, use r2stream_connectors.spark.write_state")
-    from_kafka, types = is_from_kafka(df), {field.name: field.dataType for field in df.schema}
-    given = with_default_time(df, {"time": time, "window": window, "step": step, "by": by, **more})
+    from_kafka, types = executor.is_from_kafka(df), {field.name: field.dataType for field in df.schema}
+    given = executor.with_default_time(df, {"time": time, "window": window, "step": step, "by": by, **more})
     with Job.opened(given) as driver:
-        df, settings = narrowed(df, driver), driver.settings
+        df, settings = executor.narrowed(df, driver), driver.settings
         state_schema = pane_schema(driver.reducer.segments)
         result_schema = from_arrow_schema(driver.results().whole_table([]).schema)
     keys = state_schema.names[: len(settings.by)]
@@ -61,7 +55,7 @@ def windowed_r2(
 
     def to_states(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         job = Job(settings)
-        delta = reduce_partition(partition, job, from_kafka=from_kafka, is_stream=False)
+        delta = executor.reduce_partition(partition, job, from_kafka=from_kafka, is_stream=False)
         counts.add(delta.counts)
         yield from packed(delta, job.reducer.segments)
 
@@ -79,4 +73,5 @@ def windowed_r2(
     results = states.mapInArrow(to_windows, result_schema)
     kinds = NumericType | BooleanType | DateType
     typed = {column_name(field): types[field] for field in settings.by if isinstance(types.get(field), kinds)}
-    return results.withColumns({name: results[quoted(name)].cast(kind) for name, kind in typed.items()})
+    casts = {name: results[executor.quoted(name)].cast(kind) for name, kind in typed.items()}
+    return results.withColumns(casts)

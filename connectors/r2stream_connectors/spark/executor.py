@@ -63,17 +63,11 @@ def _message_batch(records: pa.RecordBatch, decoded: Decoded, spelling: Spelling
     rows = records.drop_columns("value")
     rows = rows if decoded.messages is None else rows.take(to_arrow(decoded.messages))
     envelope = {name: rows[own] for name, own in _ENVELOPE.items() if own in rows.schema.names}
-    return Batch(
-        size=rows.num_rows,
-        columns=decoded.columns | envelope,
-        origin="the topic",
-        place=lambda row: "{}[{}] offset {}".format(*(rows[name][row] for name in _PLACE)),
-        raw=decoded.raw,
-        names=decoded.names,
-        has_schema=False,
-        faults=decoded.faults,
-        spelling=spelling,
-    )
+
+    def place(row: int) -> str:
+        return "{}[{}] offset {}".format(*(rows[name][row] for name in _PLACE))
+
+    return decoded.as_batch(rows.num_rows, envelope, "the topic", place, spelling)
 
 
 def _batches(

@@ -42,15 +42,13 @@ class _Writer:
         self._lock = threading.Lock()
         self._is_half_changed = False
         if job.checkpoint.spark[0] is None and job.checkpoint.counts.read:
-            raise StateError(
-                f"{name} was written without Spark. Use a new state file, and `r2stream merge` the two"
-            )
+            advice = "Use a new state file, and `r2stream merge` the two"
+            raise StateError(f"{name} was written without Spark. {advice}")
 
     def check_query(self, query_id: str | None) -> None:
         if self._job.checkpoint.spark[0] not in (None, query_id):
-            raise StateError(
-                f"this checkpoint does not belong to {self._name}. Use the one it was written with, or a new state file"
-            )
+            advice = "Use the one it was written with, or a new state file"
+            raise StateError(f"this checkpoint does not belong to {self._name}. {advice}")
 
     @python_errors()
     def write(self, df: DataFrame, batch_id: int) -> None:
