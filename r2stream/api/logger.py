@@ -40,10 +40,8 @@ class Logger:
         max_queued: int = 100_000,
         kafka: Mapping[str, Any] | None = None,
     ) -> None:
-        self._targets = [
-            target if "://" in target else os.path.abspath(target)
-            for target in (os.fspath(predictions), os.fspath(labels))
-        ]
+        targets = (os.fspath(predictions), os.fspath(labels))
+        self._targets = [target if "://" in target else os.path.abspath(target) for target in targets]
         self._max_queued = max_queued
         self._kafka = kafka or {}
         self._is_closed = False
@@ -73,14 +71,12 @@ class Logger:
 
     def log_prediction(self, id: Any, y_pred: Any, ts: Any = None, **fields: Any) -> None:
         """`ts` defaults to now. `fields` can be used with --by and --weight."""
-        self._log(
-            self._channels[0], {"id": id, "ts": time.time() if ts is None else ts, "y_pred": y_pred, **fields}
-        )
+        record = {"id": id, "ts": time.time() if ts is None else ts, "y_pred": y_pred}
+        self._log(self._channels[0], record | fields)
 
     def log_label(self, id: Any, y_true: Any, ts: Any = None, **fields: Any) -> None:
-        self._log(
-            self._channels[1], {"id": id, "ts": time.time() if ts is None else ts, "y_true": y_true, **fields}
-        )
+        record = {"id": id, "ts": time.time() if ts is None else ts, "y_true": y_true}
+        self._log(self._channels[1], record | fields)
 
     @property
     def dropped(self) -> int:

@@ -22,9 +22,8 @@ def show_rows(rows: list[dict[str, Any]]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    names = list(
-        dict.fromkeys(name for row in sorted(rows, key=lambda row: "rejected" in row) for name in row)
-    )
+    rejected_last = sorted(rows, key=lambda row: "rejected" in row)
+    names = list(dict.fromkeys(name for row in rejected_last for name in row))
     table = Table(box=None, pad_edge=False)
     for name in names:
         table.add_column(Text(printable(name)), overflow="fold")

@@ -67,9 +67,8 @@ class _Market:
                 record = {"id": order, "ts": round(self._clock_s, 3), "model": name, "city": city}
                 yield 0, record | {"y_pred": round(model.predict_one(features), 2)}
             if self._random.random() < 0.97:
-                heapq.heappush(
-                    self._due, (self._clock_s + self._random.uniform(0.5, 4), order, features, price)
-                )
+                due_s = self._clock_s + self._random.uniform(0.5, 4)
+                heapq.heappush(self._due, (due_s, order, features, price))
             while self._due and self._due[0][0] <= self._clock_s:
                 due_s, order, features, price = heapq.heappop(self._due)
                 self._models["challenger"].learn_one(features, price)
@@ -95,9 +94,7 @@ def run_demo(request: Request, out: str | None) -> None:
     with ExitStack() as stack:
         if out is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-demo-"))
-            urls = [
-                str(Path(folder, name)) for name in ("predictions.jsonl", "labels.jsonl", "results.jsonl")
-            ]
+            urls = [str(Path(folder, f"{name}.jsonl")) for name in ("predictions", "labels", "results")]
         elif scheme_of(out) == "kafka":
             servers, _, topic = out.removeprefix("kafka://").partition("/")
             urls = [f"kafka://{servers}/{name}" for name in (topic or "predictions", "outcomes")]

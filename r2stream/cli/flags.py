@@ -72,9 +72,8 @@ def _load_config(context: click.Context, _flag: click.Parameter, path: str | Non
     known = {parameter.name: parameter for parameter in RUN}
     for name, value in config.items():
         if name not in known:
-            raise InputError(
-                f'unknown setting "{name}" in {path}. Settings are named like the flags of `r2stream run`'
-            )
+            advice = "Settings are named like the flags of `r2stream run`"
+            raise InputError(f'unknown setting "{name}" in {path}. {advice}')
         if name == "outputs" and isinstance(value, list):
             value = ",".join(map(str, value))
         is_list = known[name].multiple or known[name].nargs == -1
@@ -86,14 +85,8 @@ def _load_config(context: click.Context, _flag: click.Parameter, path: str | Non
     context.default_map = {} if context.command.name == "query" else config
 
 
-CONFIG = flag(
-    "--config",
-    "FILE.toml",
-    "Take defaults from a file.",
-    callback=_load_config,
-    is_eager=True,
-    expose_value=False,
-)
+_READ_FIRST = {"callback": _load_config, "is_eager": True, "expose_value": False}
+CONFIG = flag("--config", "FILE.toml", "Take defaults from a file.", **_READ_FIRST)
 SOURCES = click.Argument(["sources"], nargs=-1, metavar="SOURCE...")
 STATE_FILE = click.Argument(["state"], type=Path)
 RANGE = [

@@ -30,21 +30,15 @@ def _described(rows: Rows, side: str, segments: Segments, limit: int) -> Iterato
         values: dict[str, Any] = {"id": rows.ids.text(row)} if rows.ids else {}
         values |= {} if rows.times is None else {"time": format_time(int(rows.times[row]))}
         values |= dict(zip(segments.by, segments.names[rows.segments[row]], strict=True))
-        numbers = {
-            "y_true": rows.values.y if side == ROWS else (),
-            "y_pred": rows.values.p,
-            "weight": rows.values.w,
-        }
-        entries.append(
-            (record, values | {name: float(column[row]) for name, column in numbers.items() if len(column)})
-        )
+        y, p, w = rows.values
+        numbers = {"y_true": y if side == ROWS else (), "y_pred": p, "weight": w}
+        values |= {name: float(column[row]) for name, column in numbers.items() if len(column)}
+        entries.append((record, values))
     entries += [(record, {}) for record in causes if record not in records]
     for record, values in sorted(entries, key=lambda entry: entry[0])[:limit]:
-        cause = causes.get(record)
-        verdict = (
-            {"rejected": cause, "why": f"{MEANINGS[cause]}: {rows.batch.raw(record)[:200]}"} if cause else {}
-        )
-        yield {"place": rows.batch.place(record)} | values | verdict
+        if cause := causes.get(record):
+            values |= {"rejected": cause, "why": f"{MEANINGS[cause]}: {rows.batch.raw(record)[:200]}"}
+        yield {"place": rows.batch.place(record)} | values
 
 
 def _batches(pieces: Iterator[Piece]) -> Iterator[Batch]:

@@ -26,6 +26,10 @@ def write_query(request: Request, **view: Any) -> None:
                 sink.flush()
 
 
+def _rounded(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()}
+
+
 def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -> None:
     from r2stream.query.explain import explain_periods, periods
 
@@ -43,14 +47,9 @@ def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -
         print(f"{name.title():<10} {found[name]['start']} to {found[name]['end']}, {found[name]['n']:,} rows")
     print(f"\n{printable(found['sentence'])}")
     for title, name in (("Change in mean squared error", "segments"), ("Largest errors", "worst_rows")):
-        rows = [
-            row.pop("select")
-            | {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()}
-            for row in found[name]
-        ]
-        if rows:
+        if found[name]:
             print(f"\n{title}")
-            show_rows(rows)
+            show_rows([row.pop("select") | _rounded(row) for row in found[name]])
 
 
 def serve_state(request: Request) -> None:

@@ -32,9 +32,8 @@ def progress_bar(job: Job, feeds: Feeds) -> Iterator[Callable[[], None]]:
         line.add_row(ProgressBar(len(done) or None, sum(done), width=30), f"{job.records:,} records")
         return line
 
-    with Live(
-        console=Console(stderr=True), transient=True, redirect_stdout=False, get_renderable=draw
-    ) as live:
+    console = Console(stderr=True)
+    with Live(console=console, transient=True, redirect_stdout=False, get_renderable=draw) as live:
         yield live.stop
 
 
@@ -54,7 +53,6 @@ def summary(job: Job, before: Counts, rejects: Path | None) -> str:
             place = job.checkpoint.examples[rejected_name(side, cause)][0][0]
             lines.append(f"  {count:,} {cause}: {MEANINGS[cause]} (as at {place})")
     if rejected:
-        lines.append(
-            f"They are in {rejects}" if rejects else "Add --rejects FILE to keep the skipped records"
-        )
+        advice = "Add --rejects FILE to keep the skipped records"
+        lines.append(f"They are in {rejects}" if rejects else advice)
     return "\n".join(lines)

@@ -4,16 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 # Each name is loaded on first use, the light ones first: `--help` needs connectors' options, but not numba or pyarrow.
-_HOMES = (
-    "text.options",
-    "io.connectors",
-    "io.registry",
-    "jit",
-    "jit.threads",
-    "io.batch",
-    "io.reader",
-    "io.results",
-)
+_LIGHT_HOMES = ("text.options", "io.connectors", "io.registry")
+_HOMES = (*_LIGHT_HOMES, "jit", "jit.threads", "io.batch", "io.reader", "io.results")
 
 if TYPE_CHECKING:
     from r2stream.io.batch import *

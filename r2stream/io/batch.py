@@ -110,9 +110,7 @@ def batch_of(
         picked = picked | {key: own.index(found) for key, found in keys.items() if found in own}
     return Batch(
         size=records.num_rows,
-        columns={
-            name: with_periods(records.column(index), records.field(index)) for name, index in picked.items()
-        },
+        columns={name: with_periods(records[index], records.field(index)) for name, index in picked.items()},
         origin=origin,
         place=lambda row: f"{origin} row {first_row + row + 1}",
         raw=lambda row: row_text(records, row),

@@ -30,8 +30,7 @@ def _has_one_kind_of_time(values: Iterable[Any], kind: pa.DataType) -> bool:
         return True
     found = {(type(value), getattr(value, "tzinfo", None) is None) for value in values if value is not None}
     bases = {
-        (next((base for base in _TIME_TYPES if issubclass(own, base)), own), is_naive)
-        for own, is_naive in found
+        (next((base for base in _TIME_TYPES if issubclass(own, base)), own), naive) for own, naive in found
     }
     return len(bases) < 2 and not any(own.__name__ == "NaTType" for own, _ in found)
 

@@ -13,6 +13,8 @@ from r2stream.errors import InputError
 from r2stream.io.connectors import Options, Sink, Source
 from r2stream.text.options import Option, check_names, declared, parsed
 
+_entry_points = cache(entry_points)
+
 
 def scheme_of(url: str) -> str:
     match = re.match(r"([A-Za-z][A-Za-z0-9+]+)://", url)
@@ -20,12 +22,8 @@ def scheme_of(url: str) -> str:
 
 
 @cache
-def _installed() -> dict[str, dict[str, EntryPoint]]:
-    every = entry_points()
-    return {
-        kind: {each.name: each for each in every.select(group=f"r2stream.{kind}s")}
-        for kind in ("source", "sink")
-    }
+def _installed(kind: str) -> dict[str, EntryPoint]:
+    return {each.name: each for each in _entry_points().select(group=f"r2stream.{kind}s")}
 
 
 def _options_class(entry: EntryPoint) -> type[Options]:
@@ -39,27 +37,25 @@ def _options_class(entry: EntryPoint) -> type[Options]:
 
 def connector_options() -> dict[str, Option]:
     found: dict[str, Option] = {}
-    for entries in _installed().values():
-        for entry in entries.values():
-            with suppress(Exception):  # A broken connector fails when it is used, and stops no other.
-                found |= declared(_options_class(entry))
+    for entry in (*_installed("source").values(), *_installed("sink").values()):
+        with suppress(Exception):  # A broken connector fails when it is used, and stops no other.
+            found |= declared(_options_class(entry))
     return found
 
 
 def load_connector(kind: str, url: str) -> Any:
     """`kind` is "source" or "sink"."""
-    found = _installed()[kind]
+    found = _installed(kind)
     if scheme_of(url) not in found:
-        raise InputError(
-            f"no {kind} reads {scheme_of(url)}:// addresses; there are: {', '.join(sorted(found))}"
-        )
+        known = ", ".join(sorted(found))
+        raise InputError(f"no {kind} reads {scheme_of(url)}:// addresses; there are: {known}")
     return found[scheme_of(url)].load()
 
 
 def _open(kind: str, url: str, addresses: Any, options: Mapping[str, Any]) -> Any:
     connector = load_connector(kind, url)
     check_names(options.keys() - {"own_files"}, connector_options())
-    own = _options_class(_installed()[kind][scheme_of(url)])
+    own = _options_class(_installed(kind)[scheme_of(url)])
     return connector(addresses, own(**parsed(own, options)))
 
 
@@ -70,9 +66,8 @@ def open_sides(
 
     Beside a source that goes on by itself, the others are followed too. `stack` closes them.
     """
-    if not options.get("drain") and any(
-        load_connector("source", url).is_endless for url in (*urls, *label_urls)
-    ):
+    connectors = (load_connector("source", url) for url in (*urls, *label_urls))
+    if not options.get("drain") and any(connector.is_endless for connector in connectors):
         options = {**options, "follow": True}
 
     def opened(side: Sequence[str]) -> Iterator[Source]:

@@ -19,9 +19,8 @@ def _time_text(column: pa.Array) -> pa.Array:
     zone = ZoneInfo(column.type.tz)
     distinct, codes = np.unique(values_of(column, np.int64), return_inverse=True)
     times = [(EPOCH + timedelta(microseconds=time_us)).astimezone(zone) for time_us in distinct.tolist()]
-    return text_array([time.isoformat().replace("+00:00", "Z") for time in times]).take(
-        to_arrow(codes, valid_of(column))
-    )
+    texts = text_array([time.isoformat().replace("+00:00", "Z") for time in times])
+    return texts.take(to_arrow(codes, valid_of(column)))
 
 
 def text_columns(results: pa.Table) -> list[pa.Array]:

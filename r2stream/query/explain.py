@@ -19,6 +19,7 @@ from r2stream.text.durations import Span
 
 REFERENCE_WINDOWS = 24
 _SHOWN_SEGMENTS = 8
+_SHOWN_FIGURES = ("n", "r2", "r2_low", "r2_high", "rmse", "bias", "target_std")
 _SHOWN_ROWS = 5
 # A segment, or one row, is named when it accounts for this much of the change.
 _MOST = 0.6
@@ -63,21 +64,14 @@ def periods(
     high = bound(until, "--until", newest_settled_end(history, chosen))
     low = bound(since, "--since", high - history.length)
     reference_high = bound(reference_until, "--reference-until", low)
-    reference_low = bound(
-        reference_since,
-        "--reference-since",
-        reference_high - max(REFERENCE_WINDOWS * history.length, high - low),
-    )
+    reference_length = max(REFERENCE_WINDOWS * history.length, high - low)
+    reference_low = bound(reference_since, "--reference-since", reference_high - reference_length)
     for name, start, stop in (("period", low, high), ("reference", reference_low, reference_high)):
         if start >= stop:
-            raise InputError(
-                f"the {name} must start before it ends, not run from {history.edge(start)} to {history.edge(stop)}"
-            )
-    if (
-        reference_since is None
-        and history.axis.is_time
-        and (extent := history.panes.extent(reference_low, reference_high))
-    ):
+            span = f"from {history.edge(start)} to {history.edge(stop)}"
+            raise InputError(f"the {name} must start before it ends, not run {span}")
+    may_shrink = reference_since is None and history.axis.is_time
+    if may_shrink and (extent := history.panes.extent(reference_low, reference_high)):
         reference_low = extent[0]
     is_relative = history.axis.in_rows and (since, until, reference_since, reference_until) == (None,) * 4
     newest = high - 1 if is_relative else None
@@ -98,29 +92,18 @@ def _culprit(
     """The segment, or value of one field, that holds most of the change in far fewer of the rows."""
     changes = split.parts.sum(axis=0) * math.copysign(1, split.parts.sum())
     whole, best, best_lead = changes.clip(min=0).sum(), None, 0.15
-    for fields in (
-        dict.fromkeys([*((index,) for index in range(len(by))), tuple(range(len(by)))])
-        if whole and by
-        else ()
-    ):
+    choices = dict.fromkeys([*((index,) for index in range(len(by))), tuple(range(len(by)))])
+    for fields in choices if whole and by else ():
         numbers: dict[Name, int] = {}
-        groups = np.array(
-            [
-                numbers.setdefault(tuple(names[each][index] for index in fields), len(numbers))
-                for each in split.segments.tolist()
-            ]
-        )
+        values = (tuple(names[each][index] for index in fields) for each in split.segments.tolist())
+        groups = np.array([numbers.setdefault(each, len(numbers)) for each in values])
         held = np.bincount(groups, changes.clip(min=0)) / whole
         top = int(held.argmax())
         lead = held[top] - split.shares[groups == top].sum()
         if held[top] >= _MOST and lead > best_lead:
-            best, best_lead = (
-                (
-                    {by[index]: value for index, value in zip(fields, list(numbers)[top], strict=True)},
-                    groups == top,
-                ),
-                lead,
-            )
+            segment = {by[index]: value for index, value in zip(fields, list(numbers)[top], strict=True)}
+            best = segment, groups == top
+            best_lead = lead
     return best
 
 
@@ -139,11 +122,9 @@ def _cause_in_words(cause: str, now: Panes, before: Panes) -> str:
         return f"predictions run {abs(shift):.3g} too {'high' if shift > 0 else 'low'} (bias)"
     if cause == "scale":
         return f"predictions swing too {'little' if now.states['dp_de'].sum() > 0 else 'much'} (scale)"
-    return (
-        "the errors are more scattered (noise)"
-        if cause == "noise"
-        else "more rows come from where errors were already large (mix)"
-    )
+    if cause == "noise":
+        return "the errors are more scattered (noise)"
+    return "more rows come from where errors were already large (mix)"
 
 
 def diagnose(
@@ -158,58 +139,38 @@ def diagnose(
     """The split, and its reading: `cause`, the `segment` that it lies in if one stands out, and `sentence`."""
     split = split_change(now, before, every_segment=every_segment)
     new, old = split.now, split.before
+    segment: dict[str, str | None] | None = None
 
-    def reading(
-        cause: str | None, sentence: str, segment: dict[str, str | None] | None = None
-    ) -> tuple[Split, dict[str, Any]]:
+    def reading(cause: str | None, sentence: str) -> tuple[Split, dict[str, Any]]:
         return split, {"cause": cause, "segment": segment, "sentence": sentence}
 
     for report, name in ((new, "this period"), (old, "the reference period")):
         if report.status != "ok":
-            return reading(
-                None,
-                f"There is nothing to compare: R² is undefined in {name} ({report.status.replace('_', ' ')}).",
-            )
+            why = report.status.replace("_", " ")
+            return reading(None, f"There is nothing to compare: R² is undefined in {name} ({why}).")
     if not split.is_significant:
-        return reading(
-            None,
-            f"R² is {_r2(new.r2)}, against {_r2(old.r2)} in the reference period, which is within chance.",
-        )
+        figures = f"R² is {_r2(new.r2)}, against {_r2(old.r2)} in the reference period"
+        return reading(None, f"{figures}, which is within chance.")
     fell = new.r2 < old.r2
     opening = f"R² {'fell' if fell else 'rose'} from {_r2(old.r2)} to {_r2(new.r2)}"
     error = f"RMSE went from {old.rmse:.3g} to {new.rmse:.3g}"
     if abs(split.target_narrowing) > abs(split.error_growth):
         spread = f"its standard deviation went from {old.target_std:.3g} to {new.target_std:.3g}"
-        return reading(
-            "target",
-            f"{opening}, mainly because the target's spread {'narrowed' if fell else 'widened'}: "
-            f"{spread}, while {error}.",
-        )
-    culprit = _culprit(split, by, names)
-    segment, within = culprit or (None, np.ones(len(split.segments), np.bool_))
+        because = f"mainly because the target's spread {'narrowed' if fell else 'widened'}"
+        return reading("target", f"{opening}, {because}: {spread}, while {error}.")
+    segment, within = _culprit(split, by, names) or (None, np.ones(len(split.segments), np.bool_))
     parts = split.parts[:, within].sum(axis=1) * (1 if fell else -1)
     cause = PARTS[int(parts.argmax())]
-    place = (
-        f"Most of the change is in {show_name(list(segment), tuple(segment.values()))}, where"
-        if segment
-        else "Mainly,"
-    )
+    name = show_name(list(segment), tuple(segment.values())) if segment else ""
+    lead = f"{opening}: {error}. " + (f"Most of the change is in {name}, where" if segment else "Mainly,")
     if not fell:
-        return reading(cause, f"{opening}: {error}. {place} the error from {cause} shrank.", segment)
+        return reading(cause, f"{lead} the error from {cause} shrank.")
     if worst_error**2 >= _MOST * (new.rmse**2 - old.rmse**2) * new.n:
-        return reading(
-            "outlier",
-            f"{opening}: {error}. {place} a single prediction is off by {worst_error:.3g}.",
-            segment,
-        )
-    words = (
-        _cause_in_words(
-            cause, *(totals.where(np.isin(totals.keys, split.segments[within])) for totals in (now, before))
-        )
-        if split.shares[within].any()
-        else "rows have stopped coming (mix)"
-    )
-    return reading(cause, f"{opening}: {error}. {place} {words}.", segment)
+        return reading("outlier", f"{lead} a single prediction is off by {worst_error:.3g}.")
+    if not split.shares[within].any():
+        return reading(cause, f"{lead} rows have stopped coming (mix).")
+    own = (totals.where(np.isin(totals.keys, split.segments[within])) for totals in (now, before))
+    return reading(cause, f"{lead} {_cause_in_words(cause, *own)}.")
 
 
 def _late_onset(
@@ -228,9 +189,8 @@ def _late_onset(
         if reading["cause"] in ("bias", "scale"):
             amount, in_rows = history.axis.step
             span = f"{Span(length * amount, in_rows)}{' rows' * in_rows}"
-            return reading | {
-                "sentence": f"The change began part-way through. In the last {span}, {reading['sentence']}"
-            }
+            sentence = f"The change began part-way through. In the last {span}, {reading['sentence']}"
+            return reading | {"sentence": sentence}
         rmse = split.now.rmse
     return {}
 
@@ -240,23 +200,17 @@ def explain_periods(
 ) -> dict[str, Any]:
     """`totals` are those of the two periods, for a caller that has them already."""
     by, names = history.segments.by, history.segments.names
-    now, before = (
-        each.where(chosen[each.keys])
-        for each in totals or (totals_of(history, period), totals_of(history, reference))
-    )
-    worst = read_worst(
-        history.database, period.low, period.high, _SHOWN_ROWS, None if chosen.all() else now.keys.tolist()
-    )
+    totals = totals or (totals_of(history, period), totals_of(history, reference))
+    now, before = (each.where(chosen[each.keys]) for each in totals)
+    segments = None if chosen.all() else now.keys.tolist()
+    worst = read_worst(history.database, period.low, period.high, _SHOWN_ROWS, segments)
     unweighted_error = worst[0].error if worst and not history.settings.weight else 0.0
     split, reading = diagnose(now, before, by, names, unweighted_error, every_segment=bool(chosen.all()))
     if reading["cause"] == "noise":
         reading |= _late_onset(history, period, before, chosen, split)
 
     def described(span: Period, report: Report) -> dict[str, Any]:
-        figures = {
-            name: getattr(report, name)
-            for name in ("n", "r2", "r2_low", "r2_high", "rmse", "bias", "target_std")
-        }
+        figures = {name: getattr(report, name) for name in _SHOWN_FIGURES}
         return {"start": history.edge(span.low), "end": history.edge(span.high), **figures}
 
     largest = np.argsort(-np.abs(split.parts).sum(axis=0))[:_SHOWN_SEGMENTS].tolist()

@@ -17,9 +17,8 @@ _BETWEEN_DOCUMENTS = re.compile(rb"(?<=[}\]])[ \t\r]*\n\s*(?=[{\[])")
 
 def _csv_as_json(body: bytes) -> bytes:
     """A list with an element for each line, or for each cell of a lone line."""
-    rows = [
-        [cell.strip(' "') for cell in line.split(",")] for line in body.decode(errors="replace").splitlines()
-    ]
+    lines = body.decode(errors="replace").splitlines()
+    rows = [[cell.strip(' "') for cell in line.split(",")] for line in lines]
     return msgspec.json.encode(rows[0] if len(rows) == 1 else rows)
 
 

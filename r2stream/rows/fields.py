@@ -66,14 +66,11 @@ class Rows:
         if keep.all():
             return self
         rows = keep.nonzero()[0]
-        return replace(
-            self,
-            values=self.values.take(rows),
-            segments=self.segments[rows],
-            times=None if self.times is None else self.times[rows],
-            records=self.records_of(rows),
-            ids=self.ids and self.ids.take(rows),
-        )
+        times = None if self.times is None else self.times[rows]
+        taken = replace(self, values=self.values.take(rows), segments=self.segments[rows], times=times)
+        taken.records = self.records_of(rows)
+        taken.ids = self.ids and self.ids.take(rows)
+        return taken
 
     def place(self, row: int) -> str:
         if self.ids:
@@ -114,10 +111,8 @@ class Fields:
         self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT))
         self._lists = Lists([self._p, self._y], self._ids, len(self._outputs))
         time_format = None if time == RECORD_TIME else settings.time_format
-        self._time_readers = {
-            may_stop: TimeReader(settings.timezone, time_format, may_stop=may_stop)
-            for may_stop in (False, True)
-        }
+        self._time_reader = TimeReader(settings.timezone, time_format)
+        self._lenient_time_reader = TimeReader(settings.timezone, time_format, may_stop=False)
 
     def top_level_names(self, path: str) -> list[str]:
         """The fields of a record in which `path` may start."""
@@ -127,9 +122,8 @@ class Fields:
     def missing(self, path: str, origin: str, names: list[str]) -> InputError:
         setting = self.settings_by_path[path]
         if path == RECORD_TIME:
-            return InputError(
-                f"{origin} is no topic, so it needs --time to name the field that holds each row's time"
-            )
+            need = "it needs --time to name the field that holds each row's time"
+            return InputError(f"{origin} is no topic, so {need}")
         names = [" ".join(name.splitlines()) for name in names]
         others = [name for name in names if name not in self.settings_by_path]
         words = _LIKELY_WORDS.get(setting.removeprefix("label_"), ())
@@ -160,13 +154,10 @@ class Fields:
         nothing = {name: pa.nulls(0) for name in self.wanted.names}
         rows = self._pick(replace(batch, size=0, columns=nothing, faults={}))[1]
         explained = replace(batch, raw=lambda record: f"{reason}: {batch.raw(record)}")
+        rejected = [Rejected("wrong_type", explained, np.arange(batch.size))]
+        rows.absent = frozenset(self.settings_by_path)
         return replace(
-            rows,
-            batch=batch,
-            records=np.empty(0, np.int64),
-            rejected=[Rejected("wrong_type", explained, np.arange(batch.size))],
-            selected=batch.size,
-            absent=frozenset(self.settings_by_path),
+            rows, batch=batch, records=np.empty(0, np.int64), rejected=rejected, selected=batch.size
         )
 
     def _pick(self, batch: Batch, may_overflow: bool = False) -> tuple[Selection, Rows]:
@@ -207,9 +198,8 @@ class Fields:
         if self._by and chosen.size and segments.min() < 0:
             if batch.spelling.is_local and NOT_TEXT in segments:
                 place = batch.place(int(chosen.records_of(np.flatnonzero(segments == NOT_TEXT))[0]))
-                raise InputError(
-                    f"a --by value at {place} is not UTF-8, or is too long. Try --encoding cp1252"
-                )
+                advice = "Try --encoding cp1252"
+                raise InputError(f"a --by value at {place} is not UTF-8, or is too long. {advice}")
             rows = rows.only(chosen.reject("bad_segment", segments == NOT_TEXT))
             rows = rows.only(chosen.reject(TOO_MANY_SEGMENTS, rows.segments == NO_ROOM))
         return chosen, rows
@@ -232,7 +222,8 @@ class Fields:
             return None
         spelling, name = chosen.batch.spelling, f'"{self._time.path}" of {chosen.batch.origin}'
         column = chosen.columns[self._time] if chosen.size else pa.nulls(0)
-        times = self._time_readers[spelling.may_stop].read(column, name, spelling.settled)
+        reader = self._time_reader if spelling.may_stop else self._lenient_time_reader
+        times = reader.read(column, name, spelling.settled)
         if not all_in_range(times):
             times = times[chosen.reject("bad_time", times == NO_TIME)]
         return times
@@ -261,6 +252,7 @@ def unusable(rows: Rows) -> tuple[Ints, list[Rejected]]:
     """The rows whose values add nothing, and the same by cause."""
     skipped, causes = skipped_rows(rows.values)
     found = np.unique(causes).tolist() if len(causes) else []
+    records = (rows.records_of(skipped[causes == cause]) for cause in found)
     return skipped, [
-        Rejected(CAUSES[cause], rows.batch, rows.records_of(skipped[causes == cause])) for cause in found
+        Rejected(CAUSES[cause], rows.batch, own) for cause, own in zip(found, records, strict=True)
     ]

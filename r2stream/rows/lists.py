@@ -96,9 +96,8 @@ class Lists:
 def _refuse_tables(batch: Batch, path: str, widths: Ints) -> None:
     is_open = batch.spelling.may_stop and "outputs" not in batch.spelling.settled
     if is_open and len(widths) and np.median(widths) > 1:
-        raise InputError(
-            f'"{path}" of {batch.origin} has {np.median(widths):.0f} values for each row. {_ADVICE}'
-        )
+        width = f"{np.median(widths):.0f}"
+        raise InputError(f'"{path}" of {batch.origin} has {width} values for each row. {_ADVICE}')
 
 
 def _plainly_differ(table: Floats) -> bool:

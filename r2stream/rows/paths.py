@@ -56,9 +56,8 @@ def unnest(column: pa.Array, use: Use = AS_WRITTEN, rows: Mask | None = None) ->
 
     Outside `rows`, text that looks like a list stays text.
     """
-    lists = (
-        json_scan.elements(column, rows, fixed_points=use.fixed_points) if is_text(column.type) else column
-    )
+    is_json = is_text(column.type)
+    lists = json_scan.elements(column, rows, fixed_points=use.fixed_points) if is_json else column
     if not _is_list(lists.type):
         return np.ones(len(column), np.int64), column
     import pyarrow.compute as pc

@@ -71,6 +71,5 @@ def warn_of_unplaced(counts: Counts) -> None:
     """A row that belongs to no window cannot show in any window's `skipped`."""
     for _, cause, count in counts.rejected():
         if cause not in CAUSES:
-            warnings.warn(
-                f"{count:,} rows are in no window: {in_python_terms(MEANINGS[cause])}", stacklevel=3
-            )
+            why = in_python_terms(MEANINGS[cause])
+            warnings.warn(f"{count:,} rows are in no window: {why}", stacklevel=3)

@@ -50,9 +50,7 @@ def _bitmap(valid: Mask | None) -> pa.Buffer | None:
 
 def to_arrow(values: NDArray[Any], valid: Mask | None = None, kind: pa.DataType | None = None) -> pa.Array:
     kind = kind or pa.from_numpy_dtype(values.dtype)
-    data = (
-        np.packbits(values, bitorder="little") if values.dtype == np.bool_ else np.ascontiguousarray(values)
-    )
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
     return pa.Array.from_buffers(kind, len(values), [_bitmap(valid), pa.py_buffer(data)])
 
 
@@ -91,14 +89,17 @@ def check_buffers(column: pa.Array) -> None:
     (column.view(binary) if binary else column).validate(full=True)
 
 
+def views_of(column: pa.Array) -> NDArray[np.uint64]:
+    """The two words that stand for each value of a string view."""
+    return np.frombuffer(column.buffers()[1], np.uint64, 2 * len(column), 16 * column.offset).reshape(-1, 2)
+
+
 def take(column: pa.Array, rows: Ints) -> pa.Array:
     """`column.take`, which Arrow lacks for string views."""
     if column.type not in _VIEW_TYPES or not len(column):
         return column.take(to_arrow(rows))
-    _, views, *data = column.buffers()
-    picked = (
-        np.frombuffer(views, np.int64, 2 * len(column), 16 * column.offset).reshape(-1, 2).take(rows, axis=0)
-    )
+    picked = views_of(column).take(rows, axis=0)
+    data = column.buffers()[2:]
     validity = _bitmap(valid_of(column)[rows]) if column.null_count else None
     return pa.Array.from_buffers(column.type, len(rows), [validity, pa.py_buffer(picked), *data])
 

@@ -46,9 +46,8 @@ def read_conditions(conditions: Conditions, setting: str) -> tuple[tuple[str, ..
     further = []
     if isinstance(conditions, Mapping):
         for name, given in conditions.items():
-            values = (
-                list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-            )
+            is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+            values = list(given) if is_list else [given]
             if not values:
                 raise InputError(f'{setting} has no value for "{name}", so no row would be read')
             texts += [f"{name}={_text(value)}" for value in values]

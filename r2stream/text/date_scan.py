@@ -83,9 +83,8 @@ def _offset(data: Bytes, position: int, stop: int) -> tuple[int, int]:
     hours, minutes = (value // 100, value % 100) if length == 4 else (value, 0)
     if length == 2 and _is_before_digit(data, end, stop, _COLON):
         minutes, end = _digits(data, end + 1, stop)
-    fits = (
-        (length == 1 or length == 2 or length == 4) and 0 <= minutes < 60 and hours * 60 + minutes <= 18 * 60
-    )
+    is_in_range = 0 <= minutes < 60 and hours * 60 + minutes <= 18 * 60
+    fits = (length == 1 or length == 2 or length == 4) and is_in_range
     return (hours * 60 + minutes) * (1 if at(data, position) == _PLUS else -1), end if fits else -1
 
 

@@ -61,9 +61,8 @@ def parse_span(length: Length, name: str) -> Span:
             if all(unit in _UNITS for _, unit in parts):
                 span = Span(sum(round(float(count) * _UNITS[unit]) for count, unit in parts), False)
     if span is None:
-        raise InputError(
-            f"{name} {length!r:.60} is not a length. Write 30s, 5m, 1h, 14d, 2w, or a number of rows"
-        )
+        advice = "Write 30s, 5m, 1h, 14d, 2w, or a number of rows"
+        raise InputError(f"{name} {length!r:.60} is not a length. {advice}")
     if not 0 < span.amount <= (MAX_ROWS if span.in_rows else MAX_DURATION_US):
         raise InputError(f"{name} must be above zero and at most 100 years or 1e15 rows, not {length!r:.60}")
     return span
@@ -73,9 +72,8 @@ def parse_duration(length: Length, name: str) -> int:
     """Microseconds."""
     span = parse_span(length, name)
     if span.in_rows:
-        raise InputError(
-            f"{name} {length!r} needs a unit, as in {length}s, {length}m, {length}h or {length}d"
-        )
+        examples = f"{length}s, {length}m, {length}h or {length}d"
+        raise InputError(f"{name} {length!r} needs a unit, as in {examples}")
     return span.amount
 
 

@@ -21,18 +21,8 @@ _PLAUSIBLE_US = (3652 * DAY_US, 47_482 * DAY_US)
 # September 2001. From here to a year ahead, a number that also spells a date does so by chance.
 _RECENT_US = 10**9 * SECOND_US
 _DATE_YEARS_S = (-2_208_988_800, 4_133_980_800)  # 1900 to 2100
-_PATTERN_DIGITS = {
-    "%Y": 4,
-    "%Y%m": 6,
-    "%Y%m%d": 8,
-    "%Y%m%d%H": 10,
-    "%Y%m%d%H%M": 12,
-    "%Y%m%d%H%M%S": 14,
-    "%d%m%Y%H": 10,
-    "%m%d%Y%H": 10,
-    "%y%m%d%H%M": 10,
-    "%y%m%d%H%M%S": 12,
-}
+_DIGIT_PATTERNS: tuple[str, ...] = ("%Y", "%Y%m", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S")
+_DIGIT_PATTERNS += ("%d%m%Y%H", "%m%d%Y%H", "%y%m%d%H%M", "%y%m%d%H%M%S")
 _HOURLY_PATTERNS = ("%Y%m%d%H", "%d%m%Y%H", "%m%d%Y%H")
 _SAMPLE_VALUES = 1000
 
@@ -89,7 +79,7 @@ def scale_epochs(values: Numbers, unit: str | None) -> Ints:
 
 
 def _spell_dates(values: Numbers, pattern: str) -> Mask:
-    digits = _PATTERN_DIGITS[pattern]
+    digits = len(pattern.replace("%Y", "YYYY"))  # Every other directive is as wide as its two digits.
     least = 10 ** (digits - 1 if pattern.startswith(("%Y", "%y")) else digits - 2)
     fits: Mask = (values >= least) & (values < 10**digits)
     fits[fits] = values[fits] % 1 == 0
@@ -110,7 +100,7 @@ def doubtful_rows(values: Numbers, times_us: Ints, *, may_be_dates: bool) -> Int
         return np.empty(0, np.int64)
     rows = np.flatnonzero((times_us < _RECENT_US) | (times_us > soon_us))
     is_doubtful = (times_us[rows] < _PLAUSIBLE_US[0]) | (times_us[rows] >= _PLAUSIBLE_US[1])
-    for pattern in _PATTERN_DIGITS if may_be_dates else ():
+    for pattern in _DIGIT_PATTERNS if may_be_dates else ():
         is_doubtful[~is_doubtful] = _spell_dates(values[rows[~is_doubtful]], pattern)
     return rows[is_doubtful]
 
@@ -119,21 +109,22 @@ def are_hourly_dates(values: Numbers) -> bool:
     """Such as 1303202608, which alone is a fair epoch time. No run of seconds spells over 24 such hours."""
     distinct = np.unique(values[:_SAMPLE_VALUES])
     # The cheap test first: it spares real epoch times the import of Arrow's functions.
-    if len(distinct) <= 24 or not (
-        distinct[len(distinct) // 2] < 10**10 and (distinct % 100 < 24).mean() > 0.9
+    if (
+        len(distinct) <= 24
+        or not distinct[len(distinct) // 2] < 10**10
+        or (distinct % 100 < 24).mean() <= 0.9
     ):
         return False
     years = distinct // 100 % 10_000
     could_be = ((years >= 1900) & (years <= 2100)) | (distinct >= 1900 * 10**6)
-    return could_be.mean() > 0.9 and any(
-        _spell_dates(distinct, each).mean() > 0.9 for each in _HOURLY_PATTERNS
-    )
+    shares = (_spell_dates(distinct, pattern).mean() for pattern in _HOURLY_PATTERNS)
+    return could_be.mean() > 0.9 and any(share > 0.9 for share in shares)
 
 
 def likely_format(values: Numbers) -> tuple[str, str] | None:
     """What most of these numbers look like, and the time format that reads them so."""
     values = values[:_SAMPLE_VALUES]
-    shares = {pattern: _spell_dates(values, pattern).mean() for pattern in _PATTERN_DIGITS}
+    shares = {pattern: _spell_dates(values, pattern).mean() for pattern in _DIGIT_PATTERNS}
     pattern = max(shares, key=shares.__getitem__)
     if shares[pattern] > 0.5:
         return {"%Y": "a year", "%Y%m": "a month"}.get(pattern, "a date"), pattern

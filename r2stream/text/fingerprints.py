@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from r2stream import jit
 from r2stream.errors import InputError
 from r2stream.jit import Bytes, Codes, Ints, IntsOut, array_type, at, helper, inline, kernel, prefetch
-from r2stream.text.buffers import is_text, text_buffers, valid_of, values_of
+from r2stream.text.buffers import is_text, text_buffers, valid_of, values_of, views_of
 from r2stream.text.scanning import load_word
 
 Prints = Annotated[NDArray[np.uint64], array_type("u8", dimensions=2)]
@@ -92,9 +92,8 @@ def as_text(column: pa.Array, name: str) -> pa.Array:
 
         is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**63))
         whole = column.cast(pa.int64(), safe=False).cast(pa.large_string())
-        return pc.if_else(
-            is_whole, whole, pc.if_else(pc.is_nan(column), None, column.cast(pa.large_string()))
-        )
+        fractions = pc.if_else(pc.is_nan(column), None, column.cast(pa.large_string()))
+        return pc.if_else(is_whole, whole, fractions)
     try:
         return column.cast(pa.large_string())
     except pa.ArrowException:
@@ -148,11 +147,8 @@ def _look_up(words: Words, table: PrintsOut, flat_table: Words, codes: jit.Codes
             if (flat_table[slot] != a) | (flat_table[slot + 1] != b):
                 slot = 3 * np.int64(np.uint32(_slot_of(table, ~a, ~b)))
             # Another thread may be filling the slot, so its number counts only with its fingerprint.
-            code = (
-                np.int64(flat_table[slot + 2]) - 1
-                if (flat_table[slot] == a) & (flat_table[slot + 1] == b)
-                else -1
-            )
+            is_found = (flat_table[slot] == a) & (flat_table[slot + 1] == b)
+            code = np.int64(flat_table[slot + 2]) - 1 if is_found else -1
             own_codes[row], misses = code, misses + (code < 0)
     return int(misses)
 
@@ -173,9 +169,8 @@ def _insert(prints: Prints, numbers: Codes, table: PrintsOut, new_rows: IntsOut)
 
 def _empty_table(entries: int) -> PrintsOut:
     # While it is small, a sparse table makes nearly every first probe a hit, which the processor predicts.
-    return np.zeros(
-        (1 << max(3 * entries, min(64 * entries, _CACHED_SLOTS - 1), 1).bit_length(), 3), np.uint64
-    )
+    slots = max(3 * entries, min(64 * entries, _CACHED_SLOTS - 1), 1)
+    return np.zeros((1 << slots.bit_length(), 3), np.uint64)
 
 
 def first_rows(prints: Prints) -> Ints:
@@ -210,9 +205,7 @@ def cheap_prints(columns: Sequence[pa.Array], names: Sequence[str]) -> tuple[str
     """Fingerprints by the cheapest way that the types allow, and its name: each way has its own values."""
     column = columns[0]
     if len(columns) == 1 and column.type == pa.string_view() and len(column) and not column.null_count:
-        views = np.frombuffer(column.buffers()[1], np.uint64, 2 * len(column), 16 * column.offset).reshape(
-            -1, 2
-        )
+        views = views_of(column)
         if not any(column.buffers()[2:]) or views.view(np.uint32)[:, 0].max() <= _INLINE_VIEW_BYTES:
             return "views", views
     if len(columns) == 1 and pa.types.is_integer(column.type):

@@ -107,11 +107,8 @@ def _instants(text: pa.Array, timezone: str) -> pa.Array:
     spelt = to_arrow(times, kind=pa.timestamp("us")).cast(pa.large_string())
     spelt = pc.binary_join_element_wise(spelt, nanos.cast(pa.large_string()), nothing)
     spelt = pc.ascii_rtrim(pc.ascii_rtrim(spelt, "0"), ".")
-    spelt = pc.if_else(
-        to_arrow(stays_zoned),
-        pc.binary_join_element_wise(spelt, zone_mark, nothing),
-        pc.replace_substring_regex(spelt, " 00:00:00$", ""),
-    )
+    zoned = pc.binary_join_element_wise(spelt, zone_mark, nothing)
+    spelt = pc.if_else(to_arrow(stays_zoned), zoned, pc.replace_substring_regex(spelt, " 00:00:00$", ""))
     spelt = pc.if_else(to_arrow(is_time), spelt, iso).cast(pa.large_binary())
     return pc.replace_with_mask(coded.dictionary, to_arrow(is_iso), spelt).take(coded.indices)
 
@@ -185,11 +182,8 @@ class Ids:
 
     def take(self, rows: Ints) -> "Ids":
         written = self.as_written
-        return Ids(
-            self.prints[rows],
-            lambda some: self.texts(rows[some]),
-            (lambda: written()[rows]) if written else None,
-        )
+        own_written = (lambda: written()[rows]) if written else None
+        return Ids(self.prints[rows], lambda some: self.texts(rows[some]), own_written)
 
 
 def _prints(texts: Sequence[pa.Array], positions: Ints | None) -> Prints:

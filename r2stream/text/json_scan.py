@@ -7,7 +7,7 @@ everything else as written, so JSON inside a string is just another column to sc
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +54,8 @@ def _skip_string(data: Bytes, position: int, stop: int) -> int:
             return -MALFORMED
         if at(data, position) == _QUOTE:
             return position + 1
-        if not (
-            position + 1 < stop and (_ESCAPES[data[position + 1]] or _code_unit(data, position, stop) >= 0)
+        if position + 1 >= stop or not (
+            _ESCAPES[data[position + 1]] or _code_unit(data, position, stop) >= 0
         ):
             return -MALFORMED
         position += 2
@@ -91,9 +91,8 @@ def _skip_scalar(data: Bytes, position: int, stop: int) -> int:
 @inline
 def _skip_name(data: Bytes, position: int, stop: int) -> tuple[int, int]:
     """Where a member's name ends, and where its value starts."""
-    end = (
-        _skip_string(data, position, stop) if position < stop and at(data, position) == _QUOTE else -MALFORMED
-    )
+    is_string = position < stop and at(data, position) == _QUOTE
+    end = _skip_string(data, position, stop) if is_string else -MALFORMED
     colon = skip_spaces(data, end, stop) if end >= 0 else stop
     if colon >= stop or at(data, colon) != _COLON:
         return end, -MALFORMED
@@ -283,11 +282,8 @@ def _values(data: Bytes, starts: Ints, stops: Ints) -> Values:
 
 @lru_cache(256)
 def _spellings(names: tuple[str, ...]) -> tuple[Bytes, Ints, Ints]:
-    pairs = {
-        (json.dumps(name, ensure_ascii=escaped)[1:-1], slot)
-        for slot, name in enumerate(names)
-        for escaped in (False, True)
-    }
+    dumps = (partial(json.dumps, ensure_ascii=False), json.dumps)
+    pairs = {(dump(name)[1:-1], slot) for slot, name in enumerate(names) for dump in dumps}
     offsets, data = text_buffers(text_array([spelling for spelling, _ in pairs]))
     return data, offsets, np.array([slot for _, slot in pairs], np.int64)
 

@@ -49,8 +49,6 @@ def parse_path(path: str) -> tuple[Step, ...]:
 
 def printable(text: str) -> str:
     """With control characters spelt out, so that users' text cannot steer a terminal."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

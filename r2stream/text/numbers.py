@@ -160,9 +160,8 @@ def _read_plain(text: pa.Array, decimal: str | None) -> Floats:
     _read_numbers(offsets, data, ord(decimal or "."), decimal is not None, values, long_offsets, long)
     if long_offsets[-1]:
         rows = np.flatnonzero(long_offsets[1:] > long_offsets[:-1])
-        values[rows] *= values_of(
-            to_text(np.append(0, long_offsets[rows + 1]), long).cast(pa.float64()), np.float64
-        )
+        long_texts = to_text(np.append(0, long_offsets[rows + 1]), long)
+        values[rows] *= values_of(long_texts.cast(pa.float64()), np.float64)
     return values
 
 
@@ -206,9 +205,8 @@ def to_floats(column: pa.Array, name: str, decimal: str | None = None) -> Floats
         # Arrow's direct cast is not always the nearest float.
         values = _text_to_floats(column.cast(pa.large_string()), None)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        values = values_of(
-            column, f"{'f' if pa.types.is_floating(kind) else str(kind)[0]}{kind.byte_width}"
-        ).astype(np.float64)
+        letter = "f" if pa.types.is_floating(kind) else str(kind)[0]
+        values = values_of(column, f"{letter}{kind.byte_width}").astype(np.float64)
     elif kind == pa.bool_():
         values = true_of(column).astype(np.float64)
     elif kind == pa.null():
@@ -260,9 +258,8 @@ def _decimal_proofs(columns: Iterable[pa.Array]) -> tuple[Counter[str], dict[str
     for column in map(_undressed, columns):
         offsets, data = text_buffers(column)
         used = data[offsets[0] : offsets[-1]]
-        marks = np.flatnonzero(
-            (used == _POINT) | (used == _COMMA) | (used == 32) | (used == 39) | (used > 127)
-        )
+        is_mark = (used == _POINT) | (used == _COMMA) | (used == 32) | (used == 39) | (used > 127)
+        marks = np.flatnonzero(is_mark)
         rows = np.unique(np.searchsorted(offsets, marks[:_SAMPLE_VALUES] + offsets[0], "right") - 1)
         for value in filter(None, buffers.raw_values(take(column, rows))):
             fits = _marks_that_fit(value.translate(_DIGIT_SHAPES))

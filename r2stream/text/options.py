@@ -39,11 +39,9 @@ def option(
 ) -> Any:
     """A default of False makes a switch, () a flag that repeats, and {} a table of NAME=VALUE."""
     metadata = {Option: Option(default, help, metavar, traits, parse, more)}
-    return (
-        field(default_factory=dict, metadata=metadata)
-        if default == {}
-        else field(default=default, metadata=metadata)
-    )
+    if default == {}:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def declared(kind: Any) -> dict[str, Option]:

@@ -62,11 +62,9 @@ def find_byte(data: Bytes, position: int, stop: int, one: int, other: int, below
     """Where the first byte is that equals `one` or `other` or is under `below`; `stop` if there is none."""
     while position + 8 <= stop:
         word = load_word(data, position)
-        hits = (
-            _bytes_below(word ^ (_LOW_BITS * np.uint64(one)), 1)
-            | _bytes_below(word ^ (_LOW_BITS * np.uint64(other)), 1)
-            | _bytes_below(word, below)
-        )
+        hits = _bytes_below(word ^ (_LOW_BITS * np.uint64(one)), 1)
+        hits |= _bytes_below(word ^ (_LOW_BITS * np.uint64(other)), 1)
+        hits |= _bytes_below(word, below)
         if hits:
             return position + (int(_trailing_zeros(hits)) >> 3)
         position += 8

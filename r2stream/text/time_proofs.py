@@ -21,6 +21,7 @@ _LIKELY_PATTERNS = (
     *("%Y-%j", "%G-W%V", "%G-W%V-%u", "%y-%m-%d"),
 )
 _SAMPLE_VALUES = 20
+_pattern = cache(Pattern)
 
 
 def _example(text: pa.Array, row: int) -> str:
@@ -35,16 +36,13 @@ def proven_kind(values: Numbers, dates: int, name: str) -> str | None:
         doubtful = values
     if 2 * len(doubtful) > len(values) + dates:
         likely = epochs.likely_format(doubtful)
-        advice = (
-            f'It looks like {likely[0]}. Try --time-format "{likely[1]}"'
-            if likely
-            else "For steps, leave out --time and give --window a number of rows. For days since 1970, "
-            "try --time-format days"
-        )
+        advice = "For steps, leave out --time and give --window a number of rows. "
+        advice += "For days since 1970, try --time-format days"
+        if likely:
+            advice = f'It looks like {likely[0]}. Try --time-format "{likely[1]}"'
         example = f"{np.sort(doubtful)[len(doubtful) // 2]}".removesuffix(".0")
-        raise InputError(
-            f"{example} in {name} is no likely epoch time. {advice}, or --time-format s if it is seconds since 1970"
-        )
+        advice += ", or --time-format s if it is seconds since 1970"
+        raise InputError(f"{example} in {name} is no likely epoch time. {advice}")
     if 2 * len(doubtful) == len(values) + dates:
         return None
     return "epoch" if len(values) > dates else "dates"
@@ -62,9 +60,8 @@ def proven_order(text: pa.Array, name: str) -> str | None:
     example = _example(text, int(np.argmax(as_dmy | as_mdy)))
     if not only_mdy and _may_be_year_first(take(text, np.flatnonzero(as_dmy)), days[as_dmy], example):
         others = "--time-format dmy" if only_dmy else "--time-format dmy or --time-format mdy"
-        raise InputError(
-            f'{name} could put the year first or last, as in "{example}". Try --time-format ymd or {others}'
-        )
+        advice = f"Try --time-format ymd or {others}"
+        raise InputError(f'{name} could put the year first or last, as in "{example}". {advice}')
     if only_dmy != only_mdy:
         return "dmy" if only_dmy else "mdy"
     doubt = "mixes day-first and month-first dates" if only_dmy else "could put the day or the month first"
@@ -82,15 +79,10 @@ def _may_be_year_first(text: pa.Array, as_dmy_us: Ints, example: str) -> bool:
     return bool(wider < 0 or (wider == 0 and "." not in example[:8]))
 
 
-@cache
-def _likely_patterns() -> dict[str, Pattern]:
-    return {pattern: Pattern(pattern) for pattern in _LIKELY_PATTERNS}
-
-
 def refuse_known_patterns(unread: pa.Array, name: str) -> None:
     sample = unread[:_SAMPLE_VALUES]
-    for spelling, pattern in _likely_patterns().items():
-        fits = pattern.scan(sample)[1] != UNREADABLE
+    for spelling in _LIKELY_PATTERNS:
+        fits = _pattern(spelling).scan(sample)[1] != UNREADABLE
         if fits.mean() > 0.5:
             example = _example(sample, int(fits.argmax()))
             raise InputError(f'"{example}" in {name} is no usual time. Try --time-format "{spelling}"')
@@ -117,10 +109,9 @@ def with_plain_dashes(
     import pyarrow.compute as pc
 
     text = text.cast(pa.large_binary())
-    (starts_us, start_kinds), (ends_us, end_kinds) = (
-        time_text.scan(time_text.clocks_as_times(clocks), date_scan.UNKNOWN_ORDER)
-        for clocks in pc.extract_regex(text, _DASHED).flatten()
-    )
+    clocks = map(time_text.clocks_as_times, pc.extract_regex(text, _DASHED).flatten())
+    starts_us, start_kinds = time_text.scan(next(clocks), date_scan.UNKNOWN_ORDER)
+    ends_us, end_kinds = time_text.scan(next(clocks), date_scan.UNKNOWN_ORDER)
     rows = (start_kinds == LOCAL) & (end_kinds == LOCAL)
     if not rows.any():
         return None

@@ -139,10 +139,8 @@ class Pattern:
             times = pc.strptime(pc.ascii_trim_whitespace(strings), pattern, "us", error_is_null=True)
             return np.where(valid_of(times), values_of(times, np.int64), NO_TIME)
         encoded = _as_bytes(text).dictionary_encode(null_encoding="encode")
-        distinct = np.array(
-            [self._parse(each, pattern) for each in buffers.raw_values(encoded.dictionary)], np.int64
-        )
-        return distinct.take(values_of(encoded.indices, np.int32))
+        distinct = [self._parse(each, pattern) for each in buffers.raw_values(encoded.dictionary)]
+        return np.array(distinct, np.int64).take(values_of(encoded.indices, np.int32))
 
     def _at_full_width(self, text: pa.Array) -> pa.Array:
         """As a number, 01032026 loses its zero, and strptime would read 10 March."""

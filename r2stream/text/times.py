@@ -145,11 +145,10 @@ class TimeReader:
             if kind.unit != "us" or not all_in_range(times):
                 times = scale_epochs(times, kind.unit)
         elif is_number or kind == pa.null():
-            values: Numbers = (
-                values_of(column.cast(pa.int64(), safe=False), np.int64)
-                if pa.types.is_integer(kind)
-                else to_floats(column, name)
-            )
+            if pa.types.is_integer(kind):
+                values: Numbers = values_of(column.cast(pa.int64(), safe=False), np.int64)
+            else:
+                values = to_floats(column, name)
             self._settle_kind(values[valid_of(column)] if column.null_count else values, 0, name, settled)
             times = self._read_numbers(values, settled)
             is_local = self._format.numbers in _DAY_COUNTS
@@ -181,9 +180,8 @@ class TimeReader:
         times[rows] = from_local(local, self._timezone)
         if not self._warned and (from_local(local, self._timezone, repeated="latest") != times[rows]).any():
             self._warned = True
-            log.warning(
-                "some times fall in an hour that %s repeats; they count in its first pass", self._timezone
-            )
+            zone = self._timezone
+            log.warning("some times fall in an hour that %s repeats; they count in its first pass", zone)
         return times
 
     def _settle_kind(self, numbers: Numbers, dates: int, name: str, settled: dict[str, str]) -> None:
@@ -221,9 +219,8 @@ class TimeReader:
 
     def _scan_usual(self, text: pa.Array, name: str, settled: dict[str, str]) -> Scanned:
         order = self._format.order or settled.get("date_order")
-        times, kinds, unread = self._scan_in_order(
-            text, _ORDERS.get(order or "", date_scan.UNKNOWN_ORDER), name, settled
-        )
+        code = _ORDERS.get(order or "", date_scan.UNKNOWN_ORDER)
+        times, kinds, unread = self._scan_in_order(text, code, name, settled)
         if order is None and self._may_stop and unread is not None:
             if proven := time_proofs.proven_order(unread, name):
                 settled.setdefault("date_order", proven)
@@ -260,9 +257,7 @@ class TimeReader:
         is_decimal = kinds == DECIMAL
         is_number = is_integer | is_decimal
         integers = times[is_integer]
-        decimals = (
-            _decimals(take(text, np.flatnonzero(is_decimal)), name) if is_decimal.any() else np.empty(0)
-        )
+        decimals = _decimals(text, is_decimal, name) if is_decimal.any() else np.empty(0)
         numbers = np.concatenate([integers, decimals]) if len(decimals) else integers
         self._settle_kind(numbers, int(np.count_nonzero(kinds >= LOCAL)), name, settled)
         times[kinds == UNREADABLE] = NO_TIME
@@ -272,9 +267,9 @@ class TimeReader:
         return _Read(times, (kinds == LOCAL) | (is_number & counts_days))
 
 
-def _decimals(text: pa.Array, name: str) -> Numbers:
+def _decimals(text: pa.Array, rows: Mask, name: str) -> Numbers:
     """Each has one mark at most, which is either."""
-    offsets, data = text_buffers(text)
+    offsets, data = text_buffers(take(text, np.flatnonzero(rows)))
     return to_floats(buffers.to_text(offsets, np.where(data == _COMMA, np.uint8(_POINT), data)), name)
 
 
@@ -294,7 +289,6 @@ def parse_time(
     if is_in_doubt and epochs.likely_format(number):
         time_us = NO_TIME
     if time_us == NO_TIME:
-        raise InputError(
-            f"{name} {value!r:.60} is not a time. Write it as 2024-01-31 or 2024-01-31T08:00:00Z"
-        )
+        advice = "Write it as 2024-01-31 or 2024-01-31T08:00:00Z"
+        raise InputError(f"{name} {value!r:.60} is not a time. {advice}")
     return time_us
