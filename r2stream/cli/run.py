@@ -88,7 +88,9 @@ def run_monitor(request: Request) -> None:
             if state and request.serve:
                 from r2stream.serve.server import Server
 
-                job.commit()
+                # It needs something to show. A state that has rows stays untouched if it cannot start.
+                if not before.read:
+                    job.commit()
                 stack.enter_context(Server(state, request.serve, request.token, no_token=request.no_token))
             if continuous:
                 say(f"reading {', '.join(request.sources + request.labels)} until stopped")

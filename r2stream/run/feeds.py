@@ -71,6 +71,11 @@ class Feed:
         return self.last is _STARTING or self.unread > 0
 
     @property
+    def may_be_refused(self) -> bool:
+        """A finite source that has not spoken may yet end the run, which should then leave its state untouched."""
+        return self.last is _STARTING and not (self.source.continuous or self.source.may_turn_continuous)
+
+    @property
     def is_catching_up(self) -> bool:
         return self.is_behind and not self.last.troubles
 

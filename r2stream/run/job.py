@@ -182,6 +182,7 @@ class Job:
             is_full = self._is_full(feeds)
             has_begun = self.engine.has_begun(self.reducer.axis.pane_at(self.clock.now_us()))
             is_in_doubt = any(each.look.is_in_doubt for each in feeds)
+            is_in_doubt |= not self.records and any(each.may_be_refused for each in feeds)
             if (is_full or schedule.is_due(has_begun=has_begun)) and not is_in_doubt:
                 with schedule.turn(feeds.inflow(), is_forced=is_full) as is_thorough:
                     yield take_turn(is_thorough=is_thorough)
