@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from r2stream.errors import InputError, log
+from r2stream.errors import InputError, in_python_terms, log
 from r2stream.io import Source
 from r2stream.query.history import History, results_of
 from r2stream.query.results import Results
@@ -17,9 +17,10 @@ from r2stream.run.delivery import Delivery, Turn
 from r2stream.run.feeds import Feed, Feeds
 from r2stream.run.opening import open_parts
 from r2stream.run.schedule import Schedule
-from r2stream.settings import Settings
+from r2stream.settings import TABLE_SETTINGS, Settings
 from r2stream.store.checkpoint import Health
 from r2stream.store.database import Database, StatePath
+from r2stream.text.options import check_names
 
 if TYPE_CHECKING:
     from r2stream.alerts.watch import Watch
@@ -62,11 +63,11 @@ class Job:
     @classmethod
     @contextmanager
     def opened(cls, given: Mapping[str, Any], state: StatePath | None = None) -> Iterator["Job"]:
-        """From settings as users write them. One that has a state and a time is live."""
+        """From arguments in Python. Without a state it is for one table; with a state and a time it is live."""
+        check_names(() if state else given, TABLE_SETTINGS)
+        settings, live = Settings.of(**given), bool(state and given.get("time"))
         with closing(Database(state, write=True)) if state else nullcontext() as database:
-            yield cls(
-                Settings.of(**given), database, live=bool(state and given.get("time")), browsable=bool(state)
-            )
+            yield cls(settings, database, live=live, browsable=bool(state), reword=in_python_terms)
 
     def count(self, prepared: Prepared) -> Delta:
         delta = self.reducer.count(prepared, self.checkpoint.horizon, self.clock.now_us())

@@ -55,7 +55,7 @@ def windowed_r2(
 
     def to_states(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         job = Job(settings)
-        delta = executor.reduce_partition(partition, job, from_kafka=from_kafka, is_stream=False)
+        delta = executor.reduce_partition(partition, job, from_kafka=from_kafka)
         counts.add(delta.counts)
         yield from packed(delta, job.reducer.segments)
 

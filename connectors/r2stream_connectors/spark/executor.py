@@ -1,6 +1,6 @@
 """Reducing one partition of a DataFrame to panes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from r2stream.io import RECORD_TIME, Batch, Spelling, Wanted, batch_of, even_bat
 from r2stream.rows.counts import ROWS
 from r2stream.rows.delta import Delta
 from r2stream.rows.first_look import FirstLook
+from r2stream.rows.segments import Name
 from r2stream.run.job import Job
 from r2stream.text.buffers import text_buffers, to_arrow, valid_of
 from r2stream.text.times import TIMES_ONE_BY_ONE
@@ -90,13 +91,24 @@ def _batches(
 
 @python_errors()
 def reduce_partition(
-    partition: Iterator[pa.RecordBatch], job: Job, *, from_kafka: bool, is_stream: bool, resumed: bool = False
+    partition: Iterator[pa.RecordBatch],
+    job: Job,
+    *,
+    from_kafka: bool,
+    known: Sequence[Name] | None = None,
+    resumed: bool = False,
 ) -> Delta:
-    """On one thread: Spark runs a task for each core. `resumed` says that a stream has counted rows."""
+    """On one thread: Spark runs a task for each core.
+
+    A stream gives the segments that are `known` to its state, and says if it has `resumed` after counting rows.
+    """
     fields = job.reducer.fields(ROWS)
     look = FirstLook(fields, resumed=not from_kafka)
     for batch in _batches(partition, fields.wanted, from_kafka=from_kafka, resumed=resumed):
-        prepared = job.reducer.prepare(fields, batch, may_overflow=is_stream)
+        prepared = job.reducer.prepare(fields, batch, may_overflow=known is not None)
+        if known and prepared.is_crowded:  # New segments must not take the room of the state's own.
+            job.reducer.segments.number(known, limited=False)
+            prepared = job.reducer.prepare(fields, batch)
         look.see(prepared.rows, job.count(prepared).rejects, continuous=True)
     job.commit()
     return job.engine.total()

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.streaming.query import StreamingQuery
 
-from r2stream.errors import StateError, python_errors
+from r2stream.errors import StateError, log, python_errors
 from r2stream.rows.counts import ROWS
 from r2stream.rows.delta import Delta
 from r2stream.rows.progress import Inflow
@@ -25,12 +25,13 @@ _CHECK_S = 2
 def _deltas(df: DataFrame, driver: Job, *, from_kafka: bool) -> list[Delta]:
     """One for each partition."""
     settings, horizon = driver.settings, driver.checkpoint.horizon
+    known = list(driver.reducer.segments.names)
     resumed = driver.checkpoint.counts[ROWS].counted > 0
 
     def reduce(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         job = Job(settings, browsable=True)
         job.checkpoint.horizon = horizon
-        delta = reduce_partition(partition, job, from_kafka=from_kafka, is_stream=True, resumed=resumed)
+        delta = reduce_partition(partition, job, from_kafka=from_kafka, known=known, resumed=resumed)
         yield pa.record_batch({"delta": [pickle.dumps(delta)]})
 
     return [pickle.loads(row[0]) for row in df.mapInArrow(reduce, "delta binary").collect()]
@@ -40,7 +41,7 @@ class _Writer:
     def __init__(self, job: Job, name: object, *, from_kafka: bool) -> None:
         self._job, self._name, self._from_kafka = job, name, from_kafka
         self._lock = threading.Lock()
-        self._is_half_changed = False
+        self._failure: str | None = None
         if job.checkpoint.spark[0] is None and job.checkpoint.counts.read:
             advice = "Use a new state file, and `r2stream merge` the two"
             raise StateError(f"{name} was written without Spark. {advice}")
@@ -68,14 +69,17 @@ class _Writer:
     def turn(self, deltas: Sequence[Delta] = (), at: Any = None, *, is_behind: bool = False) -> None:
         """`at` is the query and micro-batch that the deltas come from."""
         with self._lock:
-            if self._is_half_changed:  # The query is failing, and half a micro-batch must not be committed.
-                raise StateError(f"{self._name} could not be written. Its last commit is whole")
-            self._is_half_changed = True
-            for delta in deltas:
-                self._job.adopt(delta)
-            self._job.checkpoint.spark = at or self._job.checkpoint.spark
-            self._job.turn(Turn(inflow=Inflow(continuous=True, is_behind=is_behind)), Delivery())
-            self._is_half_changed = False
+            if self._failure:  # Half a micro-batch must not be committed.
+                raise StateError(self._failure)
+            try:
+                for delta in deltas:
+                    self._job.adopt(delta)
+                self._job.checkpoint.spark = at or self._job.checkpoint.spark
+                self._job.turn(Turn(inflow=Inflow(continuous=True, is_behind=is_behind)), Delivery())
+            except BaseException as error:
+                self._failure = f"the query cannot go on, and {self._name} stays at its last commit: {error}"
+                log.error("%s", self._failure)
+                raise
 
 
 @python_errors()
@@ -111,7 +115,11 @@ def write_state(
         """Judge alerts between micro-batches, and let go of the state file once the query ends."""
         with suppress(Exception), resources:  # The query's failure reaches its owner through `query`.
             while not query.awaitTermination(_CHECK_S):
-                writer.turn(is_behind=query.status["isDataAvailable"])
+                is_behind = query.status["isDataAvailable"]
+                # The next micro-batch fails with the cause. Stopping the query would look like success.
+                with suppress(Exception):
+                    writer.turn(is_behind=is_behind)
+            writer.turn()  # It raises after a failure, so that closing commits nothing.
 
     threading.Thread(target=attend, name="r2stream-spark", daemon=True).start()
     return query

@@ -2,21 +2,28 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import uuid
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyspark.errors import StreamingQueryException
 
 import r2stream
+from r2stream.store.database import Database
 from r2stream_connectors.spark import windowed_r2, write_state
 from tests.support import command
+from tests.support import released_states as released
 from tests.support.broker import has_java
-from tests.support.command import ROOT, checkpoint, counts, eventually
+from tests.support.command import ROOT, checkpoint, counts, eventually, write_lines
 from tests.support.needs import need
 from tests.support.oracle import (
+    START_S,
     assert_r2,
     assert_windows,
     awkward_rows,
@@ -188,3 +195,80 @@ def test_killing_the_driver_loses_and_repeats_nothing(topics, state, tmp_path):
     subprocess.run(arguments, cwd=ROOT, check=True)
     assert counts(state) == {"rows.read": 6000, "rows.counted": 6000}
     assert_windows(command.r2stream("query", state, "--window", "5m").results, windows_of(RECORDS, 300, 60))
+
+
+@pytest.mark.parametrize("argument", [{"retain": "30d"}, {"max_delay": "1d"}, {"id": "id"}, {"widnow": "1h"}])
+def test_arguments_that_do_not_apply_to_a_table_are_refused(spark, argument):
+    with pytest.raises(r2stream.InputError, match=f'no argument "{next(iter(argument))}"'):
+        windowed_r2(spark.createDataFrame(RECORDS[:5]), "ts", "1h", **argument)
+
+
+def rows_at(minute, *models):
+    values = ({"y_true": float(row), "y_pred": row + 0.5} for row in range(5))
+    return [each | {"ts": START_S + 60 * minute, "model": model} for each in values for model in models]
+
+
+@contextmanager
+def fed(spark, tmp_path, state, **settings):
+    """Yields a function that sends one micro-batch, and returns each model's rows in the state."""
+    (tmp_path / "in").mkdir()
+    df = spark.readStream.schema("ts long, model string, y_true double, y_pred double").json(
+        str(tmp_path / "in")
+    )
+    query = write_state(df, state, tmp_path / "checkpoint", time="ts", by="model", window="1m", **settings)
+
+    def feed(records):
+        write_lines(tmp_path / "next", records).rename(tmp_path / f"in/{uuid.uuid4()}.jsonl")
+        query.processAllAvailable()
+        return {each["model"]: each["n"] for each in command.r2stream("query", state).results}
+
+    try:
+        yield feed
+    finally:
+        query.stop()
+
+
+def test_retain_prunes_rejects_what_is_behind_and_frees_segments(spark, state, tmp_path):
+    with fed(spark, tmp_path, state, retain="10m", max_segments=2) as feed:
+        assert feed(rows_at(0, "a", "b")) == {"a": 5, "b": 5}
+        assert feed(rows_at(30, "b")) == {"b": 5}
+        assert feed(rows_at(1, "b") + rows_at(31, "c")) == {"b": 5, "c": 5}
+    assert counts(state) == {"rows.read": 25, "rows.counted": 20, "rows.rejected.too_old": 5}
+
+
+def test_past_max_segments_only_new_segments_are_rejected(spark, state, tmp_path, caplog):
+    with fed(spark, tmp_path, state, max_segments=2) as feed:
+        assert feed(rows_at(0, "a", "b")) == {"a": 5, "b": 5}
+        assert feed(rows_at(1, "c")) == {"a": 5, "b": 5}
+        # The new ones come first, and would fill a partition's own room.
+        assert feed(rows_at(2, "x", "y", "z") + rows_at(2, "a")) == {"a": 10, "b": 5}
+        assert "rows of new segments" in checkpoint(state).health.warnings
+    assert counts(state) == {"rows.read": 35, "rows.counted": 15, "rows.rejected.too_many_segments": 20}
+    assert "Raise max_segments=" in caplog.text
+
+
+def test_a_failed_commit_between_micro_batches_fails_the_query(spark, state, tmp_path, monkeypatch, caplog):
+    def full_disk(*_):
+        raise r2stream.StateError("the disk is full")
+
+    with fed(spark, tmp_path, state) as feed:
+        feed(rows_at(0, "a"))
+        with monkeypatch.context() as patch:
+            patch.setattr(Database, "save_positions", full_disk)
+            eventually(lambda: "the disk is full" in caplog.text, 20)
+        with pytest.raises(StreamingQueryException, match="the disk is full"):
+            feed(rows_at(1, "a"))
+    assert counts(state) == {"rows.read": 5, "rows.counted": 5}
+
+
+def test_a_released_state_goes_on_from_its_checkpoint(spark, topics, state, tmp_path):
+    shutil.unpack_archive(released.FOLDER / "spark_checkpoint.tar.gz", tmp_path)
+    topics.send(topics.create(name=released.SPARK_TOPIC), released.ROWS)
+    df = from_topic(spark, topics.broker.address, released.SPARK_TOPIC)
+    released.unpack("spark", state)
+    write_state(
+        df, state, tmp_path / "checkpoint", trigger={"availableNow": True}, **HOPPING
+    ).awaitTermination()
+    assert counts(state) == {"rows.read": 60, "rows.counted": 60}
+    results = command.r2stream("query", state, "--window", "5m").results
+    assert_windows(results, windows_of(released.ROWS, 300, 60))
