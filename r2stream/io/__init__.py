@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 # Each name is loaded on first use, the light ones first: `--help` needs connectors' options, but not numba or pyarrow.
 _LIGHT_HOMES = ("text.options", "io.connectors", "io.registry")
-_HOMES = (*_LIGHT_HOMES, "jit", "jit.threads", "io.batch", "io.reader", "io.results")
+_HOMES = (*_LIGHT_HOMES, "jit", "jit.threads", "io.batch", "io.reader", "io.results", "io.http")
 
 if TYPE_CHECKING:
     from r2stream.io.batch import *
     from r2stream.io.connectors import *
+    from r2stream.io.http import http_request
     from r2stream.io.reader import *
     from r2stream.io.registry import *
     from r2stream.io.results import *

@@ -1,22 +1,18 @@
 """A Schema Registry's REST API. "There is no such schema" is believed only from what proves to be a registry."""
 
-import base64
-import http.client
 import json
 import re
-import urllib.error
-import urllib.request
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
+from r2stream import io
 from r2stream.errors import ConnectorError, InputError
 from r2stream_connectors.formats.compiled import BadSchema
 from r2stream_connectors.formats.frames import SchemaId
 
-_TIMEOUT_S = 5.0
 # No such subject, version or schema.
 _NOT_FOUND_CODES = (40401, 40402, 40403)
 _DENIED = (401, 403)
@@ -60,27 +56,16 @@ class Registry:
             raise InputError(
                 "in the address for --registry, write a password's / as %2F, # as %23 and ? as %3F"
             )
-        login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-        self._login = base64.b64encode(login.encode()).decode() if parts.username else None
+        self._login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
 
     def _ask(self, path: str) -> _Reply:
-        request = urllib.request.Request(self.url + path)
-        if self._login:
-            request.add_unredirected_header("Authorization", f"Basic {self._login}")
+        answer = io.http_request("GET", self.url + path, self._login)
+        if answer.status_code >= 500 or answer.status_code in (408, 429):
+            raise OSError(f"it answers with status {answer.status_code}")
         try:
-            try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-                    status, text = response.status, response.read()
-            except urllib.error.HTTPError as error:
-                if error.code >= 500 or error.code in (408, 429):
-                    raise
-                status, text = error.code, error.read()
-        except (ValueError, http.client.HTTPException) as error:
-            raise OSError(f"{type(error).__name__}. Check --registry") from None
-        try:
-            return _Reply(status, json.loads(text))
+            return _Reply(answer.status_code, json.loads(answer.content))
         except ValueError:
-            return _Reply(status, None)
+            return _Reply(answer.status_code, None)
 
     def _lists(self, path: str) -> bool:
         reply = self._ask(path)

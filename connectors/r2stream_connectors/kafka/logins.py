@@ -1,25 +1,21 @@
 """SASL mechanisms that need more than a password: OAUTHBEARER and MSK IAM."""
 
-import http.client
 import json
 import time
-import urllib.error
-import urllib.request
-from base64 import b64encode
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote_plus, urlencode, urlsplit
+from urllib.parse import quote_plus, urlsplit
 
 from kafka.net.sasl.oauth import AbstractTokenProvider
 
+from r2stream import io
 from r2stream.errors import ConnectorError, InputError
 
 _PREFIX = "sasl_oauthbearer_"
 # kafka-python takes only a Python object, so these are ours. All but the file have librdkafka's names.
 _OAUTH_NAMES = ("token_endpoint_url", "client_id", "client_secret", "scope", "extensions", "token_file")
 OAUTH_SETTINGS = {_PREFIX + name for name in _OAUTH_NAMES}
-_TIMEOUT_S = 5.0
 # A connection logs in again near the end of its token's life, and must then get a newer one.
 _REUSED_SHARE = 0.5
 _OAUTH_ERRORS = ("invalid_client", "invalid_scope", "unauthorized_client", "invalid_request", "invalid_grant")
@@ -71,21 +67,22 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
         form = {"grant_type": "client_credentials"}
         if "scope" in settings:
             form["scope"] = settings["scope"]
-        login = f"{quote_plus(settings['client_id'])}:{quote_plus(settings['client_secret'])}"
-        request = urllib.request.Request(settings["token_endpoint_url"], urlencode(form).encode())
-        request.add_unredirected_header("Authorization", f"Basic {b64encode(login.encode()).decode()}")
+        login = (quote_plus(settings["client_id"]), quote_plus(settings["client_secret"]))
         # Only known words of its answer are repeated, since it may echo the secret.
         try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-                answer = json.load(response)
-            self._token, life_s = str(answer["access_token"]), float(answer.get("expires_in") or 0)
-        except urllib.error.HTTPError as error:
-            body = error.read(4096).decode(errors="replace")
-            codes = "".join(f" ({code})" for code in _OAUTH_ERRORS if code in body)
-            why = f"it answers with status {error.code}{codes}. Check the client's id, secret and scope"
+            answer = io.http_request(
+                "POST", settings["token_endpoint_url"], login, data=form, allow_redirects=False
+            )
+            if answer.status_code >= 300:
+                codes = "".join(f" ({code})" for code in _OAUTH_ERRORS if code in answer.text)
+                raise OSError(
+                    f"it answers with status {answer.status_code}{codes}. Check the client's id, secret and scope"
+                )
+            grant = json.loads(answer.content)
+            self._token, life_s = str(grant["access_token"]), float(grant.get("expires_in") or 0)
         except OSError as error:
-            why = str(getattr(error, "reason", error))
-        except (ValueError, KeyError, TypeError, http.client.HTTPException):
+            why = str(error)
+        except (ValueError, KeyError, TypeError):
             why = f"its answer has no access_token. Check {_PREFIX}token_endpoint_url"
         else:
             self._renew_at_s, self._expires_at_s = asked_s + _REUSED_SHARE * life_s, asked_s + life_s

@@ -123,7 +123,9 @@ def test_a_registry_that_is_down_holds_the_topic_back_and_is_reported(topics, mo
             server.override = lambda _: None
             reader.until_read(200)
     assert (last.records, last.backlog, reader.rejected) == (0, {f"{topic}[0]": 200}, 0)
-    assert f"from the Schema Registry at {server.url}: HTTP Error 503" in last.troubles["registry"]
+    assert (
+        f"from the Schema Registry at {server.url}: it answers with status 503" in last.troubles["registry"]
+    )
 
 
 @pytest.mark.parametrize("name", ["row.avsc", "row.proto"])
