@@ -38,7 +38,7 @@ class Request:
         None, "Alert after this long without rows. Default: a window, at least 5m.", "10m"
     )
     alert_to: tuple[str, ...] = option(
-        (), "Also send alerts to a webhook or a topic.", "URL", envvar="R2STREAM_ALERT_TO"
+        (), "Also send alerts to a webhook, a topic, chat or email.", "URL", envvar="R2STREAM_ALERT_TO"
     )
 
     @classmethod
