@@ -15,9 +15,11 @@ from starlette.datastructures import QueryParams
 from r2stream.alerts.rules import judged_figures
 from r2stream.query.history import History
 from r2stream.serve.views import health
+from r2stream.text.durations import MINUTE_US
 from r2stream.text.times import now_us
 
 MAX_SEGMENTS = 1000
+_MIN_SLACK_US = 10 * MINUTE_US
 _RESERVED_LABELS = ("job", "instance", "le", "quantile")
 _WINDOW_GAUGES = {
     "r2": ("r2", "R²"),
@@ -41,6 +43,13 @@ def _label_names(by: tuple[str, ...]) -> list[str]:
             name = f"by_{name}"
         names.append(name)
     return names
+
+
+def _max_age_us(history: History) -> int:
+    """Labels may come in batches as far apart as their delay, so that counts twice."""
+    wait_us = (history.join and history.join.mature_after_us) or 0
+    step_us = history.settings.duration_us("step") or 0
+    return 2 * wait_us + step_us + max(history.length * step_us, _MIN_SLACK_US)
 
 
 @dataclass(eq=False)
@@ -71,6 +80,8 @@ class _Snapshot(Collector):
         if history.axis.is_time:
             figures["age"] = np.maximum(now_us() - history.axis.starts_of(windows.panes + 1), 0) / 1e6
             gauges["age"] = ("score_age_seconds", "How long ago that window ended.")
+            text = "The age past which a score is stale, given the labels' delay and the window."
+            yield GaugeMetricFamily("r2stream_score_max_age_seconds", text, _max_age_us(history) / 1e6)
         for name, (metric, text) in gauges.items():
             if name != "coverage" or history.join:
                 family = GaugeMetricFamily(f"r2stream_{metric}", text, labels=labels)
