@@ -113,6 +113,10 @@ class Join(Reducer):
             self._add_labels(prepared.rows, delta, now_us)
         else:
             self._add_predictions(prepared.rows, delta)
+        # Untimed labels cannot answer predictions that found no room, and none comes while the labels stand still.
+        is_stuck = prepared.is_crowded and self._untimed_us != NO_TIME
+        if is_stuck and (times := self._with_crowded(prepared).times) is not None:
+            self._note_answered(np.minimum(times, self._untimed_us))
 
     def _tally(self, side: str, rows: Rows, arrival: Arrival, delta: Delta) -> list[int]:
         outcomes: list[int] = np.bincount(arrival.outcomes, minlength=index.OUT_OF_REACH + 1).tolist()

@@ -168,8 +168,8 @@ class Reducer:
         delta.counts[ROWS].counted = prepared.rows.values.size - skipped
 
     def _with_crowded(self, prepared: Prepared) -> Rows:
-        """Rows that found no room still move time on, or no old segment would ever make room for them."""
-        if not (self.settings.retain and prepared.is_crowded):
+        """Rows that found no room still move time on, or nothing would ever expire or make room for them."""
+        if not prepared.is_crowded:
             return prepared.rows
         return self.unsegmented_fields(prepared.fields.side).pick(prepared.rows.batch)
 
