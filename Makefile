@@ -48,6 +48,7 @@ bench-kafka bench-join bench-serve bench-spark: bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.$*
 
 simulate: .venv/.dev
+	$(BIN)/python -m tests.simulation --crashes 10000
 	$(BIN)/python -m benchmarks.simulations
 
 soak: .venv/.dev

@@ -29,9 +29,10 @@ class ScriptedClock(Clock):
         self.error_us = 0
         self.fuse = Fuse()
         self.random = None if seed is None else Random(seed)
-        self.on_take = lambda piece: None
+        self.on_take = lambda source, piece: None
         self._lingers = lingers
         self._has_read = False
+        self._started_us = 0
 
     def now_us(self):
         self.fuse.step("clock")
@@ -47,32 +48,36 @@ class ScriptedClock(Clock):
     def wait(self, _wake, _patience_s):
         self.fuse.step("clock")
         stop = bisect_right(self.stops_us, self.true_us)
-        if stop == len(self.stops_us) or (self._lingers and self._has_read):
+        is_starting = self.true_us < self._started_us
+        if stop == len(self.stops_us) or is_starting or (self._lingers and self._has_read):
             self.true_us += _LINGER_US
         else:
             self.true_us = self.stops_us[stop]
         self._has_read = False
 
     def read_ahead(self, read, prepare, _wake):
-        return _ReadAhead(self, read, prepare)
+        starts_us = self.true_us + (SECOND_US if self.random and self.random.random() < 0.2 else 0)
+        self._started_us = max(self._started_us, starts_us)
+        return _ReadAhead(self, read, prepare, starts_us)
 
-    def took(self, piece):
+    def took(self, source, piece):
         self._has_read = True
         self.true_us += self.random.choice(_PIECE_COSTS_US) if self.random else 0
-        self.on_take(piece)
+        self.on_take(source, piece)
 
 
 class _ReadAhead:
     """A source that would block says again what it last said. That piece is dropped, and it is asked later."""
 
-    def __init__(self, clock, read, prepare):
+    def __init__(self, clock, read, prepare, starts_us):
         self._clock, self._prepare = clock, prepare
+        self._source = read.func.__self__
         self._stop = threading.Event()
         self._pieces = read(self._stop)
         self._queue = deque()
         self._said = None
         self._has_ended = False
-        self._starts_us = clock.true_us + (1 if clock.random and clock.random.random() < 0.2 else 0)
+        self._starts_us = starts_us
 
     def _fill(self, depth):
         while len(self._queue) < depth and not self._has_ended and self._clock.true_us >= self._starts_us:
@@ -96,7 +101,7 @@ class _ReadAhead:
         self._fill(self._clock.random.randint(1, 4) if self._clock.random else 1)
         taken = self._queue.popleft()
         if taken:
-            self._clock.took(taken[0])
+            self._clock.took(self._source, taken[0])
         return taken
 
     def stop(self):

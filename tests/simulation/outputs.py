@@ -1,0 +1,79 @@
+"""Comparing what users can see, in the state file and at the sink, with the oracle."""
+
+import math
+
+from tests.simulation.promises import require
+from tests.simulation.sinks import rows_of
+
+_COLUMNS = {"model", "window_end", "provisional"}
+_COLUMNS |= {"n", "skipped", "predictions", "coverage", "r2", "ss_res", "target_mean"}
+_KEPT_ROW_BYTES = 48
+
+
+def by_window(world, tables):
+    """The last row for each segment and last pane."""
+    step = world.step_rows if world.axis == "rows" else world.step_us
+    return {
+        (row.get("model"), 0 if world.axis == "none" else row["window_end"] // step - 1): row
+        for row in rows_of(tables, _COLUMNS)
+    }
+
+
+def check_windows(where, found, expected):
+    for key, figures in expected.items():
+        require(key in found, where, "lacks the window", key, figures)
+        row = found[key]
+        for name in figures.keys() & row.keys():
+            value, exact = row[name], figures[name]
+            if exact is None:
+                is_right = value is None or math.isnan(value)
+            else:
+                is_right = value is not None and abs(value - exact) <= 1e-11 * max(1, abs(exact))
+            require(is_right, where, "has a wrong window:", key, name, value, "is not", exact)
+
+
+def check_counters(counts, expected):
+    found = {name: count for name, count in counts.named().items() if count}
+    for side in ("rows", "predictions", "labels"):
+        own = {name: count for name, count in found.items() if name.startswith(f"{side}.")}
+        require(sum(own.values()) == 2 * own.get(f"{side}.read", 0), "not every row is in one counter:", own)
+    require(found == expected, "the counters are wrong:", found, "are not", expected)
+
+
+def check_state(history, oracle):
+    """Returns its windows."""
+    world = oracle.world
+    check_counters(history.checkpoint.counts, oracle.counters())
+    kept_rows = history.database.load_kept()[0] // _KEPT_ROW_BYTES
+    require(kept_rows == oracle.kept_rows, "the state file keeps", kept_rows, "rows, not", oracle.kept_rows)
+    extent = history.panes.extent()
+    require(not extent or extent[0] >= oracle.first_pane, "the state file still has pruned panes")
+    found, expected = by_window(world, list(history.query(history.settings.window))), oracle.windows()
+    check_windows("the state file", found, expected)
+    require(
+        found.keys() == expected.keys(), "the state file has stray windows:", found.keys() - expected.keys()
+    )
+    return found
+
+
+class Upserts:
+    """What a reader of the sink would hold."""
+
+    def __init__(self, sink):
+        self._sink, self._seen = sink, 0
+        self.rows = {}
+
+    def check(self, oracle, now_us, **which):
+        """Call it before each pruning, and whenever all that is due should have been sent."""
+        fresh = by_window(oracle.world, self._sink.tables[self._seen :])
+        self._seen = len(self._sink.tables)
+        self.rows |= fresh
+        panes = {(scored.record.segment, scored.pane) for scored in oracle.scored} if fresh else ()
+        for segment, last in fresh:
+            first = last - oracle.world.length + 1
+            require(first >= oracle.first_pane, "a partly pruned window was sent:", segment, last)
+            has_rows = any((segment, pane) in panes for pane in range(first, last + 1))
+            require(has_rows, "the sink has a stray window:", segment, last)
+        expected = oracle.windows(begun_by_us=now_us, **which)
+        check_windows("the sink", self.rows, expected)
+        return expected.keys()
