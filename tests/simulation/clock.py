@@ -66,13 +66,18 @@ class ScriptedClock(Clock):
         self.on_take(source, piece)
 
 
+class _Stop(threading.Event):
+    def wait(self, _seconds):
+        return self.is_set()
+
+
 class _ReadAhead:
     """A source that would block says again what it last said. That piece is dropped, and it is asked later."""
 
     def __init__(self, clock, read, prepare, starts_us):
         self._clock, self._prepare = clock, prepare
         self._source = read.func.__self__
-        self._stop = threading.Event()
+        self._stop = _Stop()
         self._pieces = read(self._stop)
         self._queue = deque()
         self._said = None

@@ -14,6 +14,7 @@ from r2stream.run.job import Job
 from r2stream.settings import Settings
 from tests.simulation.clock import ScriptedClock
 from tests.simulation.crashes import Crash, FusedDatabase
+from tests.simulation.folders import FolderSimulation
 from tests.simulation.promises import require
 from tests.simulation.referee import Referee
 from tests.simulation.sinks import ScriptedSink
@@ -151,17 +152,13 @@ class Simulation:
 
     def digest(self):
         """Of the state file's bytes, and of all that the sink was sent."""
-        digest = hashlib.sha256(self.state.read_bytes())
-        for table in self._sink.tables:
-            digest.update(repr(table.to_pydict()).encode())
-        return digest.hexdigest()
+        return hashlib.sha256(self.state.read_bytes() + self._sink.transcript()).hexdigest()
 
 
 def simulate(seed, folder, say=lambda *_: None):
-    """Returns the seed's simulations, finished. One seed in ten has a second job, which takes turns with the first."""
-    simulations = [
-        Simulation(each, folder, say) for each in ([seed, -seed - 1] if seed % 10 == 9 else [seed])
-    ]
+    """Returns the seed's simulations, finished. One seed in ten reads folders, and one has two jobs take turns."""
+    kind = FolderSimulation if seed % 10 == 4 else Simulation
+    simulations = [kind(each, folder, say) for each in ([seed, -seed - 1] if seed % 10 == 9 else [seed])]
     running = [simulation.turns() for simulation in simulations]
     try:
         while running:

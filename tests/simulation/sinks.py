@@ -47,9 +47,11 @@ class ScriptedSink:
     def close(self, *, complete):
         self._unflushed = []
 
-    def upserts(self, since=0):
-        """The rows of `tables` from that index on."""
-        return rows_of(self.tables[since:])
+    def upserts(self):
+        return rows_of(self.tables)
+
+    def transcript(self):
+        return repr(self.upserts()).encode()
 
 
 def rows_of(tables, names=None):

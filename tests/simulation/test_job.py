@@ -11,7 +11,7 @@ from r2stream.join.pairing import Join
 from tests.simulation.promises import Broken
 from tests.simulation.simulation import Simulation, simulate
 
-_GROUP = 40
+_GROUP = 80
 # What any group of seeds must have met, or the worlds have grown too tame to prove anything.
 _MET = [
     *(f"crashes at: {step}" for step in ("sql in a write", "just committed", "sink, half sent", "source")),

@@ -12,7 +12,7 @@ HOUR_US = 60 * MINUTE_US
 DAY_US = 24 * HOUR_US
 YEAR_US = 365 * DAY_US
 # In the past, since a time that is far beyond the real clock may be read as a mistake.
-_START_US = 1_600_000_000 * SECOND_US
+START_US = 1_600_000_000 * SECOND_US
 _BAD_VALUES = {"null": None, "nan": math.nan, "infinite": -math.inf, "too_large": 1e60}
 _BAD_WEIGHTS = {"bad_weight": -1.0, "zero_weight": 0.0}
 # Records that have no place in any window.
@@ -125,7 +125,7 @@ class World:
         self.size = 4 if self._chance(0.03) else 1
         memory_us = max(self.retain_us, self.raised_delay_us, self.length * self.step_us) + self.step_us
         self._span_us = int(memory_us * self._random.uniform(3, 7)) * self.size
-        self.start_us = _START_US + self._up_to(YEAR_US)
+        self.start_us = START_US + self._up_to(YEAR_US)
         self.calm_us = self.start_us + self._span_us
         # How far out of order a side may be.
         self.disorder_us = self.delay_us // 10 if self.is_join else self.retain_us or self.step_us
