@@ -175,7 +175,10 @@ def _roll(
         if _roll_by_sums(values, tiling, start, middle, sums, own):
             for first in range(0, len(own), tile):
                 scores = own[first : first + tile]
-                if _REDO in scores:
+                redo = False
+                for r2 in scores:
+                    redo |= r2 == _REDO
+                if redo:
                     _roll_by_merging(values, tiling, start + first, middle, tails, scores)
 
 

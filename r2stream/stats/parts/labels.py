@@ -7,7 +7,7 @@ from r2stream.stats.part import Figures, Part, State, plain
 @inline
 def _read(s: State, out: Figures, _n_features: int) -> None:
     out.predictions = s.predictions
-    usable = s.predictions - s.skipped.sum()
+    usable = s.predictions - sum(s.skipped)
     if usable > 0.0:
         out.coverage = s.n / usable
 

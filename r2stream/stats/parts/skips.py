@@ -25,7 +25,7 @@ def _set_block(s: State, rows: Values, _is_plain: bool) -> None:
 
 @inline
 def _read(s: State, out: Figures, _n_features: int) -> None:
-    out.skipped = s.skipped.sum()
+    out.skipped = sum(s.skipped)
     out.skipped_null = s.skipped[values.NULL]
     out.skipped_nan = s.skipped[values.NAN]
     out.skipped_infinite = s.skipped[values.INFINITE]
