@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -83,9 +83,7 @@ class Results:
         if self.joined:
             values["provisional"] = to_arrow(panes >= self.provisional_from)
         columns |= {name: values[name] for name in _JOIN_COLUMNS + FIGURES + COUNTS if name in values}
-        return pa.Table.from_arrays(
-            list(columns.values()), schema=_schema(tuple(columns), tuple(c.type for c in columns.values()))
-        )
+        return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 
     def whole_table(self, slices: Iterable[Panes]) -> pa.Table:
         tables = [self.table(windows) for windows in slices] or [self.table(NO_PANES)]
@@ -103,11 +101,6 @@ class Results:
         if pa.types.is_timestamp(kind):
             return typed if len(typed.unique()) == len(values.unique()) else values
         return typed if as_text(typed, field).cast(values.type).equals(values) else values
-
-
-@lru_cache(64)
-def _schema(names: tuple[str, ...], types: tuple[pa.DataType, ...]) -> pa.Schema:
-    return pa.schema(zip(names, types, strict=True))
 
 
 def _grid_columns(names: tuple[str, ...], grid: Any, kind: pa.DataType) -> dict[str, pa.Array]:
