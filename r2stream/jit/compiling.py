@@ -101,15 +101,20 @@ def _type_of(hint: Any) -> Any:
     return kind
 
 
+def _plain(function: Any) -> Any:
+    """So that a helper can be compiled in a second way."""
+    return getattr(function, "py_func", function)
+
+
 _kernels: list["kernel[Any, Any]"] = []
 
 
 class kernel(Generic[P, R]):
-    """A function that is compiled on its first call from Python, and runs without the GIL. It may be a helper."""
+    """A function that is compiled on its first call from Python, and runs without the GIL."""
 
     def __init__(self, function: Callable[P, R]) -> None:
         _kernels.append(self)
-        self._function = getattr(function, "py_func", function)
+        self._function = _plain(function)
         hints = self._function.__annotations__
         self._signature = tuple(_type_of(hint) for name, hint in hints.items() if name != "return")
 
@@ -146,4 +151,4 @@ def helper(function: F) -> F:
 
 def inline(function: F) -> F:
     """A small helper that sits in a hot loop."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(_plain(function)))

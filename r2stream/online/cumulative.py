@@ -23,6 +23,8 @@ from r2stream.stats.values import Values, block_at
 
 _FIRST_FORMAT_FLOATS = 33
 _DUMP_FLOATS = [*(part.offset for part in PARTS if part.offset >= _FIRST_FORMAT_FLOATS), STATE_FLOATS]
+# Compiled in place, it drops the work on a single row's zeros.
+_merge_row = inline(merge)
 
 
 def load_state(states: StatesOut, dumped: Floats) -> None:
@@ -40,9 +42,9 @@ def fold_stage(memory: FloatsOut, states: StatesOut, staged: int) -> float:
     stage = Values(memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :])
     if staged == 1:
         set_block(states[1], block_at(stage, 0, 1), False)
+        _merge_row(states[0], states[1])
     elif staged:
         set_rows(states[1], states[2], stage, 0, staged)
-    if staged:
         merge(states[0], states[1])
     for row in range(staged):
         stage.w[row] = 1.0
