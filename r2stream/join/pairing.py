@@ -19,6 +19,7 @@ from r2stream.rows.rejects import Rejected
 from r2stream.rows.segments import Segments
 from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
+from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of
 from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine, reduce_rows
 from r2stream.stats.state import empty_states
@@ -138,11 +139,9 @@ class Join(Reducer):
         self._findings.see(rows.ids, times, 0, arrival)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
         panes = self.axis.panes_of(fresh.times_or_zero)
-        delta.panes.append(_counted(pane_keys(panes, fresh.segments), "predictions"))
+        delta.panes.append(prediction_panes(panes, fresh.segments, fresh.values))
         bad, rejected = unusable(fresh)
         delta.rejects += rejected
-        if len(bad):  # At once, not when a label comes: a model that emits NaN must not look healthy.
-            delta.panes.append(reduce_rows(panes[bad], fresh.segments[bad], fresh.values.take(bad)))
         delta.counts[PREDICTIONS].waiting += fresh.values.size - len(bad)
         used, users = arrival.of_kind(index.LABEL_USED)
         _count_matches(delta, 0, len(used))
@@ -220,13 +219,11 @@ class Join(Reducer):
             for places, times, segments in self.kept.predictions_between(*span):
                 keys = pane_keys(self.axis.panes_of(times), segments)
                 wanted = np.isin(keys, stale)
-                rebuilt.add(_counted(keys[wanted], "predictions"))
                 found = self.kept.predictions(places[wanted])
-                bad = skipped_rows(found.values.unlabelled())[0]
-                found.values.y[bad], found.repeats[bad] = found.values.p[bad], 0
-                counts = ~np.isnan(found.values.y)
-                counts[bad] = True
-                found = found.take(counts)
+                rebuilt.add(prediction_panes(pane_of(keys[wanted]), found.segments, found.values))
+                is_paired = ~np.isnan(found.values.y)
+                is_paired[skipped_rows(found.values.unlabelled())[0]] = False
+                found = found.take(is_paired)
                 rebuilt.add(self._pair_panes(self.axis.panes_of(found.times), found))
         return rebuilt.take()
 

@@ -25,7 +25,7 @@ STAGE_ROWS = 256
 STAGE_FLOATS = 4 * STAGE_ROWS
 NO_TIMES: Floats = np.empty(0)
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _HEADER = struct.Struct("<4sHI")  # magic, version, checksum
 _MAGIC = b"R2S\0"
 _UNIT_WEIGHT = 1.0
@@ -195,9 +195,9 @@ class Accumulator(ABC):
             raise InputError("these bytes are not a serialized r2stream accumulator")
         _, version, checksum = _HEADER.unpack_from(data)
         body = data[_HEADER.size :]
-        if version != _FORMAT_VERSION:
+        if not 1 <= version <= _FORMAT_VERSION:
             raise InputError(
-                f"these bytes have format {version}; this release reads {_FORMAT_VERSION}. Upgrade"
+                f"these bytes have format {version}; this release reads up to {_FORMAT_VERSION}. Upgrade"
             )
         try:
             if zlib.crc32(body) != checksum:

@@ -29,6 +29,8 @@ _WINDOW_GAUGES = {
     "mae": ("mae", "The mean absolute error"),
     "bias": ("bias", "The mean of prediction less target"),
     "target_std": ("target_stddev", "The target's standard deviation"),
+    "pred_mean": ("prediction_mean", "The mean of the usable predictions, labelled or not"),
+    "pred_std": ("prediction_stddev", "The standard deviation of the usable predictions, labelled or not"),
     "n": ("window_rows", "Rows counted"),
     "skipped": ("window_skipped_rows", "Rows skipped as invalid"),
     "coverage": ("label_coverage_ratio", "The share of predictions with a label"),

@@ -9,6 +9,10 @@ from r2stream.stats.values import is_usable
 
 # Below this, squares have started to underflow and the ratio would be wrong.
 MIN_SS_TOT = 1e-280
+# Sums are taken about a guess at the mean. If centring cancels more than this share, guess again.
+MAX_CANCELLED = 31 / 32
+# A guess gains 15 digits, and values span 100.
+MAX_GUESSES = 9
 
 
 class Core(NamedTuple):

@@ -15,8 +15,9 @@ COUNTS = tuple(name for part in PARTS if not part.needs_join for name in part.co
 FIGURES = tuple(name for part in PARTS if not part.needs_join for name in part.figures)
 JOIN_COUNTS = tuple(name for part in PARTS if part.needs_join for name in part.counts)
 JOIN_FIGURES = tuple(name for part in PARTS if part.needs_join for name in part.figures)
+_UNLISTED = tuple(name for part in PARTS for name in part.unlisted)
 
-_NAMES = COUNTS + JOIN_COUNTS + FIGURES + JOIN_FIGURES
+_NAMES = COUNTS + JOIN_COUNTS + FIGURES + JOIN_FIGURES + _UNLISTED
 _RECORD = np.dtype([(name, "f8") for name in _NAMES], align=True)
 _RECORD_FLOATS = len(_NAMES)
 _FIRST_FIGURE = len(COUNTS + JOIN_COUNTS)
@@ -54,10 +55,10 @@ def _read(
 def figure_grids(
     states: States, order: Ints | None = None, n_features: int | None = None, *, joined: bool = False
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """A row for each of `COUNTS` and of `FIGURES`, then for those of a join, and a column for each of `order`."""
+    """A row for each of `COUNTS` and of `FIGURES`, with `joined` for all the rest, and a column for each of `order`."""
     picked = np.arange(len(states)) if order is None else order
     counts = np.zeros((_FIRST_FIGURE if joined else len(COUNTS), len(picked)), np.int64)
-    figures = np.empty((len(FIGURES) + joined * len(JOIN_FIGURES), len(picked)))
+    figures = np.empty((_RECORD_FLOATS - _FIRST_FIGURE if joined else len(FIGURES), len(picked)))
     features = -1 if n_features is None else n_features
 
     def read(start: int, stop: int) -> None:

@@ -39,6 +39,8 @@ class Part(NamedTuple):
     read: Callable[[State, Figures, int], None]
     figures: Sequence[str] = ()
     counts: Sequence[str] = ()
+    # Only `figures_of` gives these.
+    unlisted: Sequence[str] = ()
     # `set_block(s, rows, is_plain)` sets its fields, which are zero, after those of earlier parts.
     # `is_plain` says that every weight is 1, and that most likely every row is usable.
     set_block: Callable[[State, Values, bool], None] | None = None

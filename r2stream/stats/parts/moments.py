@@ -9,15 +9,20 @@ import math
 import numpy as np
 
 from r2stream.jit import add_any_order, add_product, floats_of, helper, inline
-from r2stream.stats.core import MIN_SS_TOT, core_r2, merge_cores, merge_means, shares, store_core, two_sum
+from r2stream.stats.core import (
+    MAX_CANCELLED,
+    MAX_GUESSES,
+    MIN_SS_TOT,
+    core_r2,
+    merge_cores,
+    merge_means,
+    shares,
+    store_core,
+    two_sum,
+)
 from r2stream.stats.interval import interval
 from r2stream.stats.part import Figures, Part, State, plain, weighted
 from r2stream.stats.values import MAX_VALUE, Values, is_usable, row_at
-
-# Sums are taken about a guess at the mean. If centring cancels more than this share, guess again.
-_MAX_CANCELLED = 31 / 32
-# A guess gains 15 digits, and values span 100.
-_MAX_GUESSES = 9
 
 
 @inline
@@ -111,7 +116,7 @@ def _sum_about(s: State, rows: Values, is_plain: bool) -> tuple[float, float, fl
 @helper
 def _set_sums(s: State, rows: Values, is_plain: bool) -> None:
     """`s` comes with one usable row, as the first guess at the means."""
-    for guess in range(_MAX_GUESSES):
+    for guess in range(MAX_GUESSES):
         y1, p1, e1 = _sum_about(s, rows, True) if is_plain else (0.0, 0.0, 0.0)
         # Small sums about a small mean prove that every row was usable.
         is_plain = is_plain and s.ss_tot + s.ss_res + s.y_mean**2 <= (MAX_VALUE / 2) ** 2
@@ -122,11 +127,11 @@ def _set_sums(s: State, rows: Values, is_plain: bool) -> None:
         s.p_mean, s.p_mean_low = two_sum(s.p_mean, p_off)
         s.e_mean, s.e_mean_low = two_sum(s.e_mean, e_off)
         near = (
-            (y1 * y_off <= _MAX_CANCELLED * s.ss_tot)
-            & (p1 * p_off <= _MAX_CANCELLED * s.dp2)
-            & (e1 * e_off <= _MAX_CANCELLED * s.de2)
+            (y1 * y_off <= MAX_CANCELLED * s.ss_tot)
+            & (p1 * p_off <= MAX_CANCELLED * s.dp2)
+            & (e1 * e_off <= MAX_CANCELLED * s.de2)
         )
-        if near or guess == _MAX_GUESSES - 1:
+        if near or guess == MAX_GUESSES - 1:
             s.dy3, s.dy4, s.e2_dy, s.e2_dy2 = _moved_moments(s, -y_off)
             # `_moved_moments` takes the first moment to be zero; these are its terms.
             s.dy3 += 3.0 * y_off * y_off * y1
