@@ -1,12 +1,13 @@
 """Seeded simulations: does the interval cover, does the drift alert fire rightly, is the cause named?"""
 
 import tempfile
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
 from scipy.signal import lfilter
 
-from r2stream import Monitor, windowed_r2
+from r2stream import DecayedR2, Monitor, OnlineR2, RollingR2, windowed_r2
 from r2stream.alerts import drift
 from r2stream.query.causes import log_losses
 from r2stream.query.explain import explain_periods, periods
@@ -14,12 +15,6 @@ from r2stream.query.history import opened_history
 from r2stream.stats.panes import reduce_rows
 from r2stream.stats.values import Values
 
-# Each has variance 1.
-ERRORS = {
-    "normal": lambda rng, count: rng.normal(size=count),
-    "Laplace": lambda rng, count: rng.laplace(size=count) / 2**0.5,
-    "t(5)": lambda rng, count: rng.standard_t(5, count) * 0.6**0.5,
-}
 WINDOW_ROWS = 500
 FAULTS = (
     "bias",
@@ -34,12 +29,133 @@ FAULTS = (
 )
 
 
-def coverage(errors, rows, r2, trials, seed=0):
-    rng = np.random.default_rng(seed)
-    p = rng.normal(size=rows * trials) * r2**0.5
-    y = p + ERRORS[errors](rng, len(p)) * (1 - r2) ** 0.5
-    found = windowed_r2({"y_true": y, "y_pred": p}, window=rows)
-    return np.mean((found["r2_low"].to_numpy() <= r2) & (r2 <= found["r2_high"].to_numpy()))
+def autocorrelated(rng, shape, correlation):
+    """AR(1) along the last axis, with variance 1 from the start."""
+    shocks, scale = rng.normal(size=shape), (1 - correlation**2) ** 0.5
+    shocks[..., 0] /= scale
+    return lfilter([scale], [1, -correlation], shocks)
+
+
+def additive(errors, r2=0.8, correlation=0.0):
+    def make(rng, shape):
+        p = autocorrelated(rng, shape, correlation) * r2**0.5
+        return p + errors(rng, shape) * (1 - r2) ** 0.5, p, r2
+
+    return make
+
+
+def dependent(correlation, r2=0.8):
+    """Both the predictions and the errors are AR(1)."""
+    return additive(partial(autocorrelated, correlation=correlation), r2, correlation)
+
+
+def claims(risk, luck):
+    """The expected claim and its ratio to the real one are lognormal, with these σ. The model is right."""
+
+    def make(rng, shape):
+        p = rng.lognormal(0, risk, shape)
+        r2 = np.expm1(risk**2) / np.expm1(risk**2 + luck**2)
+        return p * rng.lognormal(-(luck**2) / 2, luck, shape), p, r2
+
+    return make
+
+
+# Each gives y and ŷ, with a row a trial, and the true R².
+STREAMS = {
+    "normal": dependent(0),
+    "normal, R² 0.2": dependent(0, 0.2),
+    "Laplace": additive(lambda rng, shape: rng.laplace(size=shape) / 2**0.5),
+    "t(5)": additive(lambda rng, shape: rng.standard_t(5, shape) * 0.6**0.5),
+    "autocorrelation 0.5": dependent(0.5),
+    "autocorrelation 0.8": dependent(0.8),
+    "autocorrelation 0.8, R² 0.2": dependent(0.8, 0.2),
+    "autocorrelation 0.95": dependent(0.95),
+    "claims": claims(1, 0.5),
+    "claims, mostly luck": claims(0.5, 1),
+    "claims, wilder": claims(1.5, 0.5),
+}
+
+
+def _timed(y, p, window_s, filled=1.0):
+    """A trial a window, with its rows spread evenly over the first share of it."""
+    trials, rows = y.shape
+    seconds = 1_700_006_400 + window_s * (np.arange(trials)[:, np.newaxis] + np.arange(rows) * filled / rows)
+    return {"ts": (seconds.ravel() * 1e6).astype("datetime64[us]"), "y_true": y.ravel(), "y_pred": p.ravel()}
+
+
+def _ends(results, every=1):
+    return [results[name].to_numpy()[every - 1 :: every] for name in ("r2_low", "r2_high")]
+
+
+def _queried(y, p):
+    with Monitor("ts", "1m") as monitor:
+        monitor.update(_timed(y, p, 600))
+        return _ends(monitor.query("10m"), 10)
+
+
+def _shared_labels(y, p):
+    """A city's two models, rolled up. They agree, and the second serves nine in ten of the requests."""
+    rows = _timed(y, p, 3600) | {"id": np.arange(y.size)}
+    with Monitor("ts", "1h", by=["city", "model"], id="id") as monitor:
+        for model, kept in (("a", rows["id"] >= 0), ("b", rows["id"] % 10 > 0)):
+            own = {name: rows[name][kept] for name in ("id", "ts", "y_pred")}
+            monitor.add_predictions(
+                own | {"model": np.full(kept.sum(), model), "city": np.zeros(kept.sum(), int)}
+            )
+        # A second city makes the roll-up partial. Its one row sorts last.
+        monitor.add_predictions(
+            {"id": [-1], "ts": rows["ts"][-1:], "y_pred": [0.0], "model": ["a"], "city": [1]}
+        )
+        monitor.add_labels({name: rows[name] for name in ("id", "y_true")})
+        return _ends(monitor.query("1h", by="city")[:-1])
+
+
+def _accumulated(make, parts=1):
+    def one(y, p):
+        accumulators = [make(len(y)) for _ in range(parts)]
+        for accumulator, *rows in zip(accumulators, np.split(y, parts), np.split(p, parts), strict=True):
+            accumulator.update_many(*rows)
+        report = reduce(lambda earlier, later: earlier.merge(later), accumulators).report()
+        return report.r2_low, report.r2_high
+
+    return lambda y, p: np.array(list(map(one, y, p))).T
+
+
+# Each gives the two ends of every trial's interval.
+PATHS = {
+    "a time window of one step": lambda y, p: _ends(windowed_r2(_timed(y, p, 3600), "ts", "1h")),
+    "the same, a twentieth full": lambda y, p: _ends(windowed_r2(_timed(y, p, 3600, 0.05), "ts", "1h")),
+    "a time window of 5 steps": lambda y, p: _ends(windowed_r2(_timed(y, p, 300), "ts", "5m", "1m"), 5),
+    "a window of rows": lambda y, p: _ends(
+        windowed_r2({"y_true": y.ravel(), "y_pred": p.ravel()}, window=y.shape[1])
+    ),
+    "a query over 10 windows": _queried,
+    "a roll-up with shared labels": _shared_labels,
+    "`OnlineR2`": _accumulated(lambda rows: OnlineR2()),
+    "`OnlineR2`, merged from 10": _accumulated(lambda rows: OnlineR2(), 10),
+    "`RollingR2`": _accumulated(RollingR2),
+    # It gets four times the rows, and 2.885 half-lives are worth as many as a window of that length.
+    "`DecayedR2`": _accumulated(lambda rows: DecayedR2(rows / 4 / 2.885)),
+}
+
+
+def coverage(stream, rows, trials, path="a time window of one step", seed=0):
+    """How often the interval holds the true R²."""
+    y, p, r2 = STREAMS[stream](np.random.default_rng(seed), (trials, rows * (4 if "Decayed" in path else 1)))
+    low, high = PATHS[path](y, p)
+    assert len(low) == trials
+    return np.mean((low <= r2) & (r2 <= high))
+
+
+def print_coverage():
+    sizes = (30, 200, 1000, 5000)
+    print("| Stream |", " | ".join(f"{rows:,} rows" for rows in sizes), "|\n|---|---|---|---|---|")
+    for stream in STREAMS:
+        print(f"| {stream} |", " | ".join(f"{coverage(stream, rows, 5000):.1%}" for rows in sizes), "|")
+    streams = ("normal", "autocorrelation 0.8", "claims")
+    print("\n| 200 rows in |", " | ".join(streams), "|\n|---|---|---|---|")
+    for path in PATHS:
+        print(f"| {path} |", " | ".join(f"{coverage(each, 200, 5000, path):.1%}" for each in streams), "|")
 
 
 def window_losses(rng, r2_by_window, streams, correlation):
@@ -124,12 +240,7 @@ def named_rightly(fault, trials, seed=0):
 def main():
     from river.drift import ADWIN, KSWIN, PageHinkley
 
-    sizes = (30, 200, 1000, 5000)
-    print("| Errors | R² |", " | ".join(f"{rows:,} rows" for rows in sizes), "|\n|---|---|---|---|---|---|")
-    for errors in ERRORS:
-        for r2 in (0.2, 0.5, 0.9):
-            shares = (coverage(errors, rows, r2, 10_000) for rows in sizes)
-            print(f"| {errors} | {r2} |", " | ".join(f"{share:.1%}" for share in shares), "|")
+    print_coverage()
     detectors = {
         "r2stream": our_alarms,
         "River `ADWIN`": river_alarms(lambda: ADWIN(clock=1, min_window_length=1)),

@@ -30,7 +30,7 @@ def _described(rows: Rows, side: str, segments: Segments, limit: int) -> Iterato
         values: dict[str, Any] = {"id": rows.ids.text(row)} if rows.ids else {}
         values |= {} if rows.times is None else {"time": format_time(int(rows.times[row]))}
         values |= dict(zip(segments.by, segments.names[rows.segments[row]], strict=True))
-        y, p, w = rows.values
+        y, p, w, _ = rows.values
         numbers = {"y_true": y if side == ROWS else (), "y_pred": p, "weight": w}
         values |= {name: float(column[row]) for name, column in numbers.items() if len(column)}
         entries.append((record, values))

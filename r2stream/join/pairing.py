@@ -201,7 +201,7 @@ class Join(Reducer):
 
     @staticmethod
     def _pair_panes(panes: Ints, pairs: Predictions) -> Panes:
-        parts = [reduce_rows(panes, pairs.segments, pairs.values)]
+        parts = [reduce_rows(panes, pairs.segments, pairs.values._replace(t=pairs.times))]
         if pairs.repeats.any():
             keys = pane_keys(panes, pairs.segments)
             for name, flag in (("repeats", index.REPEAT), ("pooled_repeats", index.POOLED_REPEAT)):

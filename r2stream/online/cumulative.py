@@ -4,10 +4,11 @@ from typing import Self
 
 import numpy as np
 
-from r2stream.jit import Floats, FloatsOut, inline, kernel
+from r2stream.jit import Floats, FloatsOut, Ints, inline, kernel
 from r2stream.online.accumulator import STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.inputs import add_columns
 from r2stream.stats.core import core_r2
+from r2stream.stats.parts.stretches import place, postpone
 from r2stream.stats.state import (
     PARTS,
     STATE_FLOATS,
@@ -16,10 +17,9 @@ from r2stream.stats.state import (
     as_floats,
     empty_states,
     merge,
-    merge_into,
 )
-from r2stream.stats.summarize import set_block, set_rows
-from r2stream.stats.values import Values, block_at
+from r2stream.stats.summarize import add_in_order, set_block
+from r2stream.stats.values import NO_TICKS, Values, block_at
 
 _FIRST_FORMAT_FLOATS = 33
 _DUMP_FLOATS = [*(part.offset for part in PARTS if part.offset >= _FIRST_FORMAT_FLOATS), STATE_FLOATS]
@@ -34,24 +34,42 @@ def load_state(states: StatesOut, dumped: Floats) -> None:
     as_floats(states)[0, : len(dumped)] = dumped
     if not (np.isfinite(dumped).all() and 0 <= states["n"][0] < 2**63 and states["weight"][0] >= 0):
         raise ValueError("no rows have such sums")
+    _place_older_rows(states)
+
+
+@kernel
+def _place_older_rows(states: StatesOut) -> None:
+    """As one stretch, or an accumulator of format 1 would never gain any."""
+    if states[0].n and states[0].stop_tick == states[0].first_tick:
+        place(states[0], 0, int(states[0].n))
 
 
 @inline
-def fold_stage(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+def fold_stage(memory: FloatsOut, states: StatesOut, staged: int, ticks: Ints) -> float:
     """Merge the staged pairs into `states[0]`. The next two states are scratch."""
-    stage = Values(memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :])
+    stage = Values(memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :], ticks)
+    first = int(states[0].stop_tick)
     if staged == 1:
         set_block(states[1], block_at(stage, 0, 1), False)
+        if not len(ticks):
+            place(states[1], first, first + 1)
         _merge_row(states[0], states[1])
-    elif staged:
-        set_rows(states[1], states[2], stage, 0, staged)
-        merge(states[0], states[1])
+    else:
+        add_in_order(states, stage, staged, first, first + staged)
     for row in range(staged):
         stage.w[row] = 1.0
     return core_r2(states[0])
 
 
-_fold = kernel(fold_stage)
+@kernel
+def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+    return fold_stage(memory, states, staged, NO_TICKS)
+
+
+@kernel
+def _append(states: StatesOut, later: StatesOut) -> None:
+    postpone(later[0], int(states[0].stop_tick))
+    merge(states[0], later[0])
 
 
 class OnlineR2(Accumulator):
@@ -77,7 +95,7 @@ class OnlineR2(Accumulator):
         return self._window[:1]
 
     def _absorb(self, other: Self) -> None:
-        merge_into(self._window, other._state())
+        _append(self._window, other._state().copy())
 
     def _dump(self) -> Floats:
         return as_floats(self._state()).ravel()

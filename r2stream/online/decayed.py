@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from r2stream.errors import InputError
-from r2stream.jit import Floats, FloatsOut, helper, kernel
+from r2stream.jit import Floats, FloatsOut, IntsOut, helper, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.cumulative import fold_stage, load_state
 from r2stream.online.inputs import add_columns, widen
@@ -22,6 +22,9 @@ _HALF_LIFE, _IN_ROWS, _NEWEST, _LANDMARK = range(STAGE_FLOATS, STAGE_FLOATS + 4)
 # Past this many half-lives a weight stops shrinking, so that it never reads as a zero weight.
 _MAX_AGE = 900.0
 _BATCH_ROWS = 1 << 20
+# Ticks go round like a clock's hand. If they ran on, one stretch would come to hold all the weight.
+_TURN_HALF_LIVES = 4.0
+_TURN_TICKS = 2.0**40
 
 
 @helper
@@ -34,8 +37,8 @@ def _advance(memory: FloatsOut, states: StatesOut, newest: float) -> None:
 
 
 @helper
-def _fade(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats) -> None:
-    """Move on to the newest of these rows, and turn their weights into faded ones."""
+def _fade(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats, ticks: IntsOut) -> None:
+    """Move on to the newest of these rows, and turn their weights into faded ones. `ticks` may be `t`."""
     in_rows, newest = memory[_IN_ROWS] > 0, memory[_NEWEST]
     first = max(newest, 0.0) + 1.0
     for row in range(len(w)):
@@ -43,16 +46,21 @@ def _fade(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats) -> None
     _advance(memory, states, newest)
     half_life = memory[_HALF_LIFE]
     landmark = memory[_LANDMARK] * half_life
+    per_turn = 1.0 / (_TURN_HALF_LIVES * half_life)
     for row in range(len(w)):
+        moment = first + row if in_rows else t[row]
         if w[row] <= MAX_WEIGHT:
-            age = (landmark - (first + row if in_rows else t[row])) / half_life
-            w[row] *= math.exp2(-min(age, _MAX_AGE))
+            w[row] *= math.exp2(-min((landmark - moment) / half_life, _MAX_AGE))
+        turns = moment * per_turn
+        ticks[row] = (turns - np.floor(turns)) * _TURN_TICKS
 
 
 @kernel
 def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
-    _fade(memory, states, memory[2 * STAGE_ROWS : 2 * STAGE_ROWS + staged], memory[3 * STAGE_ROWS :])
-    return fold_stage(memory, states, staged)
+    t = memory[3 * STAGE_ROWS : STAGE_FLOATS]
+    ticks = t.view(np.int64)
+    _fade(memory, states, memory[2 * STAGE_ROWS : 2 * STAGE_ROWS + staged], t, ticks)
+    return fold_stage(memory, states, staged, ticks)
 
 
 _fade_batch = kernel(_fade)
@@ -97,8 +105,9 @@ class DecayedR2(Accumulator):
         for start in range(0, columns.size, _BATCH_ROWS):
             part = columns.take(slice(start, start + _BATCH_ROWS))
             faded = widen(part.w).copy() if len(part.w) else np.ones(part.size)
-            _fade_batch(self._memory, self._window, faded, t_us[start:])
-            add_columns(self._window, part._replace(w=faded))
+            ticks = np.empty(part.size, np.int64)
+            _fade_batch(self._memory, self._window, faded, t_us[start:], ticks)
+            add_columns(self._window, part._replace(w=faded, t=ticks))
 
     def _state(self) -> States:
         """With weights as of the newest row."""

@@ -10,7 +10,7 @@ from r2stream.jit import Floats
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.state import States, empty_states, merge_into
 from r2stream.stats.summarize import add_rows
-from r2stream.stats.values import MAX_VALUE, NULL_VALUE, UNWEIGHTED, Values
+from r2stream.stats.values import MAX_VALUE, NO_TICKS, NULL_VALUE, UNWEIGHTED, Values
 
 # A one-dimensional numpy array of numbers, or an Arrow array of them.
 Column = Any
@@ -30,29 +30,30 @@ def widen(column: Column) -> Floats:
 
 
 def widened(columns: Values) -> Values:
-    return Values(*map(widen, columns))
+    return Values(widen(columns.y), widen(columns.p), widen(columns.w), columns.t)
 
 
 def add_columns(states: States, columns: Values) -> None:
     """Merge the rows into `states[0]`. The next two states are scratch."""
-    y, p, w = columns
+    y, p, w, t = columns
     if len(y) <= _SLICE_ROWS:
         # A plain tuple will do here, and making `Values` would take a fifth of a small batch's time.
-        wide: Any = widen(y), widen(p), widen(w) if len(w) else UNWEIGHTED
-        add_rows.unchecked(states, wide)
+        wide: Any = widen(y), widen(p), widen(w) if len(w) else UNWEIGHTED, t
+        add_rows.unchecked(states, wide, 0, 0)
         return
 
     def add_range(start: int, stop: int) -> States:
-        own = empty_states(3)
+        own, before = empty_states(3), int(states["stop_tick"][0]) + start
         for low in range(start, stop, step):
-            add_rows(own, widened(columns.take(slice(low, min(low + step, stop)))))
+            high = min(low + step, stop)
+            add_rows(own, widened(columns.take(slice(low, high))), before * (low == start), len(y) - high)
         return own[:1]
 
     is_wide = all(
-        type(each) is np.ndarray and each.dtype is _FLOAT64 and each.flags.c_contiguous for each in columns
+        type(each) is np.ndarray and each.dtype is _FLOAT64 and each.flags.c_contiguous for each in (y, p, w)
     )
-    step = columns.size if is_wide else _SLICE_ROWS
-    for part in map_ranges(add_range, columns.size):
+    step = len(y) if is_wide else _SLICE_ROWS
+    for part in map_ranges(add_range, len(y)):
         merge_into(states, part)
 
 
@@ -125,7 +126,7 @@ def as_outputs(y_true: Any, y_pred: Any, w: Any) -> list[Values]:
     y, p = _as_numbers(y_true, "y_true"), _as_numbers(y_pred, "y_pred")
     shapes = _shape(y), _shape(p)
     if len(shapes[0]) == 1 and shapes[0] == shapes[1]:
-        return [tuple.__new__(Values, (y, p, UNWEIGHTED if w is None else _as_weights(w, len(y))))]
+        return [tuple.__new__(Values, (y, p, UNWEIGHTED if w is None else _as_weights(w, len(y)), NO_TICKS))]
     shown = "{} and {}".format(*shapes)
     if not all(1 <= len(shape) <= 2 for shape in shapes):
         raise InputError(f"y_true and y_pred must have shape (n,) or (n, outputs), not {shown}")
@@ -134,7 +135,7 @@ def as_outputs(y_true: Any, y_pred: Any, w: Any) -> list[Values]:
         differ = "rows" if len(y) != len(p) else "outputs"
         raise InputError(f"y_true and y_pred have different numbers of {differ}: shapes {shown}")
     weights = UNWEIGHTED if w is None else _as_weights(w, len(y))
-    return [Values(*pair, weights) for pair in zip(y_columns, p_columns, strict=True)]
+    return [Values(y, p, weights) for y, p in zip(y_columns, p_columns, strict=True)]
 
 
 def _as_weights(w: Any, rows: int) -> Column:

@@ -159,7 +159,7 @@ class RollingR2(Accumulator):
         values = widened(columns if self._timed else columns.take(slice(-int(span), None)))
         inside = np.flatnonzero(t_us > t_us.max() - span) if self._timed else slice(None)
         new = np.ones((_CORE, len(values.y[inside])))
-        for target, column in zip(new, (*values, t_us), strict=True):
+        for target, column in zip(new, (values.y, values.p, values.w, t_us), strict=True):
             if len(column):
                 target[:] = column[inside]
         if self._timed:

@@ -14,7 +14,8 @@ from r2stream.jit import Floats, Ints
 from r2stream.stats.core import MIN_SS_TOT
 from r2stream.stats.figures import Report, figures_of, report_of
 from r2stream.stats.panes import Panes
-from r2stream.stats.state import States, empty_states, merge_into
+from r2stream.stats.pooling import pool_segments
+from r2stream.stats.state import States, empty_states
 
 PARTS = ("bias", "scale", "noise", "mix")
 
@@ -33,12 +34,9 @@ class Split(NamedTuple):
     shares: Floats
 
 
-def _pooled_report(totals: Panes, every_segment: bool) -> Report:
-    state = empty_states(1)
-    merge_into(state, totals.states)
-    if every_segment:
-        state["repeats"] = state["pooled_repeats"]
-    return report_of(state)
+def _pooled(totals: Panes, every_segment: bool) -> States:
+    pooled = pool_segments(np.zeros_like(totals.keys), totals.states, every_segment=every_segment)
+    return pooled.states if len(pooled.keys) else empty_states(1)
 
 
 def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
@@ -52,10 +50,16 @@ def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
     return weights / (weights.sum() or 1.0), sums / np.where(weights > 0, weights, 1.0)
 
 
-def log_loss_error(r2_low: Floats | float, r2_high: Floats | float) -> Floats:
-    """The standard error of log(1 − R²) that an interval implies."""
+def _doubt(better: States, worse: States) -> float:
+    """The standard error of the change in log(1 − R²), or 0 if the better period is too small to show it."""
+    figures = figures_of(np.concatenate((better, worse)))
     with np.errstate(all="ignore"):
-        return np.log(np.divide(1 - r2_low, 1 - r2_high)) / (2 * 1.96)
+        reaches = np.log((1 - figures["r2_low"]) / (1 - figures["r2_high"])) / 2
+        # Dependent errors widen both intervals. A change that began within a period widens only that one.
+        widening = np.fmin.reduce(reaches / (1.96 * figures["row_error"]))
+        # One wild row widens the interval as much as it moves the score, so the better period sets the spread.
+        row_spread = figures["row_error"][0] * np.sqrt(figures["n"][0])
+        return float(np.nan_to_num(widening * row_spread * np.sqrt(np.sum(1 / np.maximum(figures["n"], 1)))))
 
 
 def _log_ratio(top: float, bottom: float) -> float:
@@ -69,21 +73,18 @@ def split_change(now: Panes, before: Panes, *, every_segment: bool = False) -> S
     old_mse = float(old_errors.sum(axis=0) @ old_shares)
     old_errors = np.where(old_shares > 0, old_errors, errors)  # A new segment is all a change of mix.
     mix = (shares - old_shares) * (old_errors.sum(axis=0) - old_mse)
-    new, old = (_pooled_report(totals, every_segment) for totals in (now, before))
+    new_state, old_state = _pooled(now, every_segment), _pooled(before, every_segment)
+    new, old = report_of(new_state), report_of(old_state)
     growth, narrowing = 2 * _log_ratio(new.rmse, old.rmse), 2 * _log_ratio(old.target_std, new.target_std)
-    # One wild row widens the interval as much as it moves the score, so the better period sets the spread.
-    better = new if growth + narrowing < 0 else old
-    row_spread = log_loss_error(better.r2_low, better.r2_high) * math.sqrt(better.n)
-    doubt = row_spread * math.sqrt(1 / max(new.n, 1) + 1 / max(old.n, 1))
-    is_significant = bool(abs(growth + narrowing) > (1.96 * doubt if doubt == doubt else 0))
+    doubt = _doubt(new_state, old_state) if growth + narrowing < 0 else _doubt(old_state, new_state)
+    is_significant = abs(growth + narrowing) > 1.96 * doubt
     parts = np.vstack([shares * (errors - old_errors), mix])
     return Split(new, old, growth, narrowing, is_significant, segments, parts, shares)
 
 
 def log_losses(states: States) -> tuple[Floats, Floats]:
-    """log(1 − R²) and its standard error; NaN where either is undefined."""
+    """log(1 − R²) and its standard error if rows are independent; NaN where either is undefined."""
     figures = figures_of(states)
     with np.errstate(all="ignore"):
         losses = np.log(np.maximum(figures["ss_res"] / figures["ss_tot"], 1e-30))
-    errors = np.where(figures["r2_low"] == 1, 0.0, log_loss_error(figures["r2_low"], figures["r2_high"]))
-    return np.where(np.isnan(errors), np.nan, losses), errors
+    return np.where(np.isnan(figures["row_error"]), np.nan, losses), figures["row_error"]

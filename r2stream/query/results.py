@@ -13,7 +13,8 @@ from r2stream.rows.segments import Segments
 from r2stream.stats.core import MIN_SS_TOT
 from r2stream.stats.figures import COUNTS, FIGURES, JOIN_COUNTS, JOIN_FIGURES, STATUSES, figure_grids
 from r2stream.stats.keys import MAX_PANE, pane_keys
-from r2stream.stats.panes import NO_PANES, Panes, regroup
+from r2stream.stats.panes import NO_PANES, Panes
+from r2stream.stats.pooling import pool_segments
 from r2stream.text.axis import Axis
 from r2stream.text.buffers import text_array, to_arrow
 from r2stream.text.fingerprints import as_text
@@ -30,9 +31,7 @@ def column_name(field: str) -> str:
 def pool(windows: Panes, groups: Ints) -> tuple[Panes, Floats]:
     """Merge the segments that `groups` maps to one number. Also gives each result's `r2_within`."""
     keys = pane_keys(windows.panes, groups[windows.segments])
-    pooled = regroup(keys, windows.states)
-    if len(groups) > 1 and not groups.any():
-        pooled.states["repeats"] = pooled.states["pooled_repeats"]
+    pooled = pool_segments(keys, windows.states, every_segment=len(groups) > 1 and not groups.any())
     slots = pooled.keys.searchsorted(keys)
     ss_res, ss_tot = (
         np.bincount(slots, windows.states[name] + windows.states[f"{name}_low"], len(pooled.keys))

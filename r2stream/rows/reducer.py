@@ -22,6 +22,7 @@ from r2stream.rows.worst import WorstRow, pick_worst
 from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes, combine, reduce_rows
+from r2stream.stats.values import NO_TICKS
 from r2stream.text.durations import HOUR_US
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
@@ -130,10 +131,12 @@ class Reducer:
         if self.axis.in_rows:
             new_segments = max(len(self.segments) - len(self._row_counts), 0)
             self._row_counts = np.pad(self._row_counts, (0, new_segments))
-            panes = self.axis.number_rows(rows.segments, self._row_counts)
+            ticks = self.axis.number_rows(rows.segments, self._row_counts)
+            panes = self.axis.panes_of(ticks)
         else:
+            ticks = NO_TICKS if rows.times is None else rows.times
             panes = self.axis.panes_of(rows.times_or_zero)
-        prepared.panes = reduce_rows(panes, rows.segments, rows.values)
+        prepared.panes = reduce_rows(panes, rows.segments, rows.values._replace(t=ticks))
         prepared.skipped = unusable(rows)[1] if prepared.panes.states["n"].sum() < len(panes) else []
         if self._keeps_worst:
             prepared.worst = pick_worst(panes, rows.segments, rows.values, rows.place)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.jit import FloatGrid, IntGrid, Ints, array_type, floats_of, kernel
+from r2stream.jit import FloatGrid, IntGrid, Ints, array_type, floats_of, kernel, prefetch
 from r2stream.jit.threads import map_ranges
-from r2stream.stats.state import PARTS, States, in_turn
+from r2stream.stats.state import PARTS, STATE_FLOATS, States, in_turn
 
 STATUSES = ("ok", "too_few_rows", "constant_target")
 COUNTS = tuple(name for part in PARTS if not part.needs_join for name in part.counts)
@@ -40,8 +40,10 @@ class Report:
 def _read(
     states: States, order: Ints, start: int, features: int, out: _Records, counts: IntGrid, figures: FloatGrid
 ) -> None:
-    own = floats_of(out[0])
+    own, floats = floats_of(out[0]), states.view(np.float64)
     for index in range(len(order)):
+        for line in range(0, STATE_FLOATS, 8):  # Too far apart for the processor to see them coming.
+            prefetch(floats, STATE_FLOATS * order[min(index + 2, len(order) - 1)] + line)
         for slot in range(_RECORD_FLOATS):
             own[slot] = 0.0 if slot < _FIRST_FIGURE else np.nan
         _read_parts(states[order[index]], out[0], features)

@@ -5,7 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from r2stream.jit import Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, at, inline, kernel, prefetch
+from r2stream.jit import (
+    Codes,
+    CodesOut,
+    FloatGrid,
+    Floats,
+    FloatsOut,
+    Ints,
+    IntsOut,
+    at,
+    inline,
+    kernel,
+    prefetch,
+)
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_major, segment_of, split_segment_major
 from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
@@ -116,33 +128,51 @@ def _count_slots(
         counts[np.uintp(slot)] += 1
 
 
+@inline
+def _width(values: Values) -> int:
+    return 2 + (len(values.w) > 0) + (len(values.t) > 0)
+
+
 @kernel
 def _scatter(slots: Codes, cursors: CodesOut, values: Values, out: FloatsOut) -> None:
-    """Each row's values go side by side, so that a slot is one stream of writes and not three."""
-    y, p, w = values.y, values.p, values.w
-    width = np.uintp(3 if len(w) else 2)
+    """Each row's values go side by side, so that a slot is one stream of writes and not several."""
+    width = np.uintp(_width(values))
     for row in range(len(slots)):
         slot = np.uint32(slots[row])
         target = np.uintp(np.uint32(cursors[slot])) * width
         cursors[slot] += 1
-        prefetch(out, np.int64(target) + 8)
-        out[target], out[target + np.uintp(1)] = y[row], p[row]
-        if len(w):
-            out[target + np.uintp(2)] = w[row]
+        prefetch(out, np.int64(target) + 16)
+        out[target], out[target + np.uintp(1)] = values.y[row], values.p[row]
+        if len(values.w):
+            out[target + np.uintp(2)] = values.w[row]
+        if len(values.t):
+            out[target + width - np.uintp(1)] = np.int64(values.t[row]).view(np.float64)
+
+
+@inline
+def _gather(rows: Floats, width: int, count: int, block: FloatGrid) -> None:
+    for row in range(count):
+        for column in range(width):
+            block[column, row] = at(rows, width * row + column)
 
 
 @kernel
-def _summarize_scattered(edges: Ints, rows: Floats, weighted: bool, block: FloatsOut, out: StatesOut) -> None:
-    y, p, w = block[:BLOCK_ROWS], block[BLOCK_ROWS:], block[2 * BLOCK_ROWS : (2 + weighted) * BLOCK_ROWS]
+def _summarize_scattered(edges: Ints, rows: Floats, values: Values, block: FloatGrid, out: StatesOut) -> None:
+    """`rows` is what `_scatter` made of `values`."""
+    width = _width(values)
+    ticks = block[width - 1].view(np.int64)
+    own = Values(block[0], block[1], block[2][: len(values.w)], ticks[: len(values.t)])
     for group in range(len(edges) - 1):
         for start in range(edges[group], edges[group + 1], BLOCK_ROWS):
-            count, own = min(edges[group + 1] - start, BLOCK_ROWS), rows[(2 + weighted) * start :]
-            for row in range(count if weighted else 0):
-                y[row], p[row], w[row] = own[3 * row], own[3 * row + 1], own[3 * row + 2]
-            for row in range(0 if weighted else count):
-                y[row], p[row] = own[2 * row], own[2 * row + 1]
+            count = min(edges[group + 1] - start, BLOCK_ROWS)
+            if width == 2:  # The usual widths, which are vectorised when they are constants.
+                _gather(rows[width * start :], 2, count, block)
+            elif width == 3:
+                _gather(rows[width * start :], 3, count, block)
+            else:
+                _gather(rows[width * start :], width, count, block)
             is_first = start == edges[group]
-            set_rows(out[group if is_first else group + 1], out[group + 1], Values(y, p, w), 0, count)
+            set_rows(out[group if is_first else group + 1], out[group + 1], own, 0, count)
             if not is_first:
                 merge(out[group], out[group + 1])
 
@@ -162,10 +192,10 @@ def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
             edges = np.concatenate(([0], counts[used].cumsum()))
             if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
                 counts[used] = edges[:-1]
-                grouped = np.empty(2 * rows + len(values.w))
+                grouped = np.empty(sum(map(len, values)))
                 _scatter(slots, counts, values, grouped)
                 states = np.empty(len(keys) + 1, STATE)
-                _summarize_scattered(edges, grouped, len(values.w) > 0, np.empty(3 * BLOCK_ROWS), states)
+                _summarize_scattered(edges, grouped, values, np.empty((len(values), BLOCK_ROWS + 8)), states)
                 return Panes(keys, states[:-1])
         else:
             keys = pane_keys(panes, segments)
@@ -207,9 +237,8 @@ def _slide(
             split = end = stop
             clear(stack[0])
             for depth in range(1, split - first + 1):
-                stack[depth] = states[order[split - depth]]
-                if depth > 1:
-                    merge(stack[depth], stack[depth - 1])
+                stack[depth] = stack[depth - 1]  # Adding the short to the long leaves its stretches in place.
+                merge(stack[depth], states[order[split - depth]])
         while end < stop:
             merge(stack[0], states[order[end]])
             end += 1

@@ -36,7 +36,7 @@ class Part(NamedTuple):
     offset: int
     fields: Sequence[Field]
     # `read(s, out, n_features)` sets these on `out`. A figure that it leaves alone is NaN.
-    read: Callable[[State, Figures, int], None]
+    read: Callable[[State, Figures, int], None] | None = None
     figures: Sequence[str] = ()
     counts: Sequence[str] = ()
     # Only `figures_of` gives these.

@@ -4,6 +4,7 @@ import numpy as np
 
 from r2stream.jit import Ints, IntsOut, helper, inline, kernel
 from r2stream.stats.part import State
+from r2stream.stats.parts.stretches import level_for, place
 from r2stream.stats.state import PARTS, StatesOut, clear, in_turn, merge
 from r2stream.stats.values import BLOCK_ROWS, Values, block_at, is_usable, row_at, skip_cause
 
@@ -28,12 +29,28 @@ def set_rows(s: State, spare: State, values: Values, start: int, stop: int) -> N
             merge(s, spare)
 
 
-@kernel
-def add_rows(states: StatesOut, values: Values) -> None:
-    """Merge the rows into `states[0]`. The next two states are scratch."""
-    if len(values.y):
-        set_rows(states[1], states[2], values, 0, len(values.y))
+@helper
+def add_in_order(states: StatesOut, values: Values, count: int, first: int, total: int) -> None:
+    """Merge the first `count` rows into `states[0]`. The next two states are scratch.
+
+    Without ticks, they are numbered from `first`, among `total` rows in all. Summing them a stretch at a
+    time then costs nothing a row.
+    """
+    level, start = level_for(0, total - 1), 0
+    while start < count:
+        stop = count if len(values.t) else min(((first + start >> level) + 1 << level) - first, count)
+        set_rows(states[1], states[2], values, start, stop)
+        if not len(values.t):
+            place(states[1], first + start, first + stop)
         merge(states[0], states[1])
+        start = stop
+
+
+@kernel
+def add_rows(states: StatesOut, values: Values, before: int, after: int) -> None:
+    """These rows follow those of `states[0]` and `before` others, and `after` more will follow them."""
+    first = int(states[0].stop_tick) + before
+    add_in_order(states, values, len(values.y), first, first + len(values.y) + after)
 
 
 @kernel

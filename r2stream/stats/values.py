@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from r2stream.jit import Floats, inline
+from r2stream.jit import Floats, Ints, inline
 
 MAX_VALUE = 1e50
 MAX_WEIGHT = 1e30
@@ -21,6 +21,7 @@ NULL_VALUE = float(np.int64(_NULL_BITS).view(np.float64))
 BLOCK_ROWS = 1024
 _ONES = np.ones(BLOCK_ROWS)
 UNWEIGHTED: Floats = np.empty(0)
+NO_TICKS: Ints = np.empty(0, np.int64)
 
 
 class Values(NamedTuple):
@@ -29,6 +30,8 @@ class Values(NamedTuple):
     y: Floats
     p: Floats
     w: Floats = UNWEIGHTED
+    # Ticks: each row's time or number, from which the interval learns which rows are neighbours.
+    t: Ints = NO_TICKS
 
     @property
     def size(self) -> int:
@@ -36,7 +39,7 @@ class Values(NamedTuple):
 
     def take(self, rows: Any) -> "Values":
         """By a slice, a mask or row numbers."""
-        return Values(*[column[rows] if len(column) else column for column in self])
+        return Values._make([column[rows] if len(column) else column for column in self])
 
     def unlabelled(self) -> "Values":
         """With ŷ in place of y, so that a row is usable exactly if its prediction is."""
@@ -52,7 +55,7 @@ def row_at(values: Values, row: int) -> tuple[float, float, float]:
 def block_at(values: Values, start: int, stop: int) -> Values:
     """Up to `BLOCK_ROWS` rows, always with weights, so that a loop over them has no branch."""
     w = values.w[start:stop] if len(values.w) else _ONES[: stop - start]
-    return Values(values.y[start:stop], values.p[start:stop], w)
+    return Values(values.y[start:stop], values.p[start:stop], w, values.t[start:stop])
 
 
 @inline

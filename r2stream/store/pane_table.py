@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from crc32c import crc32c
 
-from r2stream.jit import IntGrid, Ints, IntsOut, kernel
+from r2stream.jit import IntGrid, Ints, IntsOut, at, kernel
 from r2stream.stats.keys import (
     BLOCKS_PER_PANE,
     MAX_PANE,
@@ -26,31 +26,45 @@ from r2stream.stats.windows import Marks, marked_windows
 from r2stream.store.database import Database
 
 OWN_ORIGIN = 0
+_RUN_FLOATS = 62
+_MORE_RUNS = 1 << _RUN_FLOATS
+_MOST_WORDS = 2 + STATE_FLOATS + STATE_FLOATS // _RUN_FLOATS
 _SCAN_PANES = 4096
 
 
 @kernel
 def _pack(keys: Ints, states: IntGrid, words: IntsOut, ends: IntsOut) -> None:
-    """Each state as its key, a mask of its non-zero fields, and those fields."""
+    """Each state as its key and then runs, each a mask of the fields that are not zero, and those fields."""
     filled = 0
     for row in range(len(keys)):
-        head, mask, filled = filled, 0, filled + 2
-        for field in range(STATE_FLOATS):
-            words[filled] = states[row, field]
-            mask |= int(states[row, field] != 0) << field
-            filled += states[row, field] != 0
-        words[head], words[head + 1], ends[row] = keys[row], mask, filled
+        words[filled] = keys[row]
+        filled += 1
+        for first in range(0, STATE_FLOATS, _RUN_FLOATS):
+            head, mask = filled, _MORE_RUNS if first + _RUN_FLOATS < STATE_FLOATS else 0
+            filled += 1
+            for field in range(min(STATE_FLOATS - first, _RUN_FLOATS)):
+                words[np.uintp(filled)] = value = states[row, first + field]
+                mask |= int(value != 0) << field
+                filled += value != 0
+            words[head] = mask
+        ends[row] = filled
 
 
 @kernel
 def _unpack(words: Ints, keys: IntsOut, states: IntGrid) -> int:
+    """An older state has fewer fields and maybe fewer runs. The rest are zero."""
     position = row = 0
     while position + 2 <= len(words) and row < len(keys):
-        keys[row], mask, position = words[position], words[position + 1], position + 2
-        for field in range(STATE_FLOATS):
-            present = mask >> field & 1
-            states[row, field] = words[np.uintp(min(position, len(words) - 1))] * present
-            position += present
+        keys[row], mask = words[position], _MORE_RUNS
+        position += 1
+        for first in range(0, STATE_FLOATS, _RUN_FLOATS):
+            has_run = int(mask & _MORE_RUNS != 0)
+            mask = at(words, min(position, len(words) - 1)) * has_run
+            position += has_run
+            for field in range(min(STATE_FLOATS - first, _RUN_FLOATS)):
+                present = mask >> field & 1
+                states[row, first + field] = at(words, min(position, len(words) - 1)) * present
+                position += present
         row += 1
     return row if position == len(words) else -1
 
@@ -134,7 +148,7 @@ class PaneTable:
         )
 
     def _write(self, panes: Panes, level: int, origin: int) -> None:
-        words = np.empty(len(panes.keys) * (STATE_FLOATS + 2), "<i8")
+        words = np.empty(len(panes.keys) * _MOST_WORDS, "<i8")
         ends = np.empty(len(panes.keys), np.int64)
         _pack(panes.keys, as_floats(np.require(panes.states, STATE, "W")).view(np.int64), words, ends)
         ends_by_block = dict(zip(block_of(panes.keys).tolist(), ends.tolist(), strict=True))

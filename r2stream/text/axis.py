@@ -33,9 +33,9 @@ def _floor_divide(times: Ints, step: int, out: IntsOut) -> None:
 
 
 @kernel
-def _number_rows(segments: Codes, step: int, counts: IntsOut, out: IntsOut) -> None:
+def _number_rows(segments: Codes, counts: IntsOut, out: IntsOut) -> None:
     for row in range(len(segments)):
-        out[row] = counts[segments[row]] // step
+        out[row] = counts[segments[row]]
         counts[segments[row]] += 1
 
 
@@ -67,6 +67,7 @@ class Axis:
         return self.is_time and self._length % DAY_US == 0 and self.timezone != "UTC"
 
     def panes_of(self, times_us: Ints) -> Ints:
+        """In windows of rows, it takes their numbers."""
         if self.step is None:
             return np.zeros(len(times_us), np.int64)
         panes = np.empty(len(times_us), np.int64)
@@ -82,11 +83,12 @@ class Axis:
         time_us = min(max(time_us, -MAX_TIME_US), MAX_TIME_US)
         return int(self.panes_of(np.array([time_us]))[0]) if self._in_local_days else time_us // self._length
 
-    def number_rows(self, segments: Codes, counts: Ints) -> Ints:
-        """The panes of rows that arrive after `counts` rows of each segment. Advances `counts`."""
-        panes = np.empty(len(segments), np.int64)
-        _number_rows(segments, self._length, counts, panes)
-        return panes
+    @staticmethod
+    def number_rows(segments: Codes, counts: Ints) -> Ints:
+        """The numbers of rows that arrive after `counts` rows of each segment. Advances `counts`."""
+        numbers = np.empty(len(segments), np.int64)
+        _number_rows(segments, counts, numbers)
+        return numbers
 
     def starts_of(self, panes: Ints) -> Ints:
         """In microseconds, or as row numbers."""

@@ -5,12 +5,6 @@ import pytest
 from benchmarks import simulations
 
 
-@pytest.mark.parametrize("errors", simulations.ERRORS)
-@pytest.mark.parametrize(("rows", "least"), [(30, 0.90), (200, 0.93), (1000, 0.93)])
-def test_the_interval_covers(errors, rows, least):
-    assert least <= simulations.coverage(errors, rows, 0.8, 5000, seed=1) <= 0.97
-
-
 @pytest.mark.parametrize("correlation", [0, 0.8])
 def test_drift_is_caught_and_steady_windows_are_left_alone(correlation):
     false_in_1000, caught = simulations.drift_rates(simulations.our_alarms, correlation, 100, seed=1)

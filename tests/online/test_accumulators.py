@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics
 
-from r2stream import DecayedR2, InputError, OnlineR2, RollingR2, rolling_r2
+from r2stream import DecayedR2, InputError, OnlineR2, RollingR2, rolling_r2, windowed_r2
 from tests.support.oracle import assert_r2, awkward_rows, exact_r2
 
 KINDS = [
@@ -110,9 +110,15 @@ def test_statuses_and_causes():
 
 def test_interval_uses_the_effective_sample_size(rows):
     y, p, _ = rows
-    plain, scaled = report_of(y[:50], p[:50]), report_of(y, p, [1e-9] * 50 + [1e-25] * 350)
-    assert plain.r2_low < plain.r2 < plain.r2_high < 1
-    assert (scaled.r2_low, scaled.r2_high) == pytest.approx((plain.r2_low, plain.r2_high), rel=1e-9)
+    # Without times, so that only the weights matter and not where the light rows stand.
+    plain, scaled = (
+        windowed_r2({"y_true": y[: len(w)], "y_pred": p[: len(w)], "w": w}, weight="w").to_pylist()[0]
+        for w in ([1.0] * 50, [1e-9] * 50 + [1e-25] * 350)
+    )
+    assert plain["r2_low"] < plain["r2"] < plain["r2_high"] < 1
+    assert (scaled["r2_low"], scaled["r2_high"]) == pytest.approx(
+        (plain["r2_low"], plain["r2_high"]), rel=1e-9
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

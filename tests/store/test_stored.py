@@ -47,5 +47,7 @@ def test_an_accumulator_goes_on_from_its_first_40_rows(folder, name):
         for accumulator in [fresh] if number < 40 else [fresh, loaded]:
             accumulator.update(row["y_true"], row["y_pred"], t=row["ts"])
     for field in ("n", *FIGURES):
-        expected = pytest.approx(getattr(fresh.report(), field), rel=1e-10, nan_ok=True)
+        # Format 1 did not keep the stretches that may widen the interval.
+        rel = 0.03 if field in ("r2_low", "r2_high") else 1e-10
+        expected = pytest.approx(getattr(fresh.report(), field), rel=rel, nan_ok=True)
         assert getattr(loaded.report(), field) == expected, field

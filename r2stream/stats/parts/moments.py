@@ -174,7 +174,7 @@ def _read(s: State, out: Figures, n_features: int) -> None:
     if out.status:
         return
     per_tot = 1.0 / out.ss_tot
-    out.r2_low, out.r2_high = interval(s, out.ss_res * per_tot)
+    out.r2_low, out.r2_high, out.row_error = interval(s, out.ss_res * per_tot)
     if 0 <= n_features < s.n - 1.0:
         out.adjusted_r2 = 1.0 - (1.0 - out.r2) * (s.n - 1.0) / (s.n - n_features - 1.0)
     out.explained_variance = 1.0 - s.de2 * per_tot
@@ -209,6 +209,7 @@ PART = Part(
         *("explained_variance", "variance_ratio", "pearson_r2", "rmse", "mae", "bias"),
         *("target_mean", "target_std", "loss_bias", "loss_scale", "loss_noise"),
     ),
+    unlisted=("row_error",),
     set_block=_set_block,
     merge=_merge,
     read=_read,
