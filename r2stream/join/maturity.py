@@ -1,31 +1,119 @@
-"""How long labels take, learnt without being fooled by the quick ones that arrive first."""
+"""Which windows have had their labels, judged without being fooled by the quick ones that arrive first.
+
+A window settles by the first of three kinds of evidence: its coverage has reached that of older ones; it is older
+than nearly all labels have lately been, which holds when coverage falls; or it is older than --max-delay.
+"""
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 
+from r2stream.jit import Ints
+from r2stream.join.coverage import Coverage
 from r2stream.join.kept import Predictions
-from r2stream.stats.values import MAX_VALUE
+from r2stream.join.notes import JoinNotes
+from r2stream.rows.progress import Progress
+from r2stream.settings import Settings
+from r2stream.stats.keys import MAX_PANE
+from r2stream.text.durations import DAY_US
+from r2stream.text.times import NO_TIME
 
 _SHARE = 0.99
 _MIN_WITNESSES = 20
+# A lower plateau may be only the first wave of labels, so it must last a quarter of --max-delay, or a week.
+_PLAUSIBLE_COVERAGE = 0.45
+_LOW_PLATEAU_US = 7 * DAY_US
 
 
-def learn_delays(sample: Predictions, clock_us: int, max_delay_us: int) -> tuple[int, int] | None:
-    """The median and 99th-percentile label delay, or None if no predictions are old enough to show them."""
-    usable, labelled = np.abs(sample.values.p) <= MAX_VALUE, ~np.isnan(sample.values.y)
-    ages = clock_us - sample.times
+def learn_delays(
+    sample: Predictions, heard_us: int, clock_us: int, max_delay_us: int
+) -> tuple[int, int] | None:
+    """The median and 99th-percentile label delay, or None while later labels than those seen may yet come."""
+    # Labels that answer older predictions than `heard_us` were a backlog, and say nothing of the delay.
+    sample = sample.take(~np.isnan(sample.values.y) & (sample.times >= heard_us))
+    ages, span_us = clock_us - sample.times, clock_us - heard_us
+    is_proven = np.count_nonzero(ages >= max_delay_us) >= _MIN_WITNESSES
+    old = sample.waits_us[ages >= (max_delay_us if is_proven else min(span_us, max_delay_us) // 2)]
+    if len(old) < _MIN_WITNESSES:
+        return None
+    median_us, late_us = np.quantile(old, [0.5, _SHARE], method="higher").tolist()
+    recent = sample.waits_us[ages - sample.waits_us <= min(span_us, max_delay_us) // 16]
+    if len(recent):  # Labels may have slowed down.
+        late_us = max(late_us, int(np.quantile(recent, _SHARE, method="higher")))
+    return (median_us, late_us) if is_proven or 0 < span_us >= 2 * late_us else None
 
-    def delays(among: np.ndarray) -> tuple[int, int]:
-        median, late = np.quantile(sample.waits_us[among], [0.5, _SHARE], method="higher")
-        return int(median), int(late)
 
-    settled = labelled & (ages >= max_delay_us)
-    if np.count_nonzero(settled) >= _MIN_WITNESSES:
-        return delays(settled)
-    # Younger predictions prove a delay only if 99% of them, not 99% of the labelled ones, are in.
-    if labelled.any():
-        for candidate in np.quantile(sample.waits_us[labelled], [_SHARE, 0.997, 1.0], method="higher"):
-            old_enough = usable & (ages >= candidate)
-            in_time = old_enough & labelled & (sample.waits_us <= candidate)
-            if np.count_nonzero(in_time) >= max(_SHARE * np.count_nonzero(old_enough), _MIN_WITNESSES):
-                return delays(in_time)[0], int(candidate)
-    return None
+class Maturity:
+    def __init__(self, settings: Settings, notes: JoinNotes, sample: Callable[[], Predictions]) -> None:
+        self._axis, self._notes, self._sample = settings.axis, notes, sample
+        self._max_delay_us = settings.duration_us("max_delay")
+        self._given_us = settings.duration_us("mature_after")
+        step_us = self._axis.step.amount if self._axis.step else 1
+        self._ticks = math.gcd(step_us, 8)
+        self._tick_us = step_us // self._ticks
+        self._is_learnt = self._given_us is None and self._max_delay_us is not None and self._axis.is_time
+        self._coverage = Coverage(notes.coverage)
+        self._learnt_at_us = NO_TIME
+
+    @property
+    def is_blank(self) -> bool:
+        return self._is_learnt and not self._notes.coverage
+
+    def forget(self) -> None:
+        self._coverage = Coverage(b"")
+
+    def see(self, times_us: Ints, *, are_labelled: bool) -> None:
+        """The times of usable predictions that have just arrived, or just been labelled."""
+        if self._is_learnt:
+            self._coverage.add(self._axis.panes_of(times_us, self._ticks), are_labelled=are_labelled)
+
+    def advance(self, predictions: Progress, labels: Progress) -> range:
+        """Up to `notes.clock_us`. Returns the last panes of the windows that stop being provisional."""
+        notes, before = self._notes, self._notes.provisional_from
+        if self._max_delay_us and notes.heard_us != NO_TIME:
+            self._learn(self._max_delay_us)
+        notes.mature_after_us = wait_us = self._max_delay_us if self._given_us is None else self._given_us
+        notes.low_coverage = None
+        if wait_us is None or not self._axis.is_time:
+            notes.provisional_from = MAX_PANE
+            return range(0)
+        due = [before if before < MAX_PANE else -MAX_PANE]
+        if self._is_learnt:
+            due += self._due_by_coverage(max(notes.clock_us, predictions.furthest_us), wait_us, labels)
+        if notes.clock_us != NO_TIME:
+            due.append(self._axis.pane_at(notes.clock_us - (notes.mature_after_us or 0)))
+        read_to = self._axis.pane_at(predictions.reached_us) if predictions.is_behind else MAX_PANE
+        notes.provisional_from = max(due[0], min(max(due), read_to))
+        notes.coverage = self._coverage.stored()
+        return range(before, notes.provisional_from)
+
+    def _learn(self, max_delay_us: int) -> None:
+        notes = self._notes
+        if notes.clock_us > self._learnt_at_us + min(max_delay_us // 200, notes.window_us):
+            self._learnt_at_us = notes.clock_us
+            learnt = learn_delays(self._sample(), notes.heard_us, notes.clock_us, max_delay_us)
+            notes.median_delay_us, notes.late_delay_us = learnt or (None, None)
+
+    def _due_by_coverage(self, now_us: int, max_delay_us: int, labels: Progress) -> list[int]:
+        """Panes before which all are settled. It also shortens `mature_after_us`, where coverage allows."""
+        notes = self._notes
+        if now_us == NO_TIME:
+            return []
+        now, longest = (
+            int(self._axis.panes_of(np.array([now_us]), self._ticks)[0]),
+            max_delay_us // self._tick_us,
+        )
+        self._coverage.fold(now, now - longest - longest // 4 - self._ticks)
+        found = self._coverage.plateau(now, notes.window_us // self._tick_us, longest)
+        has_lasted = found.level > 0 and found.span * self._tick_us >= min(max_delay_us // 4, _LOW_PLATEAU_US)
+        is_plausible = found.level >= _PLAUSIBLE_COVERAGE or (has_lasted and not found.is_rising)
+        notes.is_filling = found.is_rising and found.span < longest
+        if not (is_plausible or found.is_rising or labels.is_behind):
+            notes.low_coverage = found.level
+        if notes.late_delay_us is not None and (is_plausible or found.span >= longest or not found.span):
+            notes.mature_after_us = notes.late_delay_us
+        # Labels that are read in no order make a plateau of their own, until they are all read.
+        may_be_level = (is_plausible or found.span >= longest) and not labels.is_behind
+        ends = (found.complete_to, found.level_to if may_be_level else None)
+        return [end // self._ticks for end in ends if end is not None]

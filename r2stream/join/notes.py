@@ -14,11 +14,18 @@ class JoinNotes(Reading, kw_only=True):
     clock_us: int = NO_TIME
     # Where the first side to speak began, which is as far as a side that never has can be said to be.
     first_us: int = NO_TIME
+    # The time of the first labels.
+    heard_us: int = NO_TIME
     median_delay_us: int | None = None
     late_delay_us: int | None = None
     # None while nothing is known that would make a window provisional.
     mature_after_us: int | None = None
     provisional_from: int = -MAX_PANE
+    coverage: bytes = b""
+    # Even the oldest predictions are still getting labels.
+    is_filling: bool = False
+    # The share that has a label, while that is too low to be taken for all that will come.
+    low_coverage: float | None = None
     # Rows that met their id on the other side, but at too distant a time.
     out_of_reach: int = 0
     # How many of the oldest rows have the fingerprint of their id's spelling, not of its value.

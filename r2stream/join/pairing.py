@@ -1,5 +1,7 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
+from functools import partial
+
 import numpy as np
 
 from r2stream.jit import Ints
@@ -7,7 +9,7 @@ from r2stream.join import index
 from r2stream.join.blocks import KeptBlocks
 from r2stream.join.findings import Findings
 from r2stream.join.kept import Arrival, Kept, Predictions
-from r2stream.join.maturity import learn_delays
+from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
 from r2stream.join.overdue import Limits
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
@@ -20,11 +22,10 @@ from r2stream.rows.segments import Segments
 from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
-from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of
+from r2stream.stats.keys import pane_keys, pane_of
 from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine, reduce_rows
 from r2stream.stats.state import empty_states
 from r2stream.stats.summarize import skipped_rows
-from r2stream.text.durations import format_duration
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
@@ -70,7 +71,6 @@ class Join(Reducer):
     ) -> None:
         """Without `blocks`, kept rows end with the process."""
         self._max_delay_us = settings.duration_us("max_delay")
-        self._mature_after_us = settings.duration_us("mature_after")
         self._delay_us = self._max_delay_us or _UNBOUNDED_US
         window_us = settings.duration_us("window") or _UNBOUNDED_US
         notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us)
@@ -78,23 +78,29 @@ class Join(Reducer):
         self.kept = Kept(blocks, self._delay_us, notes.window_us, notes.rows_as_written)
         self._findings = Findings(self.kept, notes.findings)
         self._stale: list[Ints] = []
-        self._learnt_at_us = NO_TIME
+        self._maturity = Maturity(settings, notes, partial(self.kept.sample, _SAMPLE_ROWS))
         self._untimed_us = NO_TIME
 
     def resume(self, counts: Counts) -> Delta:
-        """A longer --max-delay brings kept rows into each other's reach."""
-        delta = Delta()
-        if self._delay_us <= self.notes.delay_us:
+        """A longer --max-delay brings kept rows into each other's reach, and an older file has no coverage."""
+        delta, reaches_further = Delta(), self._delay_us > self.notes.delay_us
+        if not (reaches_further or self._maturity.is_blank):
             return delta
         self.notes.delay_us = self._delay_us
-        labels_used = self.kept.use_labels_now_in_reach()
+        self._maturity.forget()
+        labels_used = self.kept.use_labels_now_in_reach() if reaches_further else 0
         waiting = 0
         for places, times, segments in self.kept.predictions_between(-_UNBOUNDED_US, _UNBOUNDED_US):
-            self._stale.append(np.unique(pane_keys(self.axis.panes_of(times), segments)))
+            if reaches_further:
+                self._stale.append(np.unique(pane_keys(self.axis.panes_of(times), segments)))
             found = self.kept.predictions(places)
-            found.values.y[skipped_rows(found.values.unlabelled())[0]] = 0.0
-            waiting += int(np.isnan(found.values.y).sum())
-        _count_matches(delta, counts[PREDICTIONS].waiting - waiting, labels_used)
+            bad = skipped_rows(found.values.unlabelled())[0]
+            times, is_labelled = np.delete(times, bad), ~np.isnan(np.delete(found.values.y, bad))
+            self._maturity.see(times, are_labelled=False)
+            self._maturity.see(times[is_labelled], are_labelled=True)
+            waiting += int(np.count_nonzero(~is_labelled))
+        if reaches_further:
+            _count_matches(delta, counts[PREDICTIONS].waiting - waiting, labels_used)
         return delta
 
     def _respell(self, ids: Ids, delta: Delta) -> None:
@@ -107,7 +113,9 @@ class Join(Reducer):
             is_labelled[skipped_rows(after.values.unlabelled())[0]] = False
             changed = is_labelled & ((before.values.y != after.values.y) | (before.repeats != after.repeats))
             self._stale.append(pane_keys(self.axis.panes_of(after.times[changed]), after.segments[changed]))
-            _count_matches(delta, int((is_labelled & np.isnan(before.values.y)).sum()), labels_used)
+            is_new = is_labelled & np.isnan(before.values.y)
+            self._maturity.see(after.times[is_new], are_labelled=True)
+            _count_matches(delta, int(is_new.sum()), labels_used)
 
     def _add(self, prepared: Prepared, delta: Delta, now_us: int) -> None:
         if prepared.fields.side == LABELS:
@@ -143,6 +151,8 @@ class Join(Reducer):
         bad, rejected = unusable(fresh)
         delta.rejects += rejected
         delta.counts[PREDICTIONS].waiting += fresh.values.size - len(bad)
+        usable_us = np.delete(fresh.times_or_zero, bad) if len(bad) else fresh.times_or_zero
+        self._maturity.see(usable_us, are_labelled=False)
         used, users = arrival.of_kind(index.LABEL_USED)
         _count_matches(delta, 0, len(used))
         self._note_answered(times[users[self.kept.is_untimed(used)]])
@@ -158,6 +168,8 @@ class Join(Reducer):
         times = np.full(rows.values.size, self._untimed_us) if rows.times is None else rows.times
         assert rows.ids
         self._respell(rows.ids, delta)
+        if self.notes.heard_us == NO_TIME and len(times):
+            self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), now_us)
         tag = index.LABEL | (index.UNTIMED if rows.times is None else 0)
         arrival = self.kept.add_labels(rows.ids.prints, times, rows.values.y, tag)
         self._findings.see(rows.ids, times, tag, arrival)
@@ -180,6 +192,7 @@ class Join(Reducer):
         places, causes = arrival.of_kind(index.PAIRED)
         paired = self.kept.predictions(places)
         _count_matches(delta, len(places), 0)
+        self._maturity.see(paired.times, are_labelled=True)
         panes = self.axis.panes_of(paired.times)
         delta.panes.append(self._pair_panes(panes, paired))
         self._note_worst(rows, panes, paired, causes, delta)
@@ -228,29 +241,10 @@ class Join(Reducer):
         return rebuilt.take()
 
     def _mature(self) -> range:
-        """Move the labels' clock on. Returns the last panes of the windows that stop being provisional."""
-        notes, labels = self.notes, self.progress[LABELS]
-        untimed = self._untimed_us != NO_TIME
-        labels_us = self._untimed_us if untimed and not labels.is_behind else labels.reached_us
-        notes.clock_us = max(notes.clock_us, labels_us)
-        predictions = self.progress[PREDICTIONS]
-        pause_us = min(self._delay_us // 200, notes.window_us)
-        if self._max_delay_us and notes.clock_us > self._learnt_at_us + pause_us:
-            self._learnt_at_us = notes.clock_us
-            learnt = learn_delays(self.kept.sample(_SAMPLE_ROWS), notes.clock_us, self._max_delay_us)
-            if learnt:
-                notes.median_delay_us, notes.late_delay_us = learnt
-        notes.mature_after_us = self._mature_after_us
-        if self._mature_after_us is None and self._max_delay_us:
-            notes.mature_after_us = self._max_delay_us if notes.late_delay_us is None else notes.late_delay_us
-        before, wait_us = notes.provisional_from, notes.mature_after_us
-        if wait_us is None or not self.axis.is_time:
-            notes.provisional_from = MAX_PANE
-        elif notes.clock_us != NO_TIME:
-            read_us = predictions.reached_us if predictions.is_behind else MAX_TIME_US
-            due = self.axis.pane_at(min(notes.clock_us - wait_us, read_us))
-            notes.provisional_from = max(before if before < MAX_PANE else -MAX_PANE, due)
-        return range(before, notes.provisional_from)
+        labels = self.progress[LABELS]
+        is_untimed = self._untimed_us != NO_TIME and not labels.is_behind
+        self.notes.clock_us = max(self.notes.clock_us, self._untimed_us if is_untimed else labels.reached_us)
+        return self._maturity.advance(self.progress[PREDICTIONS], labels)
 
     def settle(self) -> Delta:
         delta = super().settle()
@@ -305,8 +299,6 @@ class Join(Reducer):
             or min(counts[each].read for each in self.sides) > _TELLING_ROWS
         ):
             found |= self._findings.clashes() | self._unmatched(counts, final=has_ended and not continuous)
-            if continuous and counts[PREDICTIONS].paired and (reason := self._why_nothing_settles()):
-                found["nothing_settles"] = reason
         return found
 
     def _silences(self, counts: Counts) -> dict[str, str]:
@@ -321,19 +313,6 @@ class Join(Reducer):
                     f"Nothing expires until they resume, and {waiting:,} {other} are waiting"
                 )
         return found
-
-    def _why_nothing_settles(self) -> str | None:
-        notes = self.notes
-        is_unknown = self._mature_after_us is None and notes.late_delay_us is None and self.axis.is_time
-        if not (is_unknown and self._max_delay_us):
-            return None
-        # Until a window's length has passed, it is too early to expect a settled one.
-        if not notes.first_us + notes.window_us < notes.clock_us < notes.first_us + self._max_delay_us:
-            return None
-        return (
-            "every window is still provisional, so gauges and score alerts are waiting. Too many labels are missing "
-            f"to learn their delay before {format_duration(self._max_delay_us)} of data. Set --mature-after"
-        )
 
     def _unmatched(self, counts: Counts, *, final: bool) -> dict[str, str]:
         """With `final`, no more rows are expected."""

@@ -66,13 +66,15 @@ class Axis:
     def _in_local_days(self) -> bool:
         return self.is_time and self._length % DAY_US == 0 and self.timezone != "UTC"
 
-    def panes_of(self, times_us: Ints) -> Ints:
-        """In windows of rows, it takes their numbers."""
+    def panes_of(self, times_us: Ints, parts: int = 1) -> Ints:
+        """Or the numbers of their equal `parts`. In windows of rows, it takes their numbers."""
         if self.step is None:
             return np.zeros(len(times_us), np.int64)
         panes = np.empty(len(times_us), np.int64)
         _floor_divide(
-            to_local(times_us, self.timezone) if self._in_local_days else times_us, self._length, panes
+            to_local(times_us, self.timezone) if self._in_local_days else times_us,
+            self._length // parts,
+            panes,
         )
         return panes
 

@@ -8,7 +8,7 @@ import pytest
 from r2stream import InputError, Monitor, StateError
 from tests.support.command import Running, counts, r2stream, write_lines
 from tests.support.crashes import crash_repeatedly
-from tests.support.oracle import START_S, assert_r2, assert_windows, by_window, exact_r2, stream
+from tests.support.oracle import START_S, assert_r2, assert_windows, by_window, exact_r2
 
 DELAY_S = 600
 JOIN = {
@@ -201,9 +201,12 @@ def test_windows_are_provisional_until_their_labels_are_due(labelled, mature_aft
             results += monitor.add_labels(
                 [row for row in labels if 0 <= row["at"] - START_S - start < 100]
             ).to_pylist()
-    flags = {end - START_S: result["provisional"] for (_, end), result in by_window(results).items()}
-    assert all(flag for end, flag in flags.items() if end > 2000 - wait_s)
-    assert not any(flag for end, flag in flags.items() if end < 2000 - wait_s - 20)
+    last = {end - START_S: result for (_, end), result in by_window(results).items()}
+    due = [result for end, result in last.items() if end > 2000 - wait_s]
+    assert all(
+        each["provisional"] or (each["coverage"] >= 0.95 * labelled and not mature_after) for each in due
+    )
+    assert not any(result["provisional"] for end, result in last.items() if end < 2000 - wait_s - 20)
 
 
 def test_the_interval_counts_distinct_labels():
@@ -360,14 +363,3 @@ def test_kill_at_random_moments_with_a_join(topics, state):
     ]
     crash_repeatedly(topics, [*command, "--state", state, "--out", topics.url(out)], state, messages)
     check(topics.results(out), counts(state), predictions, labels)
-
-
-def test_a_run_says_why_nothing_settles(tmp_path):
-    records = [record | {"id": number} for number, record in enumerate(stream(400))]
-    flags = ["--id", "id", "--time", "ts", "--label-time", "ts", "--max-delay", "14d", "--window", "5m"]
-    labels = write_lines(tmp_path / "labels.jsonl", records[::2])
-    with Running(
-        "run", write_lines(tmp_path / "a.jsonl", records), "--labels", labels, *flags, "--follow"
-    ) as run:
-        run.until(lambda: "Set --mature-after" in run.stderr)
-    assert all(result["provisional"] for result in run.results)
