@@ -59,8 +59,8 @@ class Coverage:
         )
         self._parts = [bins[:, starts >= oldest]]
 
-    def plateau(self, now: int, window: int, longest_delay: int) -> Plateau:
-        """Call it after `fold`."""
+    def plateau(self, now: int, window: int, longest_delay: int, rest: int) -> Plateau:
+        """Call it after `fold`. A pause in predictions that is shorter than `rest` may only be ones not yet read."""
         starts, usable, labelled = self._parts[0][:, self._parts[0][0] <= now]
         all_usable, all_labelled = (np.concatenate(([0], column.cumsum())) for column in (usable, labelled))
         if all_usable[-1] < _MIN_ROWS:
@@ -92,9 +92,11 @@ class Coverage:
         is_flat = (bands > 0) & ((2 * ages <= span) | (span >= longest_delay))
         is_known = (labelled > 0) & (all_usable[1:] >= _MIN_ROWS)
 
+        end = now if now - starts[-1] > rest else min(starts[-1] + 1, now)
+
         def end_of_last(fits: np.ndarray) -> int | None:
             found = np.flatnonzero(fits & is_known)
-            return int(np.append(starts, now)[found[-1] + 1]) if len(found) else None
+            return int(np.append(starts, end)[found[-1] + 1]) if len(found) else None
 
         is_rising = bool(share(0, oldest, 2.0) > 1.1 * share(oldest, half, -2.0)) and oldest < half
         complete_to, level_to = (

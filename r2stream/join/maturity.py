@@ -16,7 +16,7 @@ from r2stream.join.notes import JoinNotes
 from r2stream.rows.progress import Progress
 from r2stream.settings import Settings
 from r2stream.stats.keys import MAX_PANE
-from r2stream.text.durations import DAY_US
+from r2stream.text.durations import DAY_US, HOUR_US
 from r2stream.text.times import NO_TIME
 
 _SHARE = 0.99
@@ -24,6 +24,7 @@ _MIN_WITNESSES = 20
 # A lower plateau may be only the first wave of labels, so it must last a quarter of --max-delay, or a week.
 _PLAUSIBLE_COVERAGE = 0.45
 _LOW_PLATEAU_US = 7 * DAY_US
+_REST_US = 3 * HOUR_US
 
 
 def learn_delays(
@@ -105,9 +106,11 @@ class Maturity:
             max_delay_us // self._tick_us,
         )
         self._coverage.fold(now, now - longest - longest // 4 - self._ticks)
-        found = self._coverage.plateau(now, notes.window_us // self._tick_us, longest)
+        found = self._coverage.plateau(
+            now, notes.window_us // self._tick_us, longest, _REST_US // self._tick_us
+        )
         has_lasted = found.level > 0 and found.span * self._tick_us >= min(max_delay_us // 4, _LOW_PLATEAU_US)
-        is_plausible = found.level >= _PLAUSIBLE_COVERAGE or (has_lasted and not found.is_rising)
+        is_plausible = (found.level >= _PLAUSIBLE_COVERAGE or has_lasted) and not found.is_rising
         notes.is_filling = found.is_rising and found.span < longest
         if not (is_plausible or found.is_rising or labels.is_behind):
             notes.low_coverage = found.level
