@@ -1,6 +1,7 @@
 """Adding deltas up. By itself this serves one finite pass, whose panes never leave memory."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
@@ -42,6 +43,9 @@ class Engine:
         return Delta(
             [self.panes.merged()], counts, examples=examples, worst=pending.worst, naming=pending.naming
         )
+
+    def positions(self) -> dict[str, Any]:
+        return self._pending.positions
 
     def used_segments(self) -> Ints:
         return self.panes.merged().segments

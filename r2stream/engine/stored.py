@@ -1,6 +1,7 @@
 """The engine that commits to a state file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,17 @@ class StoredEngine(Engine):
         self._table = PaneTable(database, checkpoint.levels)
         self._outbox = Outbox(checkpoint.outbox, length)
         self._origin = OWN_ORIGIN
+        self._clears_rows = False
+
+    def positions(self) -> dict[str, Any]:
+        """Where the sources stand."""
+        stored = self._database.load_positions() | self._pending.positions
+        return {name: position for name, position in stored.items() if position is not None}
+
+    def start_again(self, sides: Sequence[str], *, clears_rows: bool) -> None:
+        """From the next commit on, these sides were never read."""
+        self._pending.positions = {name: None for name in self.positions() if name.partition(":")[0] in sides}
+        self._clears_rows = clears_rows
 
     def replace_origin(self, origin: int) -> None:
         """For a merge: what is committed from now on takes the place of all that `origin` gave."""
@@ -36,6 +48,9 @@ class StoredEngine(Engine):
         checkpoint, naming, added = self.checkpoint, closing.naming, self.panes.take()
         assert naming
         with self._database.transaction(write=True):
+            if self._clears_rows:
+                self._database.clear_rows()
+                self._clears_rows = False
             self._table.add(added, self._origin)
             self._outbox.mark(added.keys, naming.size, now_pane)
             if len(closing.rebuilt.keys):

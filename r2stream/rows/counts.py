@@ -27,6 +27,10 @@ class Tally:
     corrections: int = 0
     rejected: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def usable(self) -> int:
+        return self.read - sum(self.rejected.values())
+
     def reject(self, cause: str, count: int) -> None:
         self.rejected[cause] = self.rejected.get(cause, 0) + count
 

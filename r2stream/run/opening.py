@@ -2,14 +2,17 @@
 
 from r2stream.engine.memory import Engine
 from r2stream.engine.stored import StoredEngine
-from r2stream.errors import StateError
+from r2stream.errors import StateError, log
 from r2stream.join.blocks import KeptBlocks
 from r2stream.join.pairing import Join
+from r2stream.rows.counts import LABELS, OUTCOMES, PREDICTIONS, ROWS, Counts
 from r2stream.rows.reducer import Reducer
 from r2stream.rows.segments import Segments
-from r2stream.settings import Settings
+from r2stream.settings import FIXED, Settings
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
+
+_OF_LABELS = ("y_true", "label_id", "label_time", "label_where")
 
 
 def stored_segments(settings: Settings, checkpoint: Checkpoint, database: Database | None) -> Segments:
@@ -19,17 +22,46 @@ def stored_segments(settings: Settings, checkpoint: Checkpoint, database: Databa
     return segments
 
 
+def _misread_sides(stored: Checkpoint, given: Settings, database: Database) -> tuple[str, ...]:
+    """Those that never had a usable row, and are now given other fields. A typing error must lose nothing."""
+    first, labels = stored.counts[PREDICTIONS if stored.join else ROWS], stored.counts[LABELS]
+    is_first_misread, are_labels_misread = (tally.read and not tally.usable for tally in (first, labels))
+    if not (stored.settings and (is_first_misread or are_labels_misread) and database.load_positions()):
+        return ()
+    old = Settings.of(**stored.settings)
+    changed = {
+        name for name in (*FIXED, *_OF_LABELS, "time_format") if getattr(given, name) != getattr(old, name)
+    }
+    if is_first_misread and changed - {"step"}:
+        return tuple(OUTCOMES)
+    return (LABELS,) if are_labels_misread and changed & {*_OF_LABELS, "time_format"} else ()
+
+
+def _without(stored: Checkpoint, sides: tuple[str, ...], given: Settings) -> Checkpoint:
+    if sides:
+        log.warning("no row was usable with the last run's fields, so it reads them again")
+        stored.counts = Counts(
+            {name: n for name, n in stored.counts.named().items() if not name.startswith(sides)}
+        )
+        stored.examples = {name: own for name, own in stored.examples.items() if not name.startswith(sides)}
+        stored.settings = (stored.settings or {}) | {name: getattr(given, name) for name in _OF_LABELS}
+    return stored if LABELS in sides and len(sides) == 1 else stored.to_resume()
+
+
 def open_parts(
     given: Settings, database: Database | None, *, live: bool, browsable: bool
 ) -> tuple[Reducer, Engine]:
-    checkpoint = database.load().to_resume() if database else Checkpoint()
+    checkpoint = database.load() if database else Checkpoint()
+    misread = _misread_sides(checkpoint, given, database) if database else ()
+    checkpoint = _without(checkpoint, misread, given)
     name = database.name if database else ""
     settings = given.resolved(checkpoint.settings, name, live=live)
     if checkpoint.origins:
         raise StateError(f"{name} is a merge of other state files, so it takes no rows of its own")
     segments, length = stored_segments(settings, checkpoint, database), settings.steps_per_window
     if settings.id:
-        blocks = KeptBlocks(*database.load_kept()) if database and database.is_durable else None
+        stored = database.load_kept() if database and checkpoint.join else (0, iter(()))
+        blocks = KeptBlocks(*stored) if database and database.is_durable else None
         reducer: Reducer = Join(settings, segments, checkpoint.join, blocks, keeps_worst=browsable)
     else:
         reducer = Reducer(settings, segments, checkpoint.reading, keeps_worst=browsable)
@@ -39,5 +71,7 @@ def open_parts(
     has_roll_ups = browsable or length > 16
     checkpoint.levels = checkpoint.levels or (reducer.axis.roll_up_levels() if has_roll_ups else [1])
     engine = StoredEngine(checkpoint, length, database)
+    if misread:
+        engine.start_again(misread, clears_rows=ROWS in misread)
     engine.apply(reducer.resume(checkpoint.counts))
     return reducer, engine

@@ -187,6 +187,10 @@ class Database:
         self._saved.clear()
         self.sql.rollback()
 
+    def clear_rows(self) -> None:
+        for table in ("panes", "worst", "kept"):
+            self.sql.execute(f"DELETE FROM {table}")
+
     def load(self) -> Checkpoint:
         """In today's format, whichever the file has."""
         with self.transaction():
