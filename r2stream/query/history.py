@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,7 @@ from r2stream.store.database import Database, StatePath
 from r2stream.store.frontier import Frontier
 from r2stream.store.pane_table import PaneTable
 from r2stream.text.buffers import Mask
+from r2stream.text.conditions import by_field, spellings
 from r2stream.text.durations import Length, parse_span
 from r2stream.text.times import MAX_TIME_US, format_time, parse_time
 
@@ -62,6 +64,20 @@ class History:
         self.join, self.horizon = checkpoint.join, checkpoint.horizon
         self.provisional_from = self.join.provisional_from if self.join else MAX_PANE
 
+    @cached_property
+    def newest_end(self) -> int:
+        """The pane after the newest that has begun."""
+        return int(self.frontier.current.max(initial=-MAX_PANE)) + 1
+
+    @cached_property
+    def first_pane(self) -> int:
+        return (self.panes.extent(self.horizon) or (self.newest_end,))[0]
+
+    @property
+    def window_us(self) -> int:
+        """0 unless windows are of time."""
+        return self.length * self.axis.step.amount if self.axis.step and self.axis.is_time else 0
+
     def grouping(self, by: Sequence[str] | None) -> Grouping:
         stored = self.segments
         if by is None or tuple(by) == stored.by:
@@ -83,6 +99,14 @@ class History:
         for field, value in values.items():
             index = self._field_index(field)
             chosen &= np.array([name[index] == value for name in self.segments.names], np.bool_)
+        return chosen
+
+    def matching(self, conditions: Sequence[str]) -> Mask:
+        """Which segments meet these FIELD=VALUE. Those of one field are alternatives."""
+        chosen = self.select({})
+        for field, values in by_field(conditions).items():
+            texts = {text for value in values for text in spellings(value)}
+            chosen &= np.logical_or.reduce([self.select({field: text}) for text in texts])
         return chosen
 
     def settled_ends(self) -> Ints:
