@@ -175,7 +175,9 @@ def our_alarms(losses, errors):
     for end in range(drift.RECENT_WINDOWS + drift.MIN_REFERENCE_WINDOWS, len(losses) + 1):
         past, recent = losses[:end][::-1], drift.RECENT_WINDOWS
         reference = past[recent : recent + drift.REFERENCE_WINDOWS]
-        fires[end - 1] = drift.detect_drift(past[:recent], errors[:end][::-1][:recent], reference).fires
+        fires[end - 1] = drift.detect_drift(
+            past[:recent], errors[:end][::-1][:recent], drift.Usual.of(reference)
+        )
     return fires
 
 

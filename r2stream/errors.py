@@ -25,6 +25,10 @@ class ConnectorError(R2StreamError):
     """A source or sink cannot be reached, or has lost data."""
 
 
+class GateFailed(R2StreamError):
+    """A result meets a rule of --fail-if."""
+
+
 class TooManySegments(InputError):
     """The limit on segments is reached, which is no one record's fault."""
 

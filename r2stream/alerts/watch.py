@@ -1,240 +1,198 @@
-"""Judging the committed state against the alert rules."""
+"""Judging the committed state against the alert rules. Silence must mean that all is well."""
 
-import zlib
-from collections import deque
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from r2stream.alerts import drift
-from r2stream.alerts.couriers import Courier, Event
-from r2stream.alerts.ledger import WHOLE_RUN, Ledger
-from r2stream.alerts.rules import DEFAULT_INVALID_RULE, MIN_ROWS, Figures, Threshold, judged_figures
+from r2stream.alerts import flow
+from r2stream.alerts.evidence import Evidence
+from r2stream.alerts.ledger import Ledger
+from r2stream.alerts.options import AlertOptions
+from r2stream.alerts.past import Past
+from r2stream.alerts.rules import DEFAULT_INVALID_RULE, Threshold
+from r2stream.alerts.segment_rules import NOT_JUDGING, SegmentRules
 from r2stream.errors import InputError
-from r2stream.jit import Floats, Ints
-from r2stream.query.causes import log_losses
-from r2stream.query.explain import REFERENCE_WINDOWS, Period, explain_periods, totals_of
+from r2stream.jit import Ints
 from r2stream.query.history import History
-from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS, Counts
+from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.progress import Inflow
-from r2stream.rows.rejects import MEANINGS
-from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
 from r2stream.stats.keys import MAX_PANE
-from r2stream.stats.panes import Panes
-from r2stream.stats.values import CAUSES
 from r2stream.store.checkpoint import AlertNotes
-from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, format_duration, parse_duration
+from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, parse_duration
 
-DRIFT, NO_DATA, OVERDUE_LABELS, UNREADABLE = "drift", "no_data", "overdue_labels", "unreadable"
-NOT_READING, NOT_SENDING = "not_reading", "not_sending"
-_MIN_SILENCE_US = 5 * MINUTE_US
+if TYPE_CHECKING:
+    from r2stream.alerts.couriers import Courier
+
+# A stream may open with stray records.
+_DOUBT_US = 10 * SECOND_US
+_UNJUDGED_WINDOWS = 3
+_LEARNING_US = 3 * DAY_US // 2
 
 
 class Watch:
     def __init__(
-        self,
-        settings: Settings,
-        stored: AlertNotes,
-        couriers: Sequence[Courier],
-        thresholds: Sequence[str],
-        drifts: bool,
-        no_data: str | None,
+        self, settings: Settings, stored: AlertNotes, couriers: Sequence["Courier"], options: AlertOptions
     ) -> None:
-        if drifts and settings.axis.step is None:
+        if options.alert_drift and settings.axis.step is None:
             raise InputError("--alert-drift compares windows, so it needs --window")
-        self._drifts = drifts
-        self._thresholds = list(map(Threshold.parse, thresholds))
-        if not any(rule.figure == "invalid" for rule in self._thresholds):
-            self._thresholds.append(Threshold.parse(DEFAULT_INVALID_RULE))
-        self._invalid_line = min(rule.line for rule in self._thresholds if rule.figure == "invalid")
+        if options.public_url and not re.fullmatch(r"https?://[^\s?#@<>\"]+", options.public_url):
+            raise InputError("--public-url takes the dashboard's address, as in https://r2.example.com/")
+        thresholds = list(dict.fromkeys(map(Threshold.parse, options.alert)))
+        for rule in thresholds:
+            rule.check_fields(settings.by, has_labels=bool(settings.id))
+        if not any(rule.figure == "invalid" and not rule.conditions for rule in thresholds):
+            thresholds.append(Threshold.parse(DEFAULT_INVALID_RULE))
+        invalid_line = min(
+            rule.line for rule in thresholds if rule.figure == "invalid" and not rule.conditions
+        )
         self._window_us = (settings.duration_us("window") or 0) if settings.axis.is_time else 0
-        self._silence_us = (
-            parse_duration(no_data, "--alert-no-data") if no_data else max(self._window_us, _MIN_SILENCE_US)
+        given_us = parse_duration(options.alert_no_data, "--alert-no-data") if options.alert_no_data else None
+        self._silence_us = given_us or max(self._window_us, flow.MIN_SILENCE_US)
+        self.ledger, self._past = Ledger(stored, couriers, options.public_url), Past()
+        self._flow = flow.Flow(
+            self.ledger, self._past, self._silence_us, is_given=bool(given_us), invalid_line=invalid_line
         )
-        rules = [*map(str, self._thresholds), NO_DATA, OVERDUE_LABELS, UNREADABLE, NOT_READING, NOT_SENDING]
-        rules += [DRIFT] * drifts
-        self.ledger = Ledger(stored, couriers, rules)
-        self._started_us = 0
-        self._met_troubles: set[int] = set()
-        # The counters, and each segment's newest pane, when the replay ended.
-        self._samples: deque[tuple[int, Counts]] = deque()
-        self._replayed_to: Ints | None = None
-        self._replayed_rows = self._judged_rows = -1
+        self._rules = SegmentRules(self.ledger, settings, thresholds, options, self._silence_us)
+        self._judged_to, self._label_pauses = stored.judged_to, stored.label_pauses
+        self._last_label_us = 0
+        # How many records had been read when the run caught up, and at the last look.
+        self._replayed_rows: int | None = None
+        self._judged_rows = -1
+        # Each segment's newest pane at the last look, and when that last changed.
+        self._current: Ints = np.empty(0, np.int64)
+        self._moved_us: Ints = np.empty(0, np.int64)
+        self._absences_due_us = 0
+        # Since when records have come, and no score was judged; and since when none has been usable.
+        self._unjudged_us: int | None = None
+        self._doubted_us: int | None = None
 
+    @np.errstate(all="ignore")  # NaN stands for "cannot tell" throughout, and compares as false.
     def check(self, history: History, now_us: int, inflow: Inflow, output_trouble: str | None) -> AlertNotes:
-        self._history, self._now_us = history, now_us
-        self._started_us = self._started_us or now_us
-        self._totals = cache(partial(totals_of, history))
-        self._judge_troubles(inflow)
-        self._set_alert(NOT_SENDING, output_trouble, "results are being sent")
+        self.ledger.now_us = now_us
+        self._past.move_to(history, now_us)
+        self._flow.judge_troubles(inflow, output_trouble)
+        self._note_moves(history, now_us, inflow)
         rows = history.checkpoint.counts.read
-        self._resolve_renamed()
-        if self._replayed_to is None and not inflow.is_behind:
-            self._replayed_to, self._replayed_rows = history.frontier.current, rows
-        if self._replayed_to is not None or not inflow.is_replaying:
-            if rows != self._judged_rows:
-                self._judge_windows(has_news=rows > self._replayed_rows >= 0)
-            self._judged_rows = rows
-        if self._replayed_to is not None:
-            self._judge_flow(history, now_us, inflow.last_row_us)
-        return self.ledger.settle(now_us)
-
-    def _resolve_renamed(self) -> None:
-        """A freed segment's alert must not pass to the one that got its number."""
-        for rule in (*map(str, self._thresholds), DRIFT):
-            for number, event in self.ledger.firing(rule).items():
-                if tuple(event["segment"].values()) != self._history.segments.names[number]:
-                    self.ledger.resolve(rule, number, self._now_us, "its rows are older than --retain")
-
-    def _judge_troubles(self, inflow: Inflow) -> None:
-        """Each has an alert of its own, or one that lasts would hide the next."""
-        now_us, troubles = self._now_us, inflow.troubles
-        by_number = {WHOLE_RUN - 1 - zlib.crc32(name.encode()): name for name in troubles}
-        self._met_troubles |= by_number.keys()
-        # After a restart, a source takes a while to meet its troubles again.
-        has_looked = now_us > self._started_us + (_MIN_SILENCE_US if inflow.is_behind else MINUTE_US)
-        for number in self.ledger.firing(NOT_READING).keys() - by_number.keys():
-            if has_looked or number in self._met_troubles:
-                self.ledger.resolve(NOT_READING, number, now_us, "it is no longer in the way")
-                self._met_troubles.discard(number)
-        for number, name in by_number.items():
-            event = {"title": f"not reading {name}", "detail": troubles[name]}
-            self.ledger.fire(NOT_READING, number, now_us, event.copy)
-
-    def _live(self, ends: Ints, wait_us: int, *, has_news: bool) -> Ints:
-        """`ends`, less those of windows that are only history."""
-        history, now_us = self._history, self._now_us
-        if not history.axis.is_time:
-            return ends if has_news else np.full(len(ends), -MAX_PANE)
-        is_live = ends >= history.axis.pane_at(now_us - wait_us - self._window_us) - 1
-        if self._replayed_to is not None:
-            # A pipeline may run hours late. Its windows are news if they came after the replay.
-            before = np.append(self._replayed_to, np.full(len(ends) - len(self._replayed_to), -MAX_PANE))
-            has_moved = has_news & ((history.frontier.current > before) | (history.join is not None))
-            is_live |= has_moved & (ends >= history.axis.pane_at(now_us - wait_us - self._window_us - DAY_US))
-        return np.where(is_live, ends, -MAX_PANE)
-
-    def _judge_windows(self, *, has_news: bool) -> None:
-        history = self._history
-        wait_us = (history.join.mature_after_us or 0) if history.join else 0
-        settled_ends = self._live(history.settled_ends(), wait_us, has_news=has_news)
-        settled = history.windows_ending(settled_ends, history.length)
-        # Invalid predictions are known at once, so they need not wait for labels.
-        newest_ends = self._live(history.frontier.current, 0, has_news=has_news)
-        newest = history.windows_ending(newest_ends, history.length) if history.join else settled
-        for rule in self._thresholds:
-            windows = newest if rule.figure == "invalid" else settled
-            figures = judged_figures(windows.states)
-            fires, resolves = rule.judge(figures)
-            badness = figures[rule.figure] * (1 if rule.comparison[0] == ">" else -1)
-            self._update(str(rule), rule.figure, windows, figures, np.where(fires, badness, np.nan), resolves)
-        if self._drifts and len(settled.keys):
-            self._judge_drift(settled.read(int(settled.panes.max()) + 1 - history.length, MAX_PANE))
-
-    def _judge_drift(self, windows: Panes) -> None:
-        history = self._history
-        length, end = history.length, int(windows.panes.max()) + 1
-
-        def losses_ending(ends: range) -> tuple[Floats, Floats]:
-            found = np.full((2, len(ends), len(history.segments)), np.nan)
-            for row, high in enumerate(ends):
-                if high - length >= history.horizon:
-                    total = history.panes.total(high - length, high)
-                    found[:, row, total.keys] = log_losses(total.states)
-            return found[0][:, windows.segments], found[1][:, windows.segments]
-
-        recent, errors = losses_ending(range(end, end - drift.RECENT_WINDOWS * length, -length))
-        # On multiples of the window, where roll-ups make them cheap to read.
-        aligned = (end // length - drift.RECENT_WINDOWS) * length
-        found = drift.detect_drift(
-            recent,
-            errors,
-            losses_ending(range(aligned, aligned - drift.REFERENCE_WINDOWS * length, -length))[0],
-        )
-        # The limit is kept from when the alert fired, or a lasting fault would become the norm.
-        limits = {number: event["usual_limit"] for number, event in self.ledger.firing(DRIFT).items()}
-        resolves = recent[0] <= np.array([limits.get(number, np.nan) for number in windows.segments.tolist()])
-        figures = {**judged_figures(windows.states), "usual_limit": found.usual_limit}
-        self._update(DRIFT, "r2", windows, figures, np.where(found.fires, recent[0], np.nan), resolves)
-
-    def _update(
-        self, rule: str, figure: str, windows: Panes, figures: Figures, badness: Floats, resolves: Any
-    ) -> None:
-        """`badness` is NaN where the rule does not fire."""
-        history, now_us, totals = self._history, self._now_us, self._totals
-        segments, values = windows.segments, figures[figure]
-        for row in np.flatnonzero(resolves & np.isin(segments, list(self.ledger.firing(rule)))).tolist():
-            self.ledger.resolve(rule, int(segments[row]), now_us, f"{figure} is {values[row]:.4g}")
-
-        def describe(row: int) -> Event:
-            by, name = history.segments.by, history.segments.names[segments[row]]
-            period = Period(int(windows.panes[row]) + 1 - history.length, int(windows.panes[row]) + 1)
-            event: Event = {
-                "segment": dict(zip(by, name, strict=True)),
-                "title": f"{rule} for {show_name(by, name)}" if by else rule,
-            }
-            event |= {
-                "window_start": history.edge(period.low),
-                "window_end": history.edge(period.high),
-                "value": float(values[row]),
-            }
-            event["detail"] = f"{figure} is {values[row]:.4g} over {figures['n'][row]:,} rows."
-            if figure == "invalid":
-                cause = max(CAUSES[:-1], key=lambda cause: figures[f"skipped_{cause}"][row])
-                event["detail"] = f"{values[row]:.1%} of rows are invalid; in most, {MEANINGS[cause]}."
-            elif history.axis.step and figure != "coverage":
-                # The window before may already hold the start of the fault.
-                reference = Period(
-                    period.low - (REFERENCE_WINDOWS + 1) * history.length, period.low - history.length
-                )
-                chosen = np.arange(len(history.segments)) == segments[row]
-                event["explanation"] = explain_periods(
-                    history, period, reference, chosen, [totals(period), totals(reference)]
-                )
-                event["detail"] += f" {event['explanation']['sentence']}"
-            return event | ({"usual_limit": float(figures["usual_limit"][row])} if rule == DRIFT else {})
-
-        for row in np.argsort(-badness)[: np.count_nonzero(badness == badness)].tolist():
-            if not self.ledger.fire(rule, int(segments[row]), now_us, partial(describe, row)):
-                break
-
-    def _set_alert(self, rule: str, problem: str | None, recovery: str | None) -> None:
-        if problem:
-            self.ledger.fire(
-                rule, WHOLE_RUN, self._now_us, lambda: {"title": rule.replace("_", " "), "detail": problem}
+        if self._replayed_rows is None and not inflow.is_behind:
+            self._replayed_rows, self._judged_rows = rows, -1
+            self._past.forget()
+        if rows != self._judged_rows and rows:
+            self._unjudged_us = self._unjudged_us or now_us
+        if self._is_news(history, now_us, inflow):
+            self._judge_segments(
+                history, now_us, inflow, has_rows=rows != self._judged_rows or inflow.is_final
             )
-        elif recovery:
-            self.ledger.resolve(rule, WHOLE_RUN, self._now_us, recovery)
+        self._judged_rows = rows
+        if self._replayed_rows is not None and not inflow.is_final:
+            self._flow.judge_arrivals(inflow, self._label_pauses)
+            self._flow.judge_rejects()
+        self._judge_judging(history, now_us, inflow)
+        notes = self.ledger.settle([*self._rules.names, *flow.RULES])
+        notes.judged_to, notes.label_pauses = self._judged_to, self._label_pauses
+        return notes
 
-    def _judge_flow(self, history: History, now_us: int, last_row_us: Mapping[str, int]) -> None:
-        counts, join = history.checkpoint.counts, history.join
-        limits = {PREDICTIONS if join else ROWS: (NO_DATA, self._silence_us)}
-        if join and join.mature_after_us is not None:
-            limits[LABELS] = (OVERDUE_LABELS, max(join.mature_after_us, self._silence_us))
-        for side, (rule, limit_us) in limits.items():
-            is_silent = now_us - last_row_us.get(side, self._started_us) > limit_us
-            is_owed = side != LABELS or counts[PREDICTIONS].waiting > 0
-            problem = f"no {side} have arrived for {format_duration(limit_us // SECOND_US * SECOND_US or limit_us)}."
-            self._set_alert(
-                rule,
-                problem if is_silent and is_owed else None,
-                f"{side} are arriving" if side in last_row_us and not is_silent else None,
-            )
-        # Records that reach no window, so that no window's `invalid` can show them.
-        self._samples.append((now_us, counts))
-        while len(self._samples) > 2 and self._samples[1][0] < now_us - _MIN_SILENCE_US:
-            self._samples.popleft()
-        new = counts - self._samples[0][1]
-        read = new.read
-        lost = [
-            (cause, count) for side, cause, count in new.rejected() if side == LABELS or cause not in CAUSES
+    def _note_moves(self, history: History, now_us: int, inflow: Inflow) -> None:
+        current, known = history.frontier.current, len(self._current)
+        self._moved_us = np.append(self._moved_us, np.zeros(max(len(current) - known, 0), np.int64))[
+            : len(current)
         ]
-        share = sum(count for _, count in lost) / max(read, 1)
-        if read >= MIN_ROWS and share > self._invalid_line:
-            problem = f"{share:.1%} of recent records are rejected; in most, {MEANINGS[lost[0][0]]}."
-            self._set_alert(UNREADABLE, problem, None)
-        elif read >= MIN_ROWS and share <= self._invalid_line / 2:
-            self._set_alert(UNREADABLE, None, "records are readable")
+        if self._replayed_rows is not None:
+            before = np.append(self._current, np.full(max(len(current) - known, 0), -MAX_PANE))[
+                : len(current)
+            ]
+            self._moved_us[current > before] = now_us
+        self._current = current
+        label_us = inflow.last_row_us.get(LABELS, 0)
+        if label_us > self._last_label_us > 0:
+            self._label_pauses = self._flow.note_pause(self._label_pauses, label_us - self._last_label_us)
+        self._last_label_us = label_us
+
+    def _is_news(self, history: History, now_us: int, inflow: Inflow) -> bool:
+        """Replaying history pages no one. Whatever arrives after that is judged, however old its times are."""
+        has_caught_up = self._replayed_rows is not None
+        if history.newest_end <= -MAX_PANE + 1:
+            return False
+        if inflow.is_final or (has_caught_up and history.checkpoint.counts.read != self._replayed_rows):
+            return True
+        if not history.axis.is_time or (inflow.is_replaying and not has_caught_up):
+            return False
+        is_recent = history.newest_end > history.axis.pane_at(
+            now_us - 2 * self._window_us - DAY_US * has_caught_up
+        )
+        return is_recent or (has_caught_up and self._judged_to is not None)
+
+    def _judge_segments(self, history: History, now_us: int, inflow: Inflow, *, has_rows: bool) -> None:
+        has_moved = (
+            self._moved_us > now_us - 2 * self._silence_us
+            if history.axis.is_time
+            else self._current > -MAX_PANE
+        )
+        evidence = Evidence(self._past, self._judged_to, has_moved, is_final=inflow.is_final)
+        has_settled = history.axis.is_time and evidence.complete_end > (self._judged_to or -MAX_PANE)
+        if (has_rows or has_settled) and self._rules.judge(evidence):
+            self._unjudged_us = None
+        is_due = has_settled or now_us >= self._absences_due_us
+        if is_due and history.axis.is_time and self._replayed_rows is not None and not inflow.is_replaying:
+            self._absences_due_us = now_us + min(self._silence_us, MINUTE_US)
+            self._rules.judge_absences(evidence, is_quiet=self._moved_us <= now_us - self._silence_us)
+        # In a replay one partition may be far ahead, so its windows are not yet whole.
+        if has_settled and not inflow.is_replaying:
+            self._judged_to = evidence.complete_end
+
+    def _judge_judging(self, history: History, now_us: int, inflow: Inflow) -> None:
+        self._doubted_us = (self._doubted_us or now_us) if inflow.doubt else None
+        if self._doubted_us:
+            problem = inflow.doubt if now_us >= self._doubted_us + _DOUBT_US else None
+            self.ledger.set(NOT_JUDGING, problem, None)
+            return
+        is_idle = self._rules.unmatched or (self._unjudged_us and self._rules.has_score_rule)
+        if not is_idle:
+            is_known = history.checkpoint.counts.read > 0 and self._replayed_rows is not None
+            self.ledger.set(NOT_JUDGING, None, "scores are being judged" if is_known else None)
+            return
+        since_us = self._flow.started_us if self._rules.unmatched else self._unjudged_us or now_us
+        # Rows must have kept coming, and one cause is to have one alert.
+        has_lasted = max(inflow.last_row_us.values(), default=0) - since_us > self._patience_us(history)
+        is_told = any(self.ledger.open(rule) for rule in (flow.NO_DATA, flow.OVERDUE_LABELS, flow.UNREADABLE))
+        if (has_lasted or (inflow.is_final and self._judged_to_nothing(history))) and not is_told:
+            self.ledger.set(NOT_JUDGING, self._reason(history, now_us, inflow), None)
+
+    def _judged_to_nothing(self, history: History) -> bool:
+        """A finite run cannot wait to see. Its labels may simply not be due yet."""
+        return not (history.join and history.join.is_filling)
+
+    def _patience_us(self, history: History) -> int:
+        counts = history.checkpoint.counts
+        patience_us = max(_UNJUDGED_WINDOWS * self._window_us, self._silence_us)
+        if history.join and (counts[PREDICTIONS].paired or not counts[LABELS].read):
+            patience_us += self._flow.label_patience_us(self._label_pauses)
+        is_learning = self._rules.is_learning or (history.join and history.join.low_coverage)
+        return max(patience_us, _LEARNING_US) if is_learning else patience_us
+
+    def _reason(self, history: History, now_us: int, inflow: Inflow) -> str:
+        counts, join, health = history.checkpoint.counts, history.join, history.checkpoint.health
+        if self._rules.unmatched:
+            return f'no segment with rows matches the rule "{self._rules.unmatched}".'
+        if inflow.is_replaying or self._replayed_rows is None:
+            return "the run has not caught up with its sources, so its newest windows are history."
+        if join and not counts[LABELS].read:
+            return "no label has come yet. Until one does, only the predictions are watched."
+        if join and health and "nothing_joins" in health.warnings:
+            return health.warnings["nothing_joins"]
+        if len(history.frontier.future):
+            return (
+                f"rows are stamped in the future, up to {history.edge(int(history.frontier.newest().max()))}."
+            )
+        if join and join.low_coverage is not None:
+            return (
+                f"only {join.low_coverage:.0%} of the older predictions have a label, and the rest may be late or "
+                "may never come. If they never will, set --mature-after to how long labels take."
+            )
+        if join and history.provisional_from < history.newest_end - _UNJUDGED_WINDOWS * history.length:
+            return "no window has settled lately, or those that have hold no labels."
+        if self._rules.is_learning:
+            return "--alert-drift needs 13 windows to learn from. Until then, add a rule such as --alert 'r2<0.8'."
+        return "the newest windows have too few usable rows for a score, or new rows fall in older windows."

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from r2stream.errors import InputError, R2StreamError
+from r2stream.errors import GateFailed, InputError, R2StreamError
 
 
 def main() -> None:
@@ -20,6 +20,9 @@ def main() -> None:
         app(prog_name="r2stream")
     except SystemExit as done:
         status = done.code if isinstance(done.code, int) else 1
+    except GateFailed as failure:
+        say(str(failure))
+        status = 3
     except R2StreamError as error:
         say(f"error: {error}")
         status = 2 if isinstance(error, InputError) else 1

@@ -59,7 +59,13 @@ def peek(rows: int, **given: Any) -> None:
         flag("--window", "W", "Any multiple of the step. Default: the whole range."),
         flag("--by", "F", "Keep only this segment field.", multiple=True),
         flag("--pooled", "", "Merge all segments.", is_flag=True),
-        *(*flags.RANGE, flags.named("out"), *flags.having(Is.FOR_SINKS), flags.CONFIG),
+        *(
+            *flags.RANGE,
+            flags.named("out"),
+            flags.named("fail_if"),
+            *flags.having(Is.FOR_SINKS),
+            flags.CONFIG,
+        ),
     ]
 )
 def query(

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from river import linear_model, optim
 
+from r2stream.alerts.options import AlertOptions
 from r2stream.cli.console import say
 from r2stream.cli.request import Request
 from r2stream.cli.run import on_stop_signals, run_monitor
@@ -116,5 +117,7 @@ def run_demo(request: Request, out: str | None) -> None:
         publisher.start()
         stack.callback(publisher.join)
         stack.callback(stop.set)
-        request = replace(request, sources=(urls[0],), labels=(urls[1],), out=(urls[2],), alert=("r2<0.8",))
+        request = replace(
+            request, sources=(urls[0],), labels=(urls[1],), out=(urls[2],), alerts=AlertOptions(("r2<0.8",))
+        )
         run_monitor(replace(request, settings=_SETTINGS, options={**request.options, "follow": True}))

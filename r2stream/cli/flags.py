@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from r2stream.alerts.options import AlertOptions
 from r2stream.cli.request import Request
 from r2stream.errors import InputError
 from r2stream.io import connector_options
@@ -13,7 +14,7 @@ from r2stream.settings import Settings
 from r2stream.text import options
 from r2stream.text.options import Is
 
-_DECLARED = options.declared(Settings) | options.declared(Request)
+_DECLARED = options.declared(Settings) | options.declared(Request) | options.declared(AlertOptions)
 _DECLARED |= connector_options() | _DECLARED  # No connector takes over a flag of ours.
 
 

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from r2stream.cli.console import show_rows
 from r2stream.cli.request import Request
-from r2stream.cli.run import opened_sinks, wait_for_stop_signal
+from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
 from r2stream.query.history import opened_history
-from r2stream.text.conditions import by_field, read_conditions, spellings
+from r2stream.text.conditions import read_conditions
 from r2stream.text.names import printable
 
 
 def write_query(request: Request, **view: Any) -> None:
     assert request.state
     with opened_history(request.state) as history, opened_sinks(request) as sinks:
+        gates = gates_of(request, history.grouping(view["by"]).segments.by, has_labels=bool(history.join))
         for number, table in enumerate(history.query(**view)):
-            for sink in sinks:
+            for sink in (*sinks, *gates):
                 if number == 0:
                     sink.start(continuous=False)
                 sink.write(table)
                 sink.flush()
+    for gate in gates:
+        gate.check()
 
 
 def _rounded(row: dict[str, Any]) -> dict[str, Any]:
@@ -33,12 +34,8 @@ def _rounded(row: dict[str, Any]) -> dict[str, Any]:
 def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -> None:
     from r2stream.query.explain import explain_periods, periods
 
-    conditions = by_field(read_conditions(where, "--where")[0])
     with opened_history(state) as history:
-        chosen = history.select({})
-        for field, values in conditions.items():
-            texts = {text for value in values for text in spellings(value)}
-            chosen &= np.logical_or.reduce([history.select({field: text}) for text in texts])
+        chosen = history.matching(read_conditions(where, "--where")[0])
         found = explain_periods(history, *periods(history, chosen, **bounds), chosen)
     if not sys.stdout.isatty():
         show_rows([found])

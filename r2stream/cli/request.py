@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from r2stream.alerts.options import AlertOptions
 from r2stream.errors import InputError
 from r2stream.io import connector_options, scheme_of
 from r2stream.settings import Settings
@@ -16,6 +17,7 @@ from r2stream.text.options import declared, option, parsed
 class Request:
     settings: Settings
     options: Mapping[str, Any]
+    alerts: AlertOptions
     sources: tuple[str, ...] = ()
     token: str | None = None
     labels: tuple[str, ...] = option(
@@ -30,16 +32,7 @@ class Request:
     )
     serve: str | None = option(None, "Serve the dashboard, the JSON API and /metrics.", "[HOST:]PORT")
     no_token: bool = option(False, "Serve beyond this machine without R2STREAM_TOKEN.")
-    alert: tuple[str, ...] = option(
-        (), "Alert when a figure crosses a line, as in 'r2<0.8' or 'mae>6'.", "RULE"
-    )
-    alert_drift: bool = option(False, "Alert when R² falls further than it usually varies.")
-    alert_no_data: str | None = option(
-        None, "Alert after this long without rows. Default: a window, at least 5m.", "10m"
-    )
-    alert_to: tuple[str, ...] = option(
-        (), "Also send alerts to a webhook, a topic, chat or email.", "URL", envvar="R2STREAM_ALERT_TO"
-    )
+    fail_if: tuple[str, ...] = option((), "Exit 3 if a result is past this line, or undefined.", "RULE")
 
     @classmethod
     def of(cls, flags: Mapping[str, Any], config: Mapping[str, Any] | None) -> "Request":
@@ -55,8 +48,9 @@ class Request:
             raise InputError("--out, --state and --rejects must name different files")
         settings = Settings.of(**{name: given.get(name) for name in declared(Settings)})
         options = {name: given[name] for name in given.keys() & connector_options()}
-        return cls(settings, options | {"own_files": own_files}, **parsed(cls, given))
-
-    @property
-    def has_alerts(self) -> bool:
-        return bool(self.alert or self.alert_drift or self.alert_no_data or self.alert_to)
+        return cls(
+            settings,
+            options | {"own_files": own_files},
+            AlertOptions(**parsed(AlertOptions, given)),
+            **parsed(cls, given),
+        )

@@ -3,10 +3,10 @@
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from r2stream.cli.console import say
 from r2stream.cli.reporting import progress_bar, summary
@@ -18,6 +18,9 @@ from r2stream.run.delivery import ToSinks
 from r2stream.run.feeds import with_default_time
 from r2stream.run.job import Job
 from r2stream.store.database import Database
+
+if TYPE_CHECKING:
+    from r2stream.alerts.gate import Gate
 
 
 @contextmanager
@@ -56,15 +59,25 @@ def opened_sinks(request: Request) -> Iterator[list[Sink]]:
             sink.close(complete=complete)
 
 
+def gates_of(request: Request, by: Sequence[str], *, has_labels: bool) -> list["Gate"]:
+    if not request.fail_if:
+        return []
+    from r2stream.alerts.gate import Gate
+
+    return [Gate(request.fail_if, by, has_labels=has_labels)]
+
+
 def run_monitor(request: Request) -> None:
     with ExitStack() as stack:
         sources, labels = open_sides(request.sources, request.labels, request.options, stack)
         settings = with_default_time(request.settings, sources)
         outputs = stack.enter_context(ExitStack())
         sinks = outputs.enter_context(opened_sinks(request))
-        can_stream = all(sink.streams for sink in sinks)
+        can_stream = all(sink.streams for sink in sinks) and not request.fail_if
         continuous = any(source.continuous for source in sources + labels)
         may_go_on = continuous or (can_stream and any(each.may_turn_continuous for each in sources + labels))
+        if continuous and request.fail_if:
+            raise InputError("--fail-if judges a run that ends. Add --drain, or use --alert")
         if continuous and not can_stream:
             raise InputError(
                 "Parquet cannot be written while a run goes on. Add --drain, or use --state and `r2stream query --out`"
@@ -74,13 +87,13 @@ def run_monitor(request: Request) -> None:
             state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-")), "state.db")
         database = None
         # Kept rows expire at a commit, and it takes a database to commit.
-        if state or may_go_on or request.has_alerts or settings.max_delay:
+        if state or may_go_on or request.alerts.are_on or settings.max_delay:
             database = Database(state, write=True, durable=request.state is not None)
             stack.callback(database.close)
         live = any(source.is_timed for source in sources)
-        job = Job(settings, database, live=live, browsable=bool(state) or request.has_alerts)
-        alerts = (request.alert, request.alert_drift, request.alert_no_data, request.alert_to)
-        stack.enter_context(job.watching(*alerts, request.options))
+        job = Job(settings, database, live=live, browsable=bool(state) or request.alerts.are_on)
+        gates = gates_of(request, job.settings.by, has_labels=bool(labels))
+        stack.enter_context(job.watching(vars(request.alerts), request.options))
         before = Counts(job.checkpoint.counts.named())
         with job.feeds(sources, labels) as feeds:
             mode = "ab" if continuous or request.state else "wb"
@@ -95,7 +108,7 @@ def run_monitor(request: Request) -> None:
             if continuous:
                 say(f"reading {', '.join(request.sources + request.labels)} until stopped")
             with on_stop_signals(feeds.stop), progress_bar(job, feeds) as end_progress:
-                for _ in job.run(feeds, ToSinks(sinks, rejects, end_progress)):
+                for _ in job.run(feeds, ToSinks([*sinks, *gates], rejects, end_progress)):
                     pass
         is_finite = not (feeds.inflow().continuous and can_stream)
         if is_finite and feeds.was_stopped and not request.state:
@@ -108,3 +121,9 @@ def run_monitor(request: Request) -> None:
             wait_for_stop_signal()
     if labels and is_finite and not request.state and not job.checkpoint.counts[PREDICTIONS].paired:
         raise InputError("no prediction has a label")
+    if not request.state and any(job.checkpoint.alerts.unsent.values()):
+        raise R2StreamError("some alerts could not be sent")
+    if gates and feeds.was_stopped:
+        raise R2StreamError("stopped before the end of the input, so --fail-if has judged nothing")
+    for gate in gates:
+        gate.check()

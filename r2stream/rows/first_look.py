@@ -1,4 +1,4 @@
-"""Catching wrong field names in the first records, before anything is committed under them."""
+"""Catching wrong field names in the first records."""
 
 from r2stream.errors import InputError, log
 from r2stream.rows.fields import Fields, Rows
@@ -33,7 +33,10 @@ class FirstLook:
     def is_in_doubt(self) -> bool:
         return not self.is_settled and self._records > 0
 
-    def see(self, rows: Rows, rejected: list[Rejected], *, continuous: bool) -> None:
+    def see(
+        self, rows: Rows, rejected: list[Rejected], *, continuous: bool, is_patient: bool = False
+    ) -> None:
+        """A run that `is_patient` has alerts to say what is wrong, and never stops for it."""
         if self.is_settled:
             return
         self._records += rows.batch.size
@@ -52,7 +55,7 @@ class FirstLook:
         self.is_settled = not self._absent and (self._usable > 0 or (continuous and rows.values.size > 0))
         if self.is_in_doubt and continuous:
             self._messages += _messages_in(rows)
-            if self._messages >= PATIENCE_RECORDS:
+            if self._messages >= PATIENCE_RECORDS and not is_patient:
                 raise self.error()
             if not self._warned:
                 self._warned = True

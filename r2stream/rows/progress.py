@@ -32,12 +32,16 @@ class Inflow(NamedTuple):
     continuous: bool = False
     # They are read to their end, or the job was stopped.
     has_ended: bool = False
+    # The first of those: no more rows will come.
+    is_final: bool = False
     # Records are known to be unread. A lane that is merely in doubt may stay so, and alerts go on.
     is_behind: bool = False
     is_replaying: bool = False
     is_starting: bool = False
     lag_records: int | None = None
     troubles: Mapping[str, str] = {}
+    # Why no record of a source has been usable yet.
+    doubt: str | None = None
     # By side: when this run last got a record.
     last_row_us: Mapping[str, int] = {}
 

@@ -34,7 +34,7 @@ class Feed:
     def __init__(self, reducer: Reducer, side: str, source: Source, counts: Counts) -> None:
         self.side, self.source = side, source
         self.reader = SideReader(reducer, side, is_timed=source.is_timed)
-        self.look = FirstLook(self.reader.fields, resumed=counts[side].read > 0)
+        self.look = FirstLook(self.reader.fields, resumed=counts[side].usable > 0)
         self.last = _STARTING
         self.is_done = False
         self.uncommitted: dict[str, Any] = {}
@@ -146,9 +146,11 @@ class Feeds:
         return Inflow(
             any(feed.source.continuous for feed in self),
             self.have_ended,
+            self.have_ended and not self.was_stopped,
             is_behind,
             any(feed.unread > _REPLAY_BACKLOG[feed.source.backlog_unit] for feed in self),
             is_behind or self._clock.steady_s() < self._started_s + _START_S,
             lag if is_lag_known else None,
             {f"{feed.side} from {name}": why for feed in self for name, why in feed.last.troubles.items()},
+            next((str(feed.look.error()) for feed in self if feed.look.is_in_doubt), None),
         )

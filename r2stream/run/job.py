@@ -1,10 +1,13 @@
 """One monitor at work. The command, `Monitor` and Spark differ only in how its rows come and its windows go."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from r2stream.alerts.ledger import Ledger
+from r2stream.alerts.options import AlertOptions
 from r2stream.errors import InputError, in_python_terms, log
 from r2stream.io import Source
 from r2stream.query.history import History, results_of
@@ -20,7 +23,7 @@ from r2stream.run.schedule import Schedule
 from r2stream.settings import TABLE_SETTINGS, Settings
 from r2stream.store.checkpoint import Health
 from r2stream.store.database import Database, StatePath
-from r2stream.text.options import check_names
+from r2stream.text.options import check_names, parsed
 
 if TYPE_CHECKING:
     from r2stream.alerts.watch import Watch
@@ -29,6 +32,10 @@ if TYPE_CHECKING:
 _MAX_PENDING_STATES = 100_000
 _MAX_PENDING_RECORDS = 500_000
 _RATE_WINDOW_S = 10.0
+# Judging alerts may take this share of the time, however many segments there are.
+_MAX_JUDGING_SHARE = 0.15
+# A warning that comes and goes is logged again only after this long away.
+_REPEAT_S = 3600.0
 
 
 class Job:
@@ -57,8 +64,8 @@ class Job:
         self.records = self._committed_records = 0
         self._last_row_us: dict[str, int] = {}
         self._read_counts: deque[tuple[float, int]] = deque()
-        self._said: set[str] = set()
-        self._said_for_good: set[str] = set()
+        self._said_until_s: dict[str, float] = {}
+        self._judge_at_s = -math.inf
 
     @classmethod
     @contextmanager
@@ -109,12 +116,25 @@ class Job:
         is_sent = delivery.send(self.engine, self.results(typed=delivery.is_typed), turn)
         if turn.is_thorough and is_sent and self.may_prune:
             self.engine.prune(self.reducer.prunable())
-        if turn.is_thorough and self.watch and self.database:
+        if turn.is_thorough and (self.watch or self.checkpoint.alerts.rules):
+            self._judge(inflow, delivery.trouble)
+
+    def _judge(self, inflow: Inflow, output_trouble: str | None) -> None:
+        assert self.database
+        if self.clock.steady_s() < self._judge_at_s and not inflow.has_ended:
+            return
+        now_us, busy_from = self.clock.now_us(), self.clock.busy_s()
+        ledger = self.watch.ledger if self.watch else Ledger(self.checkpoint.alerts, [])
+        if self.watch:
             with self.database.transaction():
                 history = History(self.database, self.reducer.segments)
-                self.checkpoint.alerts = self.watch.check(history, now_us, inflow, delivery.trouble)
-            self.engine.save()
-            self.watch.ledger.send()
+                self.checkpoint.alerts = self.watch.check(history, now_us, inflow, output_trouble)
+        else:  # An earlier run had alerts, and the state must not go on saying so.
+            ledger.now_us = now_us
+            self.checkpoint.alerts = ledger.settle([])
+        self.engine.save()
+        ledger.send()
+        self._judge_at_s = self.clock.steady_s() + (self.clock.busy_s() - busy_from) / _MAX_JUDGING_SHARE
 
     @property
     def may_prune(self) -> bool:
@@ -123,11 +143,15 @@ class Job:
     def warn(self, inflow: Inflow) -> dict[str, str]:
         """Logs what is newly amiss, and returns all that is."""
         warnings = dict(inflow.troubles) | self.reducer.warnings(self.checkpoint.counts, inflow)
-        for name in sorted(warnings.keys() - self._said):
-            log.warning("%s", self._reword(warnings[name]))
-        if inflow.has_ended:  # What only a last look shows would be said again at each query.
-            self._said_for_good |= warnings.keys()
-        self._said = self._said_for_good | warnings.keys()
+        warnings |= {"unusable": inflow.doubt} if inflow.doubt else {}
+        now_s = self.clock.steady_s()
+        for name in sorted(warnings.keys() - {"unusable"}):
+            if name not in self._said_until_s:
+                log.warning("%s", self._reword(warnings[name]))
+            # What only a last look shows would be said again at each query.
+            until_s = math.inf if inflow.has_ended else now_s + _REPEAT_S * (name not in inflow.troubles)
+            self._said_until_s[name] = max(until_s, self._said_until_s.get(name, 0.0))
+        self._said_until_s = {name: at_s for name, at_s in self._said_until_s.items() if at_s >= now_s}
         return warnings
 
     def _health(self, inflow: Inflow, warnings: dict[str, str], output_trouble: str | None) -> Health:
@@ -153,7 +177,7 @@ class Job:
             )
         sides = zip(self.reducer.sides, (sources, labels), strict=False)
         each = [Feed(self.reducer, side, one, self.checkpoint.counts) for side, own in sides for one in own]
-        positions = self.database.load_positions() if self.database and self.database.is_durable else None
+        positions = self.engine.positions() if self.database and self.database.is_durable else None
         with closing(Feeds(self.reducer, self.clock, each, positions)) as feeds:
             yield feeds
 
@@ -178,17 +202,21 @@ class Job:
                     deltas = self._count_piece(feed, batches, feeds)
                 for prepared, delta in deltas:
                     delivery.reject(delta.rejects)
-                    feed.look.see(prepared.rows, delta.rejects, continuous=feed.is_stream)
+                    is_patient = bool(self.watch) and feed.source.continuous
+                    feed.look.see(
+                        prepared.rows, delta.rejects, continuous=feed.is_stream, is_patient=is_patient
+                    )
                 schedule.has_changes |= bool(batches or feed.last.positions)
             is_full = self._is_full(feeds)
             has_begun = self.engine.has_begun(self.reducer.axis.pane_at(self.clock.now_us()))
-            is_in_doubt = any(each.look.is_in_doubt for each in feeds)
+            # A finite run that is in doubt may yet be refused, and must then have left no trace.
+            is_in_doubt = any(each.look.is_in_doubt and not each.source.continuous for each in feeds)
             is_in_doubt |= not self.records and any(each.may_be_refused for each in feeds)
             if (is_full or schedule.is_due(has_begun=has_begun)) and not is_in_doubt:
                 with schedule.turn(feeds.inflow(), is_forced=is_full) as is_thorough:
                     yield take_turn(is_thorough=is_thorough)
         for feed in feeds:
-            if feed.look.is_in_doubt:
+            if feed.look.is_in_doubt and not (self.watch and feeds.was_stopped):
                 raise feed.look.error()
         yield take_turn(is_thorough=True, is_final=not feeds.was_stopped)
         if self.database:
@@ -214,18 +242,18 @@ class Job:
         )
 
     @contextmanager
-    def watching(
-        self, thresholds: Sequence[str], drifts: bool, no_data: str | None, urls: Sequence[str], options: Any
-    ) -> Iterator[None]:
-        """Turns alerts on, if any is asked for."""
+    def watching(self, given: Mapping[str, Any], connector_options: Mapping[str, Any]) -> Iterator[None]:
+        """Turns alerts on, if any of the `given` options asks for one."""
+        options = AlertOptions(**parsed(AlertOptions, given))
         with ExitStack() as stack:
-            if thresholds or drifts or no_data or urls:
+            if options.are_on:
                 from r2stream.alerts.couriers import open_courier
                 from r2stream.alerts.watch import Watch
 
-                couriers = [stack.enter_context(open_courier(url, options)) for url in urls]
-                stored = self.checkpoint.alerts
-                self.watch = Watch(self.settings, stored, couriers, thresholds, drifts, no_data)
+                couriers = [
+                    stack.enter_context(open_courier(url, connector_options)) for url in options.alert_to
+                ]
+                self.watch = Watch(self.settings, self.checkpoint.alerts, couriers, options)
             yield
             if self.watch:
                 self.checkpoint.alerts = self.watch.ledger.close()

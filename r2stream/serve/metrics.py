@@ -12,9 +12,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.datastructures import QueryParams
 
-from r2stream.alerts.rules import judged_figures
+from r2stream.alerts.flow import MIN_SILENCE_US, RETIRED_SPELLS, SEGMENT_SILENT
+from r2stream.alerts.windows import judged_figures
+from r2stream.jit import Ints
 from r2stream.query.history import History
 from r2stream.serve.views import health
+from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.state import empty_states
+from r2stream.text.buffers import Mask
 from r2stream.text.durations import MINUTE_US
 from r2stream.text.times import now_us
 
@@ -54,6 +59,23 @@ def _max_age_us(history: History) -> int:
     return 2 * wait_us + step_us + max(history.length * step_us, _MIN_SLACK_US)
 
 
+def _absent(history: History, ends: Ints) -> tuple[Mask, Mask]:
+    """The segments that have retired, and those that an alert says are silent. An old score must not pass for news."""
+    is_silent = np.zeros(len(ends), np.bool_)
+    cases = history.checkpoint.alerts.cases
+    is_silent[
+        [
+            case.number
+            for case in cases
+            if case.rule == SEGMENT_SILENT and case.is_open and 0 <= case.number < len(ends)
+        ]
+    ] = True
+    if not history.axis.is_time:
+        return is_silent, is_silent
+    retired = RETIRED_SPELLS * max(history.window_us, MIN_SILENCE_US) * history.length // history.window_us
+    return (ends < ends.max(initial=-MAX_PANE) - retired) & ~is_silent, is_silent
+
+
 @dataclass(eq=False)
 class _Snapshot(Collector):
     history: History
@@ -67,14 +89,16 @@ class _Snapshot(Collector):
         ends = history.settled_ends()
         # The most recently active, and among those the first seen, so that the set of series is steady.
         omitted = np.argsort(-ends // history.length, kind="stable")[MAX_SEGMENTS:]
-        ends[omitted] = history.horizon - 1
+        is_gone, is_silent = _absent(history, ends)
+        ends[omitted] = ends[is_gone] = history.horizon - 1
         windows = history.windows_ending(ends, history.length)
         labels = _label_names(history.segments.by)
         rows = {
             tuple("(none)" if value is None else value for value in history.segments.names[segment]): row
             for row, segment in enumerate(windows.segments.tolist())
         }
-        figures = dict(judged_figures(windows.states))
+        windows.states[is_silent[windows.segments]] = empty_states(1)
+        figures = judged_figures(windows.states)
         gauges = {
             name: (metric, f"{text}, in the newest window that is not provisional.")
             for name, (metric, text) in _WINDOW_GAUGES.items()
@@ -118,6 +142,7 @@ class _Snapshot(Collector):
         for name, metric, text in (
             ("lag_records", "lag_records", "Records on the broker that are not yet read."),
             ("unread_sources", "unread_sources", "Files, partitions and services that cannot be read now."),
+            ("failing_couriers", "failing_couriers", "Addresses that alerts cannot be sent to now."),
             ("seconds_since_commit", "commit_age_seconds", "How long ago the monitor last committed."),
             ("label_delay_p99_seconds", "label_delay_p99_seconds", "The learnt 99th-percentile label delay."),
         ):

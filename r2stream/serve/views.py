@@ -178,7 +178,8 @@ def health(history: History, _query: QueryParams) -> dict[str, Any]:
         "rows_per_second": run and run.rows_per_second,
         "lag_records": run and run.lag_records,
         "unread_sources": run and run.unread_sources,
-        "warnings": list(run.warnings.values()) if run else [],
+        "warnings": [*alerts.troubles, *(run.warnings.values() if run else ())],
+        "failing_couriers": len(alerts.troubles),
         "counts": counts.named(),
         "coverage": predictions.paired / usable if usable else None,
         "label_delay_median_seconds": seconds(join.median_delay_us if join else None),
@@ -195,7 +196,7 @@ def health(history: History, _query: QueryParams) -> dict[str, Any]:
         ],
         "alerts": {
             "rules": alerts.rules,
-            "firing": [event for *_, event in alerts.firing],
+            "firing": alerts.firing,
             "recent": [
                 {name: event[name] for name in ("time", "state", "title", "detail")}
                 for event in reversed(alerts.recent)

@@ -32,13 +32,39 @@ class Health(msgspec.Struct):
     warnings: dict[str, str] = {}
 
 
+class Case(msgspec.Struct, array_like=True):
+    """One rule's alert for one segment, or for something else if `number` is below zero."""
+
+    rule: str
+    number: int
+    name: tuple[str | None, ...]
+    title: str
+    # While it fires, unless its rule was at its cap.
+    event: Event | None = None
+    # What the rule must remember, to tell when it is over.
+    limits: list[float] = []
+    is_open: bool = True
+    opened_us: int = 0
+    # The first pane of the window that last spoke of it.
+    low: int = -MAX_PANE
+
+
 class AlertNotes(msgspec.Struct):
     rules: list[str] = []
-    # Each with its rule, and its segment's number.
-    firing: list[tuple[str, int, Event]] = []
+    cases: list[Case] = []
     recent: list[Event] = []
     # By courier.
     unsent: dict[str, list[Event]] = {}
+    # A sentence for each courier that is failing.
+    troubles: list[str] = []
+    # The end of the newest complete window that has been judged.
+    judged_to: int | None = None
+    # When each recent pause in the labels ended, and its length.
+    label_pauses: list[tuple[int, int]] = []
+
+    @property
+    def firing(self) -> list[Event]:
+        return [case.event for case in self.cases if case.event]
 
 
 class Origin(msgspec.Struct):

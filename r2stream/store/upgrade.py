@@ -11,6 +11,10 @@ from r2stream.rows.counts import OUTCOMES
 
 def upgraded(notes: dict[str, Any]) -> dict[str, Any]:
     """Format 1 spread what is now `reading` over several notes. Names that are left over are ignored."""
+    if "firing" in notes.get("alerts", ()):
+        notes = notes | {
+            "alerts": notes["alerts"] | {"cases": [_case(*each) for each in notes["alerts"]["firing"]]}
+        }
     if "reading" in notes or "settings" not in notes:
         return notes
     lanes = {
@@ -24,6 +28,11 @@ def upgraded(notes: dict[str, Any]) -> dict[str, Any]:
         # All of its kept rows have the fingerprint of their id's spelling.
         reading |= {"type": "JoinNotes", "rows_as_written": sys.maxsize, **notes["join"]}
     return notes | {"reading": reading}
+
+
+def _case(rule: str, number: int, event: dict[str, Any]) -> list[Any]:
+    limits = [event["usual_limit"]] if "usual_limit" in event else []
+    return [rule, number, list(event["segment"].values()), event["title"], event, limits]
 
 
 def _lane(stored: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from r2stream.alerts.options import AlertOptions
 from r2stream.alerts.watch import Watch
 from r2stream.store.checkpoint import AlertNotes
 from tests.support.command import Running, checkpoint, counts, r2stream, write_lines
@@ -24,7 +25,7 @@ class Clocked(Scripted):
     def __init__(self, rules=(), drifts=False, **settings):
         super().__init__(time="ts", window="1m", by="city", **settings)
         self.now_s, self.rng = START_S, np.random.default_rng(0)
-        self.job.watch = Watch(self.job.settings, AlertNotes(), [], rules, drifts, None)
+        self.job.watch = Watch(self.job.settings, AlertNotes(), [], AlertOptions(tuple(rules), drifts))
 
     def rows(self, count=400, noise=1.0, **columns):
         y = self.rng.normal(0, 4, count)
@@ -38,7 +39,7 @@ class Clocked(Scripted):
             self.count(side, rows)
         self.commit()
         self.now_s += 1
-        return {rule for rule, *_ in self.job.checkpoint.alerts.firing}
+        return {event["rule"] for event in self.job.checkpoint.alerts.firing}
 
     @property
     def events(self):
@@ -71,10 +72,10 @@ def test_silence_invalid_predictions_and_unreadable_records():
     assert run.minute(run.rows(ts=pa.array([None] * 200 + [run.now_s] * 200))) == {"unreadable"}
 
 
-def test_a_provisional_window_is_not_judged_and_labels_can_be_overdue():
+def test_a_given_maturity_holds_and_labels_can_be_overdue():
     run = Clocked(["r2<0.8"], id="id", label_time="ts", max_delay="1h", mature_after="3m")
-    fired = [run.minute(rows := run.rows(noise=4), rows) for _ in range(5)]
-    assert fired == [set()] * 4 + [{"r2<0.8"}]
+    assert [run.minute(rows := run.rows(), rows) for _ in range(5)] == [set()] * 5
+    assert run.job.checkpoint.join.provisional_from == run.now_s // 60 - 4
     assert ["overdue_labels" in run.minute(run.rows()) for _ in range(6)] == [False] * 5 + [True]
 
 
@@ -133,11 +134,18 @@ def test_a_webhook_that_is_down_holds_nothing_up_and_hears_after_a_restart(tmp_p
     assert b"secret-path" not in state.read_bytes()
 
 
-def test_replaying_history_pages_no_one(tmp_path, state):
+def test_replaying_history_pages_no_one_but_a_whole_file_is_judged(tmp_path, state):
     last_week = [row | {"ts": row["ts"] - 7 * 86_400} for row in records()]
-    done = r2stream("run", write_lines(tmp_path / "log.jsonl", last_week), *FLAGS, "--state", state)
-    assert done.results[-2]["r2"] < 0.5
+    log = write_lines(tmp_path / "log.jsonl", last_week)
+    with Running("run", log, *FLAGS, "--follow", "--state", state) as run:
+        run.until(lambda: counts(state) and checkpoint(state).alerts.rules)
+        run.terminate()
     assert checkpoint(state).alerts.recent == []
+    assert "FIRING r2<0.8 for city=" in r2stream("run", log, *FLAGS).stderr
+    assert (
+        "FIRING r2<0.9: r2 is"
+        in r2stream("run", log, "--where", f"city={HOSTILE}", "--alert", "r2<0.9").stderr
+    )
 
 
 def test_alerts_go_to_a_topic(topics):

@@ -34,7 +34,7 @@ def test_a_joined_stream_alerts_once_through_a_crash_and_a_restart(state):
             *(state, clock, settings, sources, labels),
             sinks=[sink],
             until_us=START_US + hour * HOUR_US,
-            watch=lambda job: job.watching(["r2<0.8"], False, None, [], {}),
+            watch=lambda job: job.watching({"alert": "r2<0.8"}, {}),
         )
 
     assert not run_until(10).checkpoint.alerts.recent

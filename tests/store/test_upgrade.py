@@ -183,7 +183,7 @@ def test_what_was_pruned_stays_so(state):
 
 def test_a_firing_alert_does_not_fire_again_and_resolves_once(state):
     firing = checkpoint(unpack("firing", state)).alerts.firing
-    rules = [rule for rule, _, _ in firing if rule.startswith("r2")]
+    rules = [event["rule"] for event in firing if event["rule"].startswith("r2")]
     arguments = ["run", "-", "--drain", *FLAGS, "--state", state]
     assert rules and counts(state)["rows.read"] == 40
     again = r2stream(*arguments, "--alert", "r2<0.9999", stdin=lines_of_now(ROWS))

@@ -20,6 +20,12 @@ class Scripted(Clock):
     def now_us(self):
         return int(self.now_s * 10**6)
 
+    def steady_s(self):
+        return self.now_s
+
+    def busy_s(self):
+        return 0.0
+
     @property
     def counts(self):
         return self.job.checkpoint.counts.named()

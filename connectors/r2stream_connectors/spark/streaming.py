@@ -93,6 +93,7 @@ def write_state(
     alert_drift: bool = False,
     alert_no_data: str | None = None,
     alert_to: Sequence[str] = (),
+    public_url: str | None = None,
     **settings: Any,
 ) -> StreamingQuery:
     """Start a query that keeps `state`, a file on the driver. `settings` are those of `r2stream.windowed_r2`.
@@ -103,8 +104,13 @@ def write_state(
         job = stack.enter_context(Job.opened(with_default_time(df, settings), state))
         writer = _Writer(job, state, from_kafka=is_from_kafka(df))
         df = narrowed(df, job)
-        rules = [alert] if isinstance(alert, str) else alert
-        stack.enter_context(job.watching(rules, alert_drift, alert_no_data, alert_to, {}))
+        alerts = {
+            "alert": alert,
+            "alert_drift": alert_drift,
+            "alert_no_data": alert_no_data,
+            "alert_to": alert_to,
+        }
+        stack.enter_context(job.watching(alerts | {"public_url": public_url}, {}))
         stream = df.writeStream.foreachBatch(writer.write).option("checkpointLocation", str(checkpoint))
         query = (stream.trigger(**trigger) if trigger else stream).start()
         stack.callback(_stop, query)

@@ -68,10 +68,10 @@ export function showHealth(health, isRunning, onFilter) {
   fill("rejects", rejects, () => (rejects.length ? rejects.map(({ side, cause, meaning, count: many, examples }) =>
     element("details", { title: `${side} ${cause}`, open: opened.includes(`${side} ${cause}`) }, element("summary", {}, `${count(many)} ${side}: ${meaning}`),
       ...examples.map(({ place, record }) => element("pre", {}, `${place}\n${record}`)))) : [note("None.")]));
-  fill("alerts", alerts, () => [
+  fill("alerts", [alerts, isRunning], () => [
     ...alerts.recent.slice(0, 8).map(({ time, state, title, detail }) =>
       element("p", { title: detail }, `${localTime(time).slice(0, 19)} `, element("b", { className: state === "firing" ? "bad" : "good" }, state), ` ${title}`)),
-    note(alerts.rules.length ? `Watching: ${alerts.rules.join(", ")}.` : "No rules are set. Try --alert 'r2<0.8' or --alert-drift."),
+    note(alerts.rules.length ? `${isRunning ? "Watching" : "No run is watching now. The last had"}: ${alerts.rules.join(", ")}.` : "No rules are set. Try --alert 'r2<0.8' or --alert-drift."),
   ]);
   const more = alerts.firing.length - MAX_BANNERS;
   fill("firing", alerts.firing, () => [
