@@ -49,6 +49,7 @@ bench-kafka bench-join bench-serve bench-spark: bench-%: .venv/.bench
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --crashes 10000
+	$(BIN)/python -m tests.simulation.incidents
 	$(BIN)/python -m benchmarks.simulations
 
 soak: .venv/.dev
