@@ -123,6 +123,12 @@ class Kept:
         untimed: Mask = self._rows["tag"][labels] & index.UNTIMED != 0
         return untimed
 
+    def awaited_by_untimed_labels(self, ids: Prints) -> Ints:
+        """The first row of `ids` for each id whose untimed label has met no prediction yet."""
+        places, owners = self._find(ids)
+        is_waiting = self._rows["tag"][places] & index.UNMATCHED != 0
+        return np.unique(owners[is_waiting & self.is_untimed(places)])
+
     def predictions(self, wanted: Ints) -> Predictions:
         count = len(wanted)
         times, waits = np.empty((2, count), np.int64)

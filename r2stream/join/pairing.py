@@ -80,6 +80,7 @@ class Join(Reducer):
         self._stale: list[Ints] = []
         self._maturity = Maturity(settings, notes, partial(self.kept.sample, _SAMPLE_ROWS))
         self._untimed_us = NO_TIME
+        self._has_refused = False
 
     def resume(self, counts: Counts) -> Delta:
         """A longer --max-delay brings kept rows into each other's reach, and an older file has no coverage."""
@@ -122,10 +123,19 @@ class Join(Reducer):
             self._add_labels(prepared.rows, delta, now_us)
         else:
             self._add_predictions(prepared.rows, delta)
-        # Untimed labels cannot answer predictions that found no room, and none comes while the labels stand still.
-        is_stuck = prepared.is_crowded and self._untimed_us != NO_TIME
-        if is_stuck and (times := self._with_crowded(prepared).times) is not None:
-            self._note_answered(np.minimum(times, self._untimed_us))
+        self._answer_refused(prepared)
+
+    def _answer_refused(self, prepared: Prepared) -> None:
+        """Predictions that found no room are not kept to be answered, and room is only made as the labels move on."""
+        if prepared.is_crowded:
+            self._has_refused = True
+            rows = self._with_crowded(prepared)
+            if rows.ids and rows.times is not None:
+                self._note_answered(rows.times[self.kept.awaited_by_untimed_labels(rows.ids.prints)])
+        elif self._has_refused and prepared.fields.side == LABELS and prepared.rows.times is None:
+            self._has_refused = False
+            if prepared.fetched_at_us != NO_TIME:
+                self._note_answered(np.full(WITNESSES, prepared.fetched_at_us))
 
     def _tally(self, side: str, rows: Rows, arrival: Arrival, delta: Delta) -> list[int]:
         outcomes: list[int] = np.bincount(arrival.outcomes, minlength=index.OUT_OF_REACH + 1).tolist()

@@ -41,6 +41,8 @@ class Prepared:
     epoch: int
     # Whether results should give segments back in these rows' types, as they do for a table in Python.
     is_typed: bool
+    # Of labels: how far the predictions had been read when they were fetched, which may be long before they count.
+    fetched_at_us: int
     # None where that depends on earlier batches: in a join, and in windows of rows.
     panes: Panes | None = None
     skipped: list[Rejected] = field(default_factory=list)
@@ -84,7 +86,9 @@ class Reducer:
     ) -> Prepared:
         """With `may_overflow`, or beside another thread, the result must go through `make_room`."""
         epoch = self.segments.epoch
-        prepared = Prepared(fields, fields.pick(batch, may_overflow=may_overflow), epoch, is_typed)
+        fetched_at_us = self.progress[self.sides[0]].furthest_us if fields.side == LABELS else NO_TIME
+        rows = fields.pick(batch, may_overflow=may_overflow)
+        prepared = Prepared(fields, rows, epoch, is_typed, fetched_at_us)
         if fields.side == ROWS and not self.axis.in_rows:
             self._reduce(prepared)
         return prepared
@@ -106,7 +110,8 @@ class Reducer:
 
     def _again(self, prepared: Prepared, *, may_overflow: bool = True) -> Prepared:
         batch, is_typed = prepared.rows.batch, prepared.is_typed
-        return self.prepare(prepared.fields, batch, is_typed=is_typed, may_overflow=may_overflow)
+        again = self.prepare(prepared.fields, batch, is_typed=is_typed, may_overflow=may_overflow)
+        return replace(again, fetched_at_us=prepared.fetched_at_us)
 
     def refreshed(self, batches: list[Prepared]) -> list[Prepared]:
         """Prepared again, where segments have been freed since."""

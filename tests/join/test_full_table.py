@@ -1,10 +1,14 @@
 """A join goes on expiring while every new prediction is refused for want of segments."""
 
 import numpy as np
+import pytest
 
+from r2stream.io import Spelling
+from r2stream.rows.counts import LABELS, PREDICTIONS
 from tests.simulation.clock import SECOND_US, ScriptedClock
 from tests.simulation.process import run
 from tests.simulation.sources import ScriptedSource
+from tests.support.scripted import NOW_S, Scripted
 
 HOUR_US = 3600 * SECOND_US
 IDS = np.arange(240)
@@ -39,3 +43,37 @@ def test_untimed_labels_that_have_nothing_to_answer_let_old_segments_go(state):
     assert predictions.read == 240
     assert 0 < predictions.rejected["too_many_segments"] <= 50
     assert predictions.paired == 240 - predictions.rejected["too_many_segments"]
+
+
+def full_join():
+    return Scripted(id="id", time="ts", window="1m", max_delay="10m", by="model", max_segments=1)
+
+
+def rows(first, ts, model):
+    ids = np.arange(first, first + 10)
+    return {"id": ids, "ts": np.full(10, ts), "model": [model] * 10, "y_true": ids * 1.0, "y_pred": ids * 1.0}
+
+
+@pytest.mark.parametrize("is_counted_first", [True, False])
+def test_labels_that_waited_to_be_counted_say_nothing_of_those_behind_them(is_counted_first):
+    join = full_join()
+    join.add(PREDICTIONS, rows(0, NOW_S - 7200, "old"))
+    [held_up] = join.reducer.prepare_table(join.reducer.fields(LABELS), rows(0, 0, ""), Spelling())
+    join.add(PREDICTIONS, rows(10, NOW_S - 3600, "old"))
+    if is_counted_first:
+        join.job.count(held_up)
+    join.add(PREDICTIONS, rows(20, NOW_S, "new"))
+    if not is_counted_first:
+        join.job.count(held_up)
+    join.add(PREDICTIONS, rows(30, NOW_S, "new"))
+    join.add(LABELS, rows(10, 0, ""))
+    assert join.counts["predictions.rejected.too_many_segments"] == 20
+    assert join.counts["predictions.paired"] == 20
+
+
+def test_refused_predictions_move_on_the_labels_that_came_first():
+    join = full_join()
+    join.add(PREDICTIONS, rows(0, NOW_S - 7200, "old"))
+    join.add(LABELS, rows(10, 0, ""))
+    join.add(PREDICTIONS, rows(10, NOW_S, "new"))
+    assert join.counts["predictions.expired"] == 10
