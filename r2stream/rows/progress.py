@@ -2,6 +2,7 @@
 
 Only rows move it, and never past the clock. Rows that are stamped ahead may be forecasts, or come from a
 fast clock, or be wild. They count once they have behaved like the first two: their times move on as the clock does.
+So do those of a backlog that is read at the pace at which it grows, so only a lane with none is at the present.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,6 +25,10 @@ _PROOF_US = HOUR_US
 _RACING = 4
 # A row this far behind the middle of its batch has no real time, and holds nothing back.
 _STRAY_US = 366 * DAY_US
+# A row this far ahead of the clock says nothing of its lane. A clock that is set to the wrong year ticks too.
+_WILD_US = 548 * DAY_US
+# Times ahead are followed at this many distances at once: they may jump, or be for several horizons.
+_STREAKS = 8
 
 
 class Inflow(NamedTuple):
@@ -47,11 +52,21 @@ class Inflow(NamedTuple):
 
 
 class _Streak(msgspec.Struct):
-    """How things stood when a lane began to write ahead of the clock."""
+    """How things stood when a lane began to write so far ahead of the clock."""
 
     ahead_us: int
     now_us: int
     reached_us: int
+
+    def is_kept_by(self, ahead_us: int, now_us: int) -> bool:
+        elapsed_us = now_us - self.now_us
+        return elapsed_us >= 0 and 0 <= ahead_us - self.ahead_us <= _RACING * max(elapsed_us, _PROOF_US)
+
+    def paced_us(self, ahead_us: int, now_us: int) -> int:
+        """For how long the times have kept pace with the clock."""
+        elapsed_us = now_us - self.now_us
+        advance_us = ahead_us - self.ahead_us
+        return min(elapsed_us, advance_us) if 0 <= advance_us <= _RACING * elapsed_us else 0
 
 
 class Lane(msgspec.Struct):
@@ -61,9 +76,25 @@ class Lane(msgspec.Struct):
     # The last few times on each side of the clock, so that small batches add up to witnesses.
     recent: list[int] = []
     recent_ahead: list[int] = []
-    streak: _Streak | None = None
+    streaks: list[_Streak] = []
+    # Where its times ahead put it, provided that it has no backlog.
+    claim: _Streak | None = None
+
+    @property
+    def furthest_us(self) -> int:
+        claim = self.claim
+        return max(self.reached_us, claim.reached_us) if claim else self.reached_us
+
+    def note_caught_up(self) -> None:
+        if self.claim:
+            self.reached_us = self.furthest_us
+            self.streaks = [self.claim]
+            self.claim = None
 
     def observe(self, times_us: Ints, now_us: int) -> None:
+        times_us = times_us[times_us <= now_us + _WILD_US]
+        if not len(times_us):
+            return
         ordered = np.sort(times_us)
         real = ordered[ordered.searchsorted(ordered[len(ordered) // 2] - _STRAY_US) :]
         self.trailing_us = int(real[len(real) // 100])
@@ -83,7 +114,8 @@ class Lane(msgspec.Struct):
             self.reached_us = reached_us
             # The lane shows its own progress, so what it wrote ahead is no evidence of more.
             self.recent_ahead = []
-            self.streak = None
+            self.streaks = []
+            self.claim = None
 
     def _see_ahead(self, times_us: Ints, now_us: int) -> None:
         times = np.concatenate((np.array(self.recent_ahead, np.int64), times_us))
@@ -91,20 +123,21 @@ class Lane(msgspec.Struct):
         if len(times) < WITNESSES:
             return
         ahead_us = int(np.partition(times, len(times) // 2)[len(times) // 2])
-        streak = self.streak
-        if streak and ahead_us >= streak.ahead_us:
-            elapsed_us = now_us - streak.now_us
-            advance_us = ahead_us - streak.ahead_us
-            paced_us = min(elapsed_us, advance_us) if advance_us <= _RACING * elapsed_us else 0
-            if paced_us >= min(_PROOF_US, max(streak.ahead_us - streak.now_us, 1)):
-                self.reached_us = max(self.reached_us, min(ahead_us, now_us))
-            elif streak.ahead_us <= now_us:
-                self.reached_us = max(self.reached_us, streak.ahead_us)
-            else:
-                if streak.reached_us != NO_TIME:
-                    self.reached_us = max(self.reached_us, streak.reached_us + paced_us)
-                return
-        self.streak = _Streak(ahead_us, now_us, self.reached_us)
+        for streak in self.streaks:
+            self._follow(streak, ahead_us, now_us)
+        self.streaks = [streak for streak in self.streaks if streak.ahead_us > now_us]
+        if not any(streak.is_kept_by(ahead_us, now_us) for streak in self.streaks):
+            del self.streaks[1 : 2 - _STREAKS]  # The first stays, so that at worst the clock reaches it.
+            self.streaks.append(_Streak(ahead_us, now_us, self.reached_us))
+
+    def _follow(self, streak: _Streak, ahead_us: int, now_us: int) -> None:
+        paced_us = streak.paced_us(ahead_us, now_us)
+        if paced_us >= min(_PROOF_US, max(streak.ahead_us - streak.now_us, 1)):
+            self.claim = _Streak(ahead_us, now_us, min(ahead_us, now_us))
+        if streak.ahead_us <= min(ahead_us, now_us):
+            self.reached_us = max(self.reached_us, streak.ahead_us)
+        elif streak.reached_us != NO_TIME:
+            self.reached_us = max(self.reached_us, min(streak.reached_us + paced_us, now_us))
 
 
 class Progress:
@@ -123,6 +156,9 @@ class Progress:
     def set_behind(self, lanes: Iterable[str], floors_us: Mapping[str, int] | None = None) -> None:
         """`floors_us` has the earliest unread time of each lane whose source has looked ahead."""
         self._behind, self._floors_us = set(lanes), floors_us or {}
+        if self._behind <= self.lanes.keys():  # A backlog under another name may be any lane's.
+            for name in self.lanes.keys() - self._behind:
+                self.lanes[name].note_caught_up()
 
     @property
     def is_behind(self) -> bool:
@@ -135,7 +171,7 @@ class Progress:
     @property
     def furthest_us(self) -> int:
         """Safe on any thread."""
-        return max((lane.reached_us for lane in list(self.lanes.values())), default=NO_TIME)
+        return max((lane.furthest_us for lane in list(self.lanes.values())), default=NO_TIME)
 
     @property
     def reached_us(self) -> int:

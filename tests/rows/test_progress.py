@@ -70,8 +70,11 @@ def test_a_live_lane_that_turns_to_forecasts_keeps_moving():
         lambda step: YEAR_2099,
         lambda step: YEAR_2099 + step * 30 * DAY,
         lambda step: np.random.default_rng(step).integers(NOW_S + 9 * DAY, YEAR_2099, 10),
+        lambda step: NOW_S + 3650 * DAY + step * HOUR,
+        lambda step: NOW_S + 100 * DAY,
+        lambda step: NOW_S + step * 30 * DAY,
     ],
-    ids=["constant", "racing", "random"],
+    ids=["constant", "racing", "random", "ticking", "near and constant", "near and racing"],
 )
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_burst_of_wild_times_in_a_replay_expires_nothing(wild, is_first):
@@ -86,6 +89,52 @@ def test_a_burst_of_wild_times_in_a_replay_expires_nothing(wild, is_first):
     run.add(PREDICTIONS, rows(20, start_s + 1))
     assert run.counts["predictions.expired"] == 0
     assert not rejected(run)
+
+
+def see(progress, now_s, times_s, *, is_behind=False):
+    """Returns how far the side has then been read."""
+    progress.observe("a", np.repeat(times_s, 10) * 10**6, now_s * 10**6)
+    progress.set_behind(["a"] if is_behind else [])
+    return progress.reached_us // 10**6
+
+
+def test_a_fast_clock_in_a_backlog_moves_its_lane_only_as_far_as_it_ticks():
+    progress, start_s = Progress({}), NOW_S - 1000 * HOUR
+    see(progress, NOW_S, start_s, is_behind=True)
+    for passed_s in range(0, 5 * HOUR, HOUR):
+        now_s = NOW_S + passed_s
+        assert see(progress, now_s, now_s + 365 * DAY, is_behind=True) == start_s + passed_s
+    assert see(progress, now_s, now_s + 365 * DAY) == now_s
+
+
+@pytest.mark.parametrize("was_caught_up", [True, False])
+def test_forecasts_that_always_have_a_backlog_still_move_their_lane(was_caught_up):
+    progress = Progress({})
+    for hour in range(30):
+        now_s = NOW_S + hour * HOUR
+        reached_s = see(progress, now_s, now_s + DAY, is_behind=hour > 1 or not was_caught_up)
+        if hour >= (1 if was_caught_up else 24):
+            assert reached_s == now_s
+
+
+def test_wild_times_are_no_part_of_a_backlog_s_early_end():
+    progress, start_s = Progress({}), NOW_S - 300 * DAY
+    assert see(progress, NOW_S, [start_s, start_s + 28 * DAY], is_behind=True) == start_s
+    assert see(progress, NOW_S, YEAR_2099, is_behind=True) == start_s
+    assert see(progress, NOW_S, [start_s + 1, YEAR_2099, YEAR_2099], is_behind=True) == start_s + 1
+
+
+@pytest.mark.parametrize("leads_d", [[21], [21, 28, 35]], ids=str)
+@pytest.mark.parametrize("jumps", [1, 20])
+@pytest.mark.parametrize("set_back_s", [0, 3 * DAY])
+def test_times_that_jump_further_ahead_pause_their_lane_for_an_hour(leads_d, jumps, set_back_s):
+    progress = Progress({})
+    for jump in range(jumps):
+        see(progress, NOW_S + set_back_s, NOW_S + 4 * DAY + jump * 12 * HOUR)
+    for now_s in range(NOW_S, NOW_S + HOUR + 1, 10 * MINUTE):
+        for lead_d in leads_d:
+            reached_s = see(progress, now_s, now_s + lead_d * DAY)
+        assert (reached_s == now_s) == (now_s == NOW_S + HOUR)
 
 
 def test_a_wild_burst_is_forgotten_before_the_clock_reaches_it():

@@ -6,10 +6,12 @@ The first kind rests on what only the world knows: the records that are still to
 from collections import defaultdict, deque
 
 from tests.simulation.oracle import LONG_AGO
-from tests.simulation.world import UNPLACED
+from tests.simulation.world import DAY_US, UNPLACED
 
 # A lane has reached a time once so many rows in a row are at or past it.
 _WITNESSES = 4
+# A time that is more than 18 months ahead is no part of a batch's early end.
+_WILD_US = 548 * DAY_US
 
 
 class Broken(AssertionError):
@@ -126,7 +128,8 @@ class Reached:
     def see(self, records, now_us):
         times_us = defaultdict(list)
         for record in records:
-            if record.time_us is not None and record.flaw not in UNPLACED:
+            is_placed = record.time_us is not None and record.flaw not in UNPLACED
+            if is_placed and record.time_us <= now_us + _WILD_US:
                 times_us[record.lane].append(record.time_us)
         for lane, own in times_us.items():
             self._early_end_us[lane] = min(own)

@@ -134,8 +134,8 @@ class World:
         self._forecast_us = self._random.choice([0, 0, 0, 0, SECOND_US, self.step_us, 3 * memory_us])
         backlog_us = self._up_to(self._span_us) if self._chance(0.3) else 0
         stops = [self._moment(backlog_us) for _ in range(self._random.randint(4, 9) * self.size)]
-        # Times ahead may have to keep pace with the clock for as long as they are ahead.
-        pause_us = 2 * HOUR_US + self._forecast_us
+        # Times ahead have to keep pace with the clock for an hour.
+        pause_us = 2 * HOUR_US
         self.calm_stops_us = [self.calm_us + (1 + stop) * pause_us for stop in range(_CALM_STOPS)]
         self.stops_us = [self.start_us + backlog_us, *sorted(stops), self.calm_us, *self.calm_stops_us]
         self.piece_rows = self._random.choice([12, 30, 30, 100])
@@ -276,7 +276,7 @@ class World:
         record.time_us = None if flaw == "bad_time" else record.time_us
 
     def _make_wild(self, records):
-        """A few strays, and perhaps a burst from one producer whose clock has jumped."""
+        """A few strays, and perhaps a burst from one producer whose clock has jumped, and stands or ticks."""
         wild = self._random.sample(records, min(self._random.randint(1, 3), len(records)))
         for record in wild:
             record.time_us += self._random.choice([-20, 30, 70]) * YEAR_US
@@ -286,6 +286,15 @@ class World:
             for number, record in enumerate(burst):
                 record.time_us = self.start_us + 50 * YEAR_US + number
             wild += burst
+        # Its own dice, so that the rest of a seed's world is the same with and without it.
+        random = Random(f"ticking {self.seed} {len(records)}")
+        if random.random() < 0.5:
+            start = random.randrange(len(records))
+            ahead_us = random.choice([5, 10, 40]) * YEAR_US
+            for record in [each for each in records[start:] if each.lane == records[start].lane][:40]:
+                if record.time_us and not any(record is each for each in wild):
+                    record.time_us += ahead_us
+                    wild.append(record)
         for record in wild:
             record.is_wild = True
 
