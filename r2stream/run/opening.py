@@ -25,16 +25,27 @@ def stored_segments(settings: Settings, checkpoint: Checkpoint, database: Databa
 def _misread_sides(stored: Checkpoint, given: Settings, database: Database) -> tuple[str, ...]:
     """Those that never had a usable row, and are now given other fields. A typing error must lose nothing."""
     first, labels = stored.counts[PREDICTIONS if stored.join else ROWS], stored.counts[LABELS]
-    is_first_misread, are_labels_misread = (tally.read and not tally.usable for tally in (first, labels))
-    if not (stored.settings and (is_first_misread or are_labels_misread) and database.load_positions()):
+    if (
+        not stored.settings
+        or stored.origins
+        or stored.spark[0]
+        or (first.usable and (labels.usable or not stored.join))
+    ):
         return ()
     old = Settings.of(**stored.settings)
     changed = {
         name for name in (*FIXED, *_OF_LABELS, "time_format") if getattr(given, name) != getattr(old, name)
     }
-    if is_first_misread and changed - {"step"}:
+    # Labels that were handed in by calls cannot be read again.
+    can_start_again = not labels.usable or database.load_positions()
+    if (
+        not first.usable
+        and (first.read or old.where or labels.usable)
+        and changed - {"step"}
+        and can_start_again
+    ):
         return tuple(OUTCOMES)
-    return (LABELS,) if are_labels_misread and changed & {*_OF_LABELS, "time_format"} else ()
+    return (LABELS,) if stored.join and not labels.usable and changed & {*_OF_LABELS, "time_format"} else ()
 
 
 def _without(stored: Checkpoint, sides: tuple[str, ...], given: Settings) -> Checkpoint:
@@ -45,7 +56,7 @@ def _without(stored: Checkpoint, sides: tuple[str, ...], given: Settings) -> Che
         )
         stored.examples = {name: own for name, own in stored.examples.items() if not name.startswith(sides)}
         stored.settings = (stored.settings or {}) | {name: getattr(given, name) for name in _OF_LABELS}
-    return stored if LABELS in sides and len(sides) == 1 else stored.to_resume()
+    return stored.to_resume()
 
 
 def open_parts(
