@@ -153,11 +153,6 @@ class Kept:
             places = found[:count].copy()
             yield places, self._rows["time"][places], segment_of(self._rows["tag"][places])
 
-    def sample(self, size: int) -> Predictions:
-        is_large = self.count > size
-        places = np.random.default_rng(0).integers(0, self.count, size) if is_large else np.arange(self.count)
-        return self.predictions(places[self._rows["tag"][places] & index.LABEL == 0])
-
     def expire(self, horizon_us: int) -> tuple[int, int]:
         """Returns how many predictions went without a label, and labels without a prediction."""
         gone = np.empty(self.count, np.uint8)

@@ -5,13 +5,12 @@ than nearly all labels have lately been, which holds when coverage falls; or it 
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from r2stream.jit import Ints
 from r2stream.join.coverage import Coverage
-from r2stream.join.kept import Predictions
+from r2stream.join.delays import Delays
 from r2stream.join.notes import JoinNotes
 from r2stream.rows.progress import Progress
 from r2stream.settings import Settings
@@ -19,35 +18,15 @@ from r2stream.stats.keys import MAX_PANE
 from r2stream.text.durations import DAY_US, HOUR_US
 from r2stream.text.times import NO_TIME
 
-_SHARE = 0.99
-_MIN_WITNESSES = 20
 # A lower plateau may be only the first wave of labels, so it must last a quarter of --max-delay, or a week.
 _PLAUSIBLE_COVERAGE = 0.45
 _LOW_PLATEAU_US = 7 * DAY_US
 _REST_US = 3 * HOUR_US
 
 
-def learn_delays(
-    sample: Predictions, heard_us: int, clock_us: int, max_delay_us: int
-) -> tuple[int, int] | None:
-    """The median and 99th-percentile label delay, or None while later labels than those seen may yet come."""
-    # Labels that answer older predictions than `heard_us` were a backlog, and say nothing of the delay.
-    sample = sample.take(~np.isnan(sample.values.y) & (sample.times >= heard_us))
-    ages, span_us = clock_us - sample.times, clock_us - heard_us
-    is_proven = np.count_nonzero(ages >= max_delay_us) >= _MIN_WITNESSES
-    old = sample.waits_us[ages >= (max_delay_us if is_proven else min(span_us, max_delay_us) // 2)]
-    if len(old) < _MIN_WITNESSES:
-        return None
-    median_us, late_us = np.quantile(old, [0.5, _SHARE], method="higher").tolist()
-    recent = sample.waits_us[ages - sample.waits_us <= min(span_us, max_delay_us) // 16]
-    if len(recent):  # Labels may have slowed down.
-        late_us = max(late_us, int(np.quantile(recent, _SHARE, method="higher")))
-    return (median_us, late_us) if is_proven or 0 < span_us >= 2 * late_us else None
-
-
 class Maturity:
-    def __init__(self, settings: Settings, notes: JoinNotes, sample: Callable[[], Predictions]) -> None:
-        self._axis, self._notes, self._sample = settings.axis, notes, sample
+    def __init__(self, settings: Settings, notes: JoinNotes) -> None:
+        self._axis, self._notes = settings.axis, notes
         self._max_delay_us = settings.duration_us("max_delay")
         self._given_us = settings.duration_us("mature_after")
         step_us = self._axis.step.amount if self._axis.step else 1
@@ -55,7 +34,7 @@ class Maturity:
         self._tick_us = step_us // self._ticks
         self._is_learnt = self._given_us is None and self._max_delay_us is not None and self._axis.is_time
         self._coverage = Coverage(notes.coverage)
-        self._learnt_at_us = NO_TIME
+        self._delays = Delays(notes.delays)
 
     @property
     def is_blank(self) -> bool:
@@ -69,11 +48,16 @@ class Maturity:
         if self._is_learnt:
             self._coverage.add(self._axis.panes_of(times_us, self._ticks), are_labelled=are_labelled)
 
-    def advance(self, predictions: Progress, labels: Progress) -> range:
-        """Up to `notes.clock_us`. Returns the last panes of the windows that stop being provisional."""
+    def hear(self, times_us: Ints, waits_us: Ints) -> None:
+        """Of predictions that have just been labelled. Those from before the first labels were a backlog."""
+        if self._max_delay_us and self._notes.heard_us != NO_TIME:
+            self._delays.add(waits_us[times_us >= self._notes.heard_us])
+
+    def advance(self, clock_us: int, predictions: Progress, labels: Progress) -> range:
+        """To where the labels have been read. Returns the last panes of the windows that stop being provisional."""
         notes, before = self._notes, self._notes.provisional_from
         if self._max_delay_us and notes.heard_us != NO_TIME:
-            self._learn(self._max_delay_us)
+            self._learn(clock_us, self._max_delay_us)
         notes.mature_after_us = wait_us = self._max_delay_us if self._given_us is None else self._given_us
         notes.low_coverage = None
         if wait_us is None or not self._axis.is_time:
@@ -81,20 +65,25 @@ class Maturity:
             return range(0)
         due = [before if before < MAX_PANE else -MAX_PANE]
         if self._is_learnt:
-            due += self._due_by_coverage(max(notes.clock_us, predictions.furthest_us), wait_us, labels)
-        if notes.clock_us != NO_TIME:
-            due.append(self._axis.pane_at(notes.clock_us - (notes.mature_after_us or 0)))
+            due += self._due_by_coverage(max(clock_us, predictions.furthest_us), wait_us, labels)
+        if clock_us != NO_TIME:
+            due.append(self._axis.pane_at(clock_us - (notes.mature_after_us or 0)))
         read_to = self._axis.pane_at(predictions.reached_us) if predictions.is_behind else MAX_PANE
         notes.provisional_from = max(due[0], min(max(due), read_to))
         notes.coverage = self._coverage.stored()
         return range(before, notes.provisional_from)
 
-    def _learn(self, max_delay_us: int) -> None:
-        notes = self._notes
-        if notes.clock_us > self._learnt_at_us + min(max_delay_us // 200, notes.window_us):
-            self._learnt_at_us = notes.clock_us
-            learnt = learn_delays(self._sample(), notes.heard_us, notes.clock_us, max_delay_us)
-            notes.median_delay_us, notes.late_delay_us = learnt or (None, None)
+    def _learn(self, clock_us: int, max_delay_us: int) -> None:
+        """A delay is known once labels have had as long again to come later."""
+        notes, span_us = self._notes, clock_us - self._notes.heard_us
+        if (elapsed_us := clock_us - max(notes.learnt_us, notes.heard_us)) > 0:
+            notes.learnt_us = clock_us
+            self._delays.fade(
+                (elapsed_us / max_delay_us * 4, elapsed_us / min(notes.window_us, max_delay_us))
+            )
+        notes.delays, learnt = self._delays.stored(), self._delays.quantiles()
+        is_known = learnt and (span_us >= max_delay_us or 0 < span_us >= 2 * learnt[1])
+        notes.median_delay_us, notes.late_delay_us = learnt if learnt and is_known else (None, None)
 
     def _due_by_coverage(self, now_us: int, max_delay_us: int, labels: Progress) -> list[int]:
         """Panes before which all are settled. It also shortens `mature_after_us`, where coverage allows."""
@@ -115,7 +104,7 @@ class Maturity:
         if not (is_plausible or found.is_rising or labels.is_behind):
             notes.low_coverage = found.level
         if notes.late_delay_us is not None and (is_plausible or found.span >= longest or not found.span):
-            notes.mature_after_us = notes.late_delay_us
+            notes.mature_after_us = min(notes.late_delay_us, max_delay_us)
         # Labels that are read in no order make a plateau of their own, until they are all read.
         may_be_level = (is_plausible or found.span >= longest) and not labels.is_behind
         ends = (found.complete_to, found.level_to if may_be_level else None)

@@ -14,8 +14,16 @@ class JoinNotes(Reading, kw_only=True):
     clock_us: int = NO_TIME
     # Where the first side to speak began, which is as far as a side that never has can be said to be.
     first_us: int = NO_TIME
+    # Whether any label has been usable. An older file does not say.
+    has_labels: bool = True
+    is_untimed: bool = False
+    # How far the predictions had been read when labels last came.
+    answered_us: int = NO_TIME
     # The time of the first labels.
     heard_us: int = NO_TIME
+    # How long labels have taken, as of that time.
+    delays: bytes = b""
+    learnt_us: int = NO_TIME
     median_delay_us: int | None = None
     late_delay_us: int | None = None
     # None while nothing is known that would make a window provisional.

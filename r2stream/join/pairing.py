@@ -1,7 +1,5 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
-from functools import partial
-
 import numpy as np
 
 from r2stream.jit import Ints
@@ -32,7 +30,6 @@ from r2stream.text.times import MAX_TIME_US, NO_TIME
 _UNBOUNDED_US = 2 * MAX_TIME_US
 # Rows outlive --max-delay by this share of it, which is how far out of order a source may be.
 _DISORDER = 0.1
-_SAMPLE_ROWS = 20_000
 # With this many rows on each side, a run need not catch up before it warns.
 _TELLING_ROWS = 100_000
 # No source has this lane, so any backlog of untimed labels is of unknown age, and holds expiry back.
@@ -73,13 +70,14 @@ class Join(Reducer):
         self._max_delay_us = settings.duration_us("max_delay")
         self._delay_us = self._max_delay_us or _UNBOUNDED_US
         window_us = settings.duration_us("window") or _UNBOUNDED_US
-        notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us)
+        notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us, has_labels=False)
         super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
         self.kept = Kept(blocks, self._delay_us, notes.window_us, notes.rows_as_written)
         self._findings = Findings(self.kept, notes.findings)
         self._stale: list[Ints] = []
-        self._maturity = Maturity(settings, notes, partial(self.kept.sample, _SAMPLE_ROWS))
+        self._maturity = Maturity(settings, notes)
         self._untimed_us = NO_TIME
+        self._has_new_labels = False
         self._has_refused = False
 
     def resume(self, counts: Counts) -> Delta:
@@ -103,6 +101,13 @@ class Join(Reducer):
         if reaches_further:
             _count_matches(delta, counts[PREDICTIONS].waiting - waiting, labels_used)
         return delta
+
+    def _observe(self, rows: Rows, side: str, now_us: int) -> None:
+        """Labels with a wrong field expire nothing, since they will be read again once it is mended."""
+        if side == LABELS and not self.notes.has_labels:
+            self.notes.has_labels = len(unusable(rows)[0]) < rows.values.size
+        if side != LABELS or self.notes.has_labels:
+            super()._observe(rows, side, now_us)
 
     def _respell(self, ids: Ids, delta: Delta) -> None:
         """A fingerprint cannot be respelt by itself, so a kept row is when its id turns up again."""
@@ -178,8 +183,11 @@ class Join(Reducer):
         times = np.full(rows.values.size, self._untimed_us) if rows.times is None else rows.times
         assert rows.ids
         self._respell(rows.ids, delta)
+        self.notes.is_untimed = rows.times is None
+        self._has_new_labels |= len(times) > 0
+        read_us = self.progress[PREDICTIONS].furthest_us if rows.times is None else now_us
         if self.notes.heard_us == NO_TIME and len(times):
-            self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), now_us)
+            self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), read_us)
         tag = index.LABEL | (index.UNTIMED if rows.times is None else 0)
         arrival = self.kept.add_labels(rows.ids.prints, times, rows.values.y, tag)
         self._findings.see(rows.ids, times, tag, arrival)
@@ -203,6 +211,10 @@ class Join(Reducer):
         paired = self.kept.predictions(places)
         _count_matches(delta, len(places), 0)
         self._maturity.see(paired.times, are_labelled=True)
+        since_us = self.progress[PREDICTIONS].furthest_us - paired.times
+        self._maturity.hear(
+            paired.times, np.minimum(paired.waits_us, since_us) if self.notes.is_untimed else paired.waits_us
+        )
         panes = self.axis.panes_of(paired.times)
         delta.panes.append(self._pair_panes(panes, paired))
         self._note_worst(rows, panes, paired, causes, delta)
@@ -254,7 +266,13 @@ class Join(Reducer):
         labels = self.progress[LABELS]
         is_untimed = self._untimed_us != NO_TIME and not labels.is_behind
         self.notes.clock_us = max(self.notes.clock_us, self._untimed_us if is_untimed else labels.reached_us)
-        return self._maturity.advance(self.progress[PREDICTIONS], labels)
+        notes, predictions = self.notes, self.progress[PREDICTIONS]
+        # Labels with no time are as far as the predictions were when they came, which in a replay is not the present.
+        if self._has_new_labels and not labels.is_behind:
+            notes.answered_us = max(notes.answered_us, min(notes.clock_us, predictions.furthest_us))
+            self._has_new_labels = predictions.is_behind
+        is_learnt = notes.is_untimed and not self.settings.mature_after
+        return self._maturity.advance(notes.answered_us if is_learnt else notes.clock_us, predictions, labels)
 
     def settle(self) -> Delta:
         delta = super().settle()
