@@ -1,6 +1,7 @@
 """Segments that have stopped logging, or have lost their labels, while others go on."""
 
 import math
+import re
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _TELLING_ROWS = 14
 # Coverage has fallen once it is under this share of what it was: for all segments together, and for one.
 _FALLEN = 0.8
 _LOST = 0.5
+# Versions replace each other. A new city is no reason for an old one to stop.
+_VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
 
 
 def telling_rows(segments: int = 1) -> float:
@@ -42,14 +45,24 @@ def judge_silence(past: Past, end: int, spell: int) -> tuple[Verdict, Mask]:
         usual = past.usual_rows(end - (age + 1) * spell, end - age * spell)
         # With no earlier day to go by, it should have ebbed as the others have.
         ebb = np.minimum(everyone[age] / np.maximum(everyone[np.minimum(gaps, _SPELLS - 1)] - lately, 1), 1.0)
-        expected += np.where(age < gaps, np.where(np.isnan(usual), lately * ebb, usual), 0.0)
+        expected += np.where(
+            (age < gaps) & (everyone[age] >= _JUDGED), np.where(np.isnan(usual), lately * ebb, usual), 0.0
+        )
     newcomers = np.where(
         (ages < gaps.clip(max=_SPELLS) + _SPELLS - _USUAL_SPELLS) & (ages < _SPELLS), rows[0], np.nan
     )
     newcomers[ages >= ages.max()] = np.nan
-    has_handed_over = (gaps > 0) & (
-        siblings_of(past.history.segments).most(newcomers) >= np.maximum(lately / 3, 1)
-    )
+    # Rows that have lost their segment's value are a fault, and no successor.
+    newcomers[
+        [
+            each
+            for each in np.flatnonzero(newcomers > 0).tolist()
+            if not all(past.history.segments.names[each])
+        ]
+    ] = np.nan
+    versions = [index for index, field in enumerate(past.history.segments.by) if _VERSION_FIELD.search(field)]
+    successors = siblings_of(past.history.segments).most(newcomers, versions)
+    has_handed_over = (gaps > 0) & (successors >= np.maximum(lately / 3, 1))
     fires = (expected >= telling_rows(int(has_rows.any(axis=0).sum()))) & (gaps > 2 * _usual_pauses(has_rows))
     return Verdict(fires & ~has_handed_over, gaps == 0, expected), has_handed_over
 

@@ -1,6 +1,6 @@
 """Which windows are judged: each that has settled since the last look, the newest, and those whose labels are due."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -18,14 +18,21 @@ _MAX_EARLY = 32
 # A segment whose window leaves more doubt than about 200 ordinary rows do is also judged on several together.
 _SURE_LOSS = 0.17
 _POOLED_WINDOWS = (4, 16, 64)
+_POOLED_REVISED = 2
 # The first hours of a window this long are no sample of the whole, since they are all of one time of day.
 _LONG_US = 6 * HOUR_US
 _NEARLY_ALL = 0.9
 
 
 class Evidence:
-    def __init__(self, past: Past, judged_to: int | None, has_moved: Mask, *, is_final: bool) -> None:
-        """Windows that end by `judged_to` are old news. `has_moved` marks the segments that are getting new panes."""
+    def __init__(
+        self, past: Past, judged_to: int | None, changed: Collection[int], has_moved: Mask, *, is_final: bool
+    ) -> None:
+        """Windows that end by `judged_to` have had their turn. `has_moved` marks the segments that get new panes.
+
+        `changed` numbers the tumbling windows that have changed since the last look.
+        """
+        self._changed = changed
         self.past, self.history = past, past.history
         self._judged_to, self._has_moved, self._is_final = judged_to, has_moved, is_final
         self._current, self._length = self.history.frontier.current, self.history.length
@@ -85,20 +92,37 @@ class Evidence:
         return [*reversed(missed), self._up_to(end)]
 
     @cached_property
-    def pooled(self) -> list[Windows]:
-        """Once a window, for the segments that it says little about."""
-        end, length = self.complete_end, self._length
-        is_new = self._judged_to is None or end // length > self._judged_to // length
-        if not (self.history.axis.is_time and self.complete and is_new):
-            return []
-        found, last = [], self.complete[-1]
-        is_unsure = (last["rows"] > 0) & ~(last["loss_doubt"] <= _SURE_LOSS)
+    def revised(self) -> list[Windows]:
+        """Those that have had their turn, and have since got late rows, late labels or corrections."""
+        length, stop = self._length, min(self._judged_to or -MAX_PANE, self.complete_end - 1)
+        highs = sorted((number + 1) * length for number in self._changed)
+        highs = [high for high in highs if self.history.horizon + length <= high <= stop]
+        found = [self._spanning(high - length, high) for high in highs[-_MAX_MISSED:]]
+        for windows in found:
+            windows.is_revised = True
+            windows.may_clear = False
+        return found
+
+    def _pooled_up_to(self, last: Windows, end: int) -> list[Windows]:
+        """Longest first, for the segments that `last` says little about."""
+        found, is_unsure = [], (last["n"] > 0) & ~(last["loss_doubt"] <= _SURE_LOSS)
         for count in _POOLED_WINDOWS:
             if is_unsure.any():
-                found.append(windows := self._spanning(end - count * length, end).only(is_unsure))
-                windows.is_pooled = True
+                found.append(windows := self._spanning(end - count * self._length, end).only(is_unsure))
+                windows.last, windows.is_revised, windows.may_clear = last, last.is_revised, last.may_clear
                 is_unsure &= ~(windows["loss_doubt"] <= _SURE_LOSS)
         return found[::-1]
+
+    def pooled(self) -> Iterator[Windows]:
+        """Once a window, and for the worst of those that were revised."""
+        end, length = self.complete_end, self._length
+        for last in sorted(self.revised, key=lambda each: -np.nan_to_num(each["loss"], nan=-99).max())[
+            :_POOLED_REVISED
+        ]:
+            yield from self._pooled_up_to(last, int(last.high[0]))
+        is_new = self._judged_to is None or end // length > self._judged_to // length
+        if self.history.axis.is_time and self.complete and is_new:
+            yield from self._pooled_up_to(self.complete[-1], end)
 
     @cached_property
     def early(self) -> list[Windows]:
@@ -128,14 +152,22 @@ class Evidence:
         settled = np.fmin.reduce(self.past.grid(end, self._length, 4, "target_std"))
         return np.where(np.isnan(settled), np.fmin(oldest["pred_std"], self.newest["pred_std"]), settled) ** 2
 
+    def aged(self, age: int) -> Windows:
+        """The newest that is so old. It can end an alert that a revision fired, having had its own time for one."""
+        high = (self.history.newest_end - age) // self._length * self._length
+        windows = self._spanning(high - self._length, high)
+        windows.is_revised = True
+        return windows
+
     def of_scores(self) -> Iterator[Windows]:
         """In the order in which their verdicts count."""
+        yield from self.revised
         yield from self.complete
-        yield from self.pooled
+        yield from self.pooled()
         yield from self.early if self.settled_end < self.history.newest_end else [self.newest]
 
     def of_predictions(self) -> list[Windows]:
         """What needs no label waits for none."""
         if self.settled_end >= self.history.newest_end:
-            return [*self.complete, self.newest]
+            return [*self.revised, *self.complete, self.newest]
         return [self._up_to(self.history.newest_end - 1), self.newest]

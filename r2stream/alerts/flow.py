@@ -2,6 +2,7 @@
 
 import zlib
 from collections import deque
+from collections.abc import Mapping
 
 from r2stream.alerts.absences import telling_rows
 from r2stream.alerts.ledger import WHOLE_RUN, Ledger
@@ -59,26 +60,28 @@ class Flow:
             ledger.set(NOT_READING, inflow.troubles[name], None, number, f"not reading {name}")
         ledger.set(NOT_SENDING, output_trouble, "results are being sent")
 
-    def quiet_us(self, inflow: Inflow, side: str) -> int:
-        return self._ledger.now_us - inflow.last_row_us.get(side, self.started_us)
+    def quiet_us(self, last_row_us: Mapping[str, int], side: str) -> int:
+        return self._ledger.now_us - last_row_us.get(side, self.started_us)
 
-    def judge_arrivals(self, inflow: Inflow, pauses: list[tuple[int, int]]) -> None:
+    def judge_arrivals(self, last_row_us: Mapping[str, int], pauses: list[tuple[int, int]]) -> None:
         """`pauses` has when each recent pause in labels ended, and its length."""
         history = self._past.history
         side = PREDICTIONS if history.join else ROWS
-        is_silent = self.quiet_us(inflow, side) > self._silence_us
-        is_unusual = is_silent and (self._is_given or not self._is_usual_rest(self.quiet_us(inflow, side)))
+        is_silent = self.quiet_us(last_row_us, side) > self._silence_us
+        is_unusual = is_silent and (
+            self._is_given or not self._is_usual_rest(self.quiet_us(last_row_us, side))
+        )
         problem = f"no {side} have arrived for {spoken(self._silence_us)}." if is_unusual else None
-        has_spoken = side in inflow.last_row_us and not is_silent
+        has_spoken = side in last_row_us and not is_silent
         self._ledger.set(NO_DATA, problem, f"{side} are arriving" if has_spoken else None)
         counts = history.checkpoint.counts
         if history.join and (counts[LABELS].read or history.settings.mature_after):
             limit_us = self.label_patience_us(pauses)
             # Labels follow predictions, so a pause in those explains one in these.
-            quiet_us = self.quiet_us(inflow, LABELS)
+            quiet_us = self.quiet_us(last_row_us, LABELS)
             is_overdue = quiet_us > limit_us and counts[PREDICTIONS].waiting > 0 and self._are_owed(quiet_us)
             problem = f"no labels have arrived for {spoken(limit_us)}." if is_overdue else None
-            has_spoken = LABELS in inflow.last_row_us and quiet_us <= limit_us
+            has_spoken = LABELS in last_row_us and quiet_us <= limit_us
             self._ledger.set(OVERDUE_LABELS, problem, "labels are arriving" if has_spoken else None)
 
     def label_patience_us(self, pauses: list[tuple[int, int]]) -> int:

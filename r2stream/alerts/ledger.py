@@ -1,7 +1,8 @@
 """Which alerts are firing. Each fires once and resolves once, across restarts too."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 WHOLE_RUN, _SUMMARY = -1, -(2**40)
 # A fault that hits every segment should not page for every segment.
 MAX_FIRING_PER_RULE = 50
+# The rules that compare with the usual, and that nobody asked for by name.
+_UNASKED = ("prediction_drift", "segment_silent", "lost_labels", "not_judging")
+_LOW_CAP = 10
 _RECENT_EVENTS = 50
 _NAMED_IN_SUMMARY = 5
 _KEPT_IN_RESOLUTION = ("rule", "segment", "title", "since", "url")
@@ -50,17 +54,15 @@ class Ledger:
     def open(self, rule: str) -> dict[int, Case]:
         return {number: case for number, case in self._cases[rule].items() if case.is_open}
 
-    def room(self, rule: str, cap: int) -> int:
-        return cap - sum(
-            case.event is not None for number, case in self._cases[rule].items() if number != _SUMMARY
-        )
+    def room(self, rule: str) -> int:
+        cap = _LOW_CAP if rule in _UNASKED else MAX_FIRING_PER_RULE
+        shown = (case for number, case in self._cases[rule].items() if case.event and number != _SUMMARY)
+        return cap - len(list(islice(shown, cap)))
 
-    def fire(
-        self, rule: str, number: int, title: str, describe: Callable[[], Event] | None, name: Name = ()
-    ) -> Case:
-        """Without `describe`, it goes only into the rule's summary."""
+    def fire(self, rule: str, number: int, title: str, details: Event | None, name: Name = ()) -> Case:
+        """Without `details`, it goes only into the rule's summary."""
         case = self._cases[rule][number] = Case(rule, number, name, title, opened_us=self.now_us)
-        if describe:
+        if details:
             time = format_time(self.now_us)
             event = {
                 "state": "firing",
@@ -70,8 +72,8 @@ class Ledger:
                 "segment": {},
                 "title": title,
             }
-            case.event = event | ({"url": self._url} if self._url else {}) | describe()
-            self._fresh.append(case.event | {"text": f"FIRING {title}: {case.event['detail']}"})
+            case.event = event | ({"url": self._url} if self._url else {}) | details
+            self._fresh.append(case.event | {"text": f"FIRING {title}: {details['detail']}"})
         return case
 
     def resolve(self, case: Case, detail: str) -> None:
@@ -91,9 +93,9 @@ class Ledger:
         if problem and case and case.event:
             case.event["detail"] = problem
         elif problem and not case:
-            has_room = number in (WHOLE_RUN, _SUMMARY) or self.room(rule, MAX_FIRING_PER_RULE) > 0
+            has_room = number in (WHOLE_RUN, _SUMMARY) or self.room(rule) > 0
             self.fire(
-                rule, number, title or rule.replace("_", " "), {"detail": problem}.copy if has_room else None
+                rule, number, title or rule.replace("_", " "), {"detail": problem} if has_room else None
             )
         elif not problem and recovery and case:
             self.resolve(case, recovery)
@@ -117,7 +119,8 @@ class Ledger:
             problem = f"{len(titles):,} more are firing, and get no alert of their own. Among them: {named}."
             self.set(rule, problem if titles else None, "none is left", _SUMMARY, f"{rule} for many more")
         self._recent = (self._recent + self._fresh)[-_RECENT_EVENTS:]
-        self._parked = {name: events + self._fresh for name, events in self._parked.items()}
+        if not rules:  # Whoever was paged is still owed the end of it.
+            self._parked = {name: events + self._fresh for name, events in self._parked.items()}
         return self._notes()
 
     def _notes(self) -> AlertNotes:

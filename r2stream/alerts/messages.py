@@ -57,7 +57,7 @@ class Messages:
     ) -> Event:
         """`is_bad` tells the windows of the incident from those before it, where a score is to be explained."""
         history, value, rows = self._history, float(windows[figure][number]), int(windows["n"][number])
-        period = Period(int(windows.low[number]), int(windows.high[number]))
+        period = windows.period(number)
         more: Event = {"value": value}
         if figure == "invalid":
             cause = max(CAUSES[:-1], key=lambda cause: windows[f"skipped_{cause}"][number])
@@ -88,7 +88,7 @@ class Messages:
             else:
                 detail += f" Before, R² was {found['reference']['r2']:.3g}."
         elif is_bad and history.axis.step:
-            detail += " No earlier window of it was better."
+            detail += " No good stretch was found before it."
         return self.about(number, period, detail, reference) | more
 
     def _before_incident(
@@ -98,7 +98,7 @@ class Messages:
         for back in _STEPS_BACK:
             # The window before the first bad one may already hold the start of the fault.
             for skipped in (1, 0):
-                high = period.low - (back - 1 + skipped) * length
+                high = period.high - (back + skipped) * length
                 reference = Period(max(high - REFERENCE_WINDOWS * length, first), high)
                 if high > first and self._is_good(number, reference, is_bad):
                     return reference

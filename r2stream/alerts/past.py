@@ -1,9 +1,12 @@
 """Earlier windows, which rules compare with. They seldom change, so they are read once and remembered."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from r2stream.alerts.windows import Windows
 from r2stream.jit import Floats
+from r2stream.query.explain import Period, totals_of
 from r2stream.query.history import History
 from r2stream.stats.panes import NO_PANES
 from r2stream.text.durations import DAY_US, MINUTE_US
@@ -34,17 +37,23 @@ class Past:
         self.history, self._now_us = history, now_us
         self._held = {key: held for key, held in self._held.items() if now_us < held[0]}
 
-    def forget(self) -> None:
-        self._held.clear()
+    def forget(self, changed: Collection[int] | None = None) -> None:
+        """All, or those that start in these tumbling windows."""
+        length = self.history.length
+        self._held = {
+            key: held
+            for key, held in self._held.items()
+            if changed is not None and key[0] // length not in changed
+        }
 
     def total(self, low: int, high: int) -> Windows:
         history, size = self.history, len(self.history.frontier.current)
         key = (low, high, high <= history.provisional_from, history.segments.renames)
         if key not in self._held:
-            totals = (
-                history.panes.total(max(low, history.horizon), high) if high > history.horizon else NO_PANES
-            )
-            is_old = high <= history.newest_end - 2 * history.length
+            # Segments have their own row numbers, so each one's newest pane counts as the newest of all.
+            newest = history.newest_end - 1 if history.axis.in_rows else None
+            totals = totals_of(history, Period(low, high, newest)) if high > history.horizon else NO_PANES
+            is_old = history.axis.is_time and high <= history.newest_end - 2 * history.length
             fresh_us = max(_FRESH_WINDOWS * history.window_us, _FRESH_US) if is_old else 0
             self._held[key] = self._now_us + fresh_us, Windows(totals, size, low, high).with_only(_REMEMBERED)
         found = self._held[key][1]

@@ -1,5 +1,6 @@
 """Segments that differ in one field, such as the versions of a model in one city."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -18,10 +19,10 @@ class Siblings:
             others = (name[:field] + name[field + 1 :] for name in names)
             self._families.append(np.array([numbers.setdefault(each, len(numbers)) for each in others]))
 
-    def most(self, values: Floats) -> Floats:
-        """For each segment, the largest value in its families, or NaN."""
+    def most(self, values: Floats, fields: Iterable[int] | None = None) -> Floats:
+        """For each segment, the largest value among those that differ in one of `fields`, or in any. Else NaN."""
         most = np.full(len(values), np.nan)
-        for families in self._families:
+        for families in self._families if fields is None else map(self._families.__getitem__, fields):
             largest = np.full(len(families), np.nan)
             np.fmax.at(largest, families[: len(values)], values)
             most = np.fmax(most, largest[families[: len(values)]])

@@ -1,18 +1,20 @@
 """Judging the committed state against the alert rules. Silence must mean that all is well."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from r2stream.alerts import flow
+from r2stream.alerts.absence_rules import AbsenceRules
+from r2stream.alerts.cases import Cases
 from r2stream.alerts.evidence import Evidence
 from r2stream.alerts.ledger import Ledger
 from r2stream.alerts.options import AlertOptions
 from r2stream.alerts.past import Past
 from r2stream.alerts.rules import DEFAULT_INVALID_RULE, Threshold
-from r2stream.alerts.segment_rules import NOT_JUDGING, SegmentRules
+from r2stream.alerts.score_rules import NOT_JUDGING, ScoreRules
 from r2stream.errors import InputError
 from r2stream.jit import Ints
 from r2stream.query.history import History
@@ -55,92 +57,112 @@ class Watch:
         self._flow = flow.Flow(
             self.ledger, self._past, self._silence_us, is_given=bool(given_us), invalid_line=invalid_line
         )
-        self._rules = SegmentRules(self.ledger, settings, thresholds, options, self._silence_us)
-        self._judged_to, self._label_pauses = stored.judged_to, stored.label_pauses
+        self._rules = ScoreRules(
+            thresholds, drifts=options.alert_drift, has_windows=settings.axis.step is not None
+        )
+        self._absences = AbsenceRules(settings, self._silence_us) if settings.axis.is_time else None
+        self._names = [*self._rules.names, *(self._absences.names if self._absences else ())]
+        self._public_url = options.public_url
+        self._judged_to = stored.judged_to
+        self._changed: set[int] = set()
+        self._label_pauses = stored.label_pauses
+        self._stored_row_us = stored.last_row_us
         self._last_label_us = 0
         # How many records had been read when the run caught up, and at the last look.
         self._replayed_rows: int | None = None
-        self._judged_rows = -1
+        self._judged_rows, self._rules.judged = stored.judged_rows, set(stored.judged)
         # Each segment's newest pane at the last look, and when that last changed.
         self._current: Ints = np.empty(0, np.int64)
         self._moved_us: Ints = np.empty(0, np.int64)
         self._absences_due_us = 0
         # Since when records have come, and no score was judged; and since when none has been usable.
-        self._unjudged_us: int | None = None
+        self._unjudged_us = stored.unjudged_us
         self._doubted_us: int | None = None
 
     @np.errstate(all="ignore")  # NaN stands for "cannot tell" throughout, and compares as false.
-    def check(self, history: History, now_us: int, inflow: Inflow, output_trouble: str | None) -> AlertNotes:
+    def check(
+        self,
+        history: History,
+        now_us: int,
+        inflow: Inflow,
+        output_trouble: str | None,
+        changed: Collection[int],
+    ) -> AlertNotes:
+        """`changed` numbers the tumbling windows that have changed since the last call."""
         self.ledger.now_us = now_us
         self._past.move_to(history, now_us)
+        self._past.forget(changed)
+        self._changed.update(changed if self._judged_to is not None else ())
         self._flow.judge_troubles(inflow, output_trouble)
         self._note_moves(history, now_us, inflow)
         rows = history.checkpoint.counts.read
+        has_rows = rows != self._judged_rows or inflow.is_final
         if self._replayed_rows is None and not inflow.is_behind:
-            self._replayed_rows, self._judged_rows = rows, -1
+            self._replayed_rows, has_rows = rows, True
             self._past.forget()
-        if rows != self._judged_rows and rows:
+        if rows != self._judged_rows:
             self._unjudged_us = self._unjudged_us or now_us
         if self._is_news(history, now_us, inflow):
-            self._judge_segments(
-                history, now_us, inflow, has_rows=rows != self._judged_rows or inflow.is_final
-            )
+            self._judge_segments(history, inflow, has_rows=has_rows)
         self._judged_rows = rows
-        if self._replayed_rows is not None and not inflow.is_final:
-            self._flow.judge_arrivals(inflow, self._label_pauses)
+        # A restart is no sign of life, nor is each of a series of finite runs.
+        last_row_us = {**self._stored_row_us, **inflow.last_row_us}
+        has_looked = inflow.is_final or now_us > self._flow.started_us + min(self._silence_us, MINUTE_US)
+        if self._replayed_rows is not None:
+            self._flow.judge_arrivals(last_row_us if has_looked else inflow.last_row_us, self._label_pauses)
             self._flow.judge_rejects()
         self._judge_judging(history, now_us, inflow)
-        notes = self.ledger.settle([*self._rules.names, *flow.RULES])
-        notes.judged_to, notes.label_pauses = self._judged_to, self._label_pauses
+        notes = self.ledger.settle([*self._names, *flow.RULES])
+        notes.judged_to, notes.judged = self._judged_to, sorted(self._rules.judged)
+        notes.judged_rows, notes.unjudged_us = rows, self._unjudged_us
+        notes.label_pauses, notes.last_row_us = self._label_pauses, last_row_us
         return notes
 
     def _note_moves(self, history: History, now_us: int, inflow: Inflow) -> None:
-        current, known = history.frontier.current, len(self._current)
-        self._moved_us = np.append(self._moved_us, np.zeros(max(len(current) - known, 0), np.int64))[
-            : len(current)
-        ]
+        current = history.frontier.current
+        added = max(len(current) - len(self._current), 0)
+        self._moved_us = np.pad(self._moved_us, (0, added))[: len(current)]
         if self._replayed_rows is not None:
-            before = np.append(self._current, np.full(max(len(current) - known, 0), -MAX_PANE))[
-                : len(current)
-            ]
-            self._moved_us[current > before] = now_us
+            before = np.pad(self._current, (0, added), constant_values=-MAX_PANE)
+            self._moved_us[current > before[: len(current)]] = now_us
         self._current = current
-        label_us = inflow.last_row_us.get(LABELS, 0)
-        if label_us > self._last_label_us > 0:
-            self._label_pauses = self._flow.note_pause(self._label_pauses, label_us - self._last_label_us)
-        self._last_label_us = label_us
+        # The time that a continuous run was down for is no pause in its labels.
+        before_us = self._last_label_us or (0 if inflow.continuous else self._stored_row_us.get(LABELS, 0))
+        self._last_label_us = inflow.last_row_us.get(LABELS, 0)
+        if self._last_label_us > before_us > 0:
+            self._label_pauses = self._flow.note_pause(self._label_pauses, self._last_label_us - before_us)
 
     def _is_news(self, history: History, now_us: int, inflow: Inflow) -> bool:
         """Replaying history pages no one. Whatever arrives after that is judged, however old its times are."""
         has_caught_up = self._replayed_rows is not None
-        if history.newest_end <= -MAX_PANE + 1:
+        if history.newest_end <= -MAX_PANE + 1 or not (inflow.continuous or inflow.is_final):
             return False
         if inflow.is_final or (has_caught_up and history.checkpoint.counts.read != self._replayed_rows):
             return True
         if not history.axis.is_time or (inflow.is_replaying and not has_caught_up):
             return False
-        is_recent = history.newest_end > history.axis.pane_at(
-            now_us - 2 * self._window_us - DAY_US * has_caught_up
+        oldest_us = now_us - 2 * self._window_us - DAY_US * has_caught_up
+        return history.newest_end > history.axis.pane_at(oldest_us) or (
+            has_caught_up and self._judged_to is not None
         )
-        return is_recent or (has_caught_up and self._judged_to is not None)
 
-    def _judge_segments(self, history: History, now_us: int, inflow: Inflow, *, has_rows: bool) -> None:
-        has_moved = (
-            self._moved_us > now_us - 2 * self._silence_us
-            if history.axis.is_time
-            else self._current > -MAX_PANE
-        )
-        evidence = Evidence(self._past, self._judged_to, has_moved, is_final=inflow.is_final)
-        has_settled = history.axis.is_time and evidence.complete_end > (self._judged_to or -MAX_PANE)
-        if (has_rows or has_settled) and self._rules.judge(evidence):
+    def _judge_segments(self, history: History, inflow: Inflow, *, has_rows: bool) -> None:
+        now_us, is_time, judged = self.ledger.now_us, history.axis.is_time, self._judged_to
+        has_moved = self._moved_us > now_us - 2 * self._silence_us if is_time else self._current > -MAX_PANE
+        changed, self._changed = self._changed, set()
+        evidence = Evidence(self._past, judged, changed, has_moved, is_final=inflow.is_final)
+        cases, end = Cases(self.ledger, evidence, self._names, self._public_url), evidence.complete_end
+        has_settled = is_time and end > (-MAX_PANE if judged is None else judged)
+        if (has_rows or has_settled) and self._rules.judge(cases):
             self._unjudged_us = None
-        is_due = has_settled or now_us >= self._absences_due_us
-        if is_due and history.axis.is_time and self._replayed_rows is not None and not inflow.is_replaying:
-            self._absences_due_us = now_us + min(self._silence_us, MINUTE_US)
-            self._rules.judge_absences(evidence, is_quiet=self._moved_us <= now_us - self._silence_us)
         # In a replay one partition may be far ahead, so its windows are not yet whole.
-        if has_settled and not inflow.is_replaying:
-            self._judged_to = evidence.complete_end
+        if inflow.is_replaying or self._replayed_rows is None:
+            return
+        if self._absences and (has_settled or now_us >= self._absences_due_us):
+            self._absences_due_us = now_us + min(self._silence_us, MINUTE_US)
+            self._absences.judge(cases, self._names, self._moved_us <= now_us - self._silence_us)
+        if has_settled:
+            self._judged_to = end
 
     def _judge_judging(self, history: History, now_us: int, inflow: Inflow) -> None:
         self._doubted_us = (self._doubted_us or now_us) if inflow.doubt else None
@@ -149,6 +171,8 @@ class Watch:
             self.ledger.set(NOT_JUDGING, problem, None)
             return
         is_idle = self._rules.unmatched or (self._unjudged_us and self._rules.has_score_rule)
+        if not (inflow.continuous or inflow.is_final):
+            return
         if not is_idle:
             is_known = history.checkpoint.counts.read > 0 and self._replayed_rows is not None
             self.ledger.set(NOT_JUDGING, None, "scores are being judged" if is_known else None)
@@ -161,8 +185,8 @@ class Watch:
             self.ledger.set(NOT_JUDGING, self._reason(history, now_us, inflow), None)
 
     def _judged_to_nothing(self, history: History) -> bool:
-        """A finite run cannot wait to see. Its labels may simply not be due yet."""
-        return not (history.join and history.join.is_filling)
+        """A lone finite run cannot wait to see, unless its labels are plainly on their way."""
+        return not (self._rules.judged or (history.join and history.join.is_filling))
 
     def _patience_us(self, history: History) -> int:
         counts = history.checkpoint.counts
@@ -175,7 +199,7 @@ class Watch:
     def _reason(self, history: History, now_us: int, inflow: Inflow) -> str:
         counts, join, health = history.checkpoint.counts, history.join, history.checkpoint.health
         if self._rules.unmatched:
-            return f'no segment with rows matches the rule "{self._rules.unmatched}".'
+            return f'the rule "{self._rules.unmatched}" names a segment that has had no rows.'
         if inflow.is_replaying or self._replayed_rows is None:
             return "the run has not caught up with its sources, so its newest windows are history."
         if join and not counts[LABELS].read:

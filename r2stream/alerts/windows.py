@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from r2stream.jit import Floats, Ints
+from r2stream.query.explain import Period
 from r2stream.stats.figures import figures_of
 from r2stream.stats.panes import Panes
 from r2stream.stats.state import States
@@ -40,7 +41,12 @@ def judged_figures(states: States) -> Figures:
     concentration = states["e4"] / states["ss_res"] * (states["typical_weight"] / states["ss_res"])
     row_doubt = np.maximum(figures["row_error"], np.sqrt(np.nan_to_num(concentration)))
     doubt = np.maximum(np.minimum(below, _MAX_WIDENING * row_doubt), row_doubt)
-    losses = {"loss": loss, "row_doubt": row_doubt, "loss_doubt": doubt, "loss_above": above}
+    losses = {
+        "loss": loss,
+        "row_doubt": row_doubt,
+        "loss_doubt": doubt,
+        "loss_above": np.minimum(above, _MAX_WIDENING * row_doubt),
+    }
     return figures | losses | {"rows": rows, "invalid": invalid}
 
 
@@ -57,8 +63,18 @@ class Windows:
         self.least_ss_tot: Floats | float = 0.0
         # Whether labels are still due.
         self.is_early = False
-        # Whether it spans several windows, for segments that one says little about.
-        self.is_pooled = False
+        # Where it spans several windows, for segments that one says little about: the last of them.
+        self.last: Windows | None = None
+        # Whether late rows or corrections have changed it since its turn.
+        self.is_revised = False
+        self.may_clear = True
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.last is not None
+
+    def period(self, number: int) -> Period:
+        return Period(int(self.low[number]), int(self.high[number]))
 
     def __getitem__(self, name: str) -> Floats:
         values = np.full(self.size, 0.0 if name in _COUNTED else np.nan)

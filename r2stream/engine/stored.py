@@ -9,7 +9,7 @@ from r2stream.engine.memory import Engine
 from r2stream.engine.outbox import Outbox
 from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
-from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.keys import MAX_PANE, pane_of
 from r2stream.stats.panes import Panes
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
@@ -47,6 +47,9 @@ class StoredEngine(Engine):
         pending, self._pending = self._pending, Delta()
         checkpoint, naming, added = self.checkpoint, closing.naming, self.panes.take()
         assert naming
+        if self.changed is not None:
+            keys = np.concatenate((added.keys, closing.rebuilt.keys))
+            self.changed.update(np.unique(pane_of(keys) // self.length).tolist())
         with self._database.transaction(write=True):
             if self._clears_rows:
                 self._database.clear_rows()

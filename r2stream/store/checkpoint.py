@@ -47,6 +47,10 @@ class Case(msgspec.Struct, array_like=True):
     opened_us: int = 0
     # The first pane of the window that last spoke of it.
     low: int = -MAX_PANE
+    # The last few stretches of panes that it has fired for.
+    told: list[tuple[int, int]] = []
+    # In panes: how old a window must be to end it, after one was revised at about that age.
+    age: int = 0
 
 
 class AlertNotes(msgspec.Struct):
@@ -59,6 +63,13 @@ class AlertNotes(msgspec.Struct):
     troubles: list[str] = []
     # The end of the newest complete window that has been judged.
     judged_to: int | None = None
+    # At the last look: how many records had been read, and the end and rows of each window that gave a verdict.
+    judged_rows: int = 0
+    judged: list[tuple[int, int]] = []
+    # Since when records have come, and no score was judged.
+    unjudged_us: int | None = None
+    # By side: when a record last came.
+    last_row_us: dict[str, int] = {}
     # When each recent pause in the labels ended, and its length.
     label_pauses: list[tuple[int, int]] = []
 

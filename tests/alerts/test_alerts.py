@@ -190,3 +190,9 @@ def test_an_output_that_takes_no_results_fires_once_and_resolves():
         ("not_sending", "firing"),
         ("not_sending", "resolved"),
     ]
+
+
+def test_a_series_of_finite_runs_notices_that_rows_have_stopped(tmp_path, state):
+    command = ["run", write_lines(tmp_path / "log.jsonl", records()), *FLAGS, "--state", state]
+    assert "no data" not in r2stream(*command).stderr
+    assert "FIRING no data" in r2stream(*command, "--alert-no-data", "10ms").stderr

@@ -115,6 +115,23 @@ def biased_labels(seed):
     return Outcome(Run(stream, are_labels_timed=seed % 2).until())
 
 
+@scenario("The 3% of labels that show the fault come 8 hours late")
+def late_and_bad(seed):
+    stream = Stream(seed, 44, 300)
+    is_late = (stream.hour >= 20) & (stream.rng.random(stream.size) < 0.03)
+    stream.truth += 10 * is_late
+    stream.delay_labels(np.where(is_late, 8, 0.2))
+    return Outcome(Run(stream, are_labels_timed=seed % 2).until(), [(SCORE, "a", 20, 29)], limit=4)
+
+
+@scenario("Each label is corrected after 6 hours, and only the corrections show the fault")
+def corrected(seed):
+    stream = Stream(seed, 36, 200)
+    stream.delay_labels(0.2)
+    stream.corrections = (np.arange(stream.size), stream.hour + 6, stream.truth + 5 * (stream.hour >= 12))
+    return Outcome(Run(stream, are_labels_timed=seed % 2).until(), [(SCORE, "a", 12, 19)])
+
+
 @scenario("A new model version is bad from its first row, with `--alert-drift`")
 def new_version(seed):
     # The old version stops, or goes on beside it.
@@ -126,7 +143,7 @@ def new_version(seed):
         lambda hour, own: np.where(own == "v2", hour >= 20, (hour < 20) | seed % 2),
     )
     stream.break_where(stream.segment == "v2", noise=1.5)
-    return Outcome(Run(stream).until(alert=(), alert_drift=True), [("drift", "v2", 20)])
+    return Outcome(Run(stream, by="model").until(alert=(), alert_drift=True), [("drift", "v2", 20)])
 
 
 def _with_a_sparse_one(stops):

@@ -42,6 +42,8 @@ class Stream:
         self.truth = self.prediction + self.error
         # When each label comes. None if it comes with its prediction, and infinite if it never does.
         self.label_hour = None
+        # Labels that come a second time: their rows, hours and new values.
+        self.corrections = (np.empty(0, np.int64), np.empty(0), np.empty(0))
 
     def break_where(self, broken, noise=2.65):
         """To an R² of 0.2, by default."""
@@ -57,12 +59,19 @@ class Stream:
             return ScriptedSource(clock, name, columns, -(-arrivals_us // look_us) * look_us)
 
         times_us = START_US + (self.hour * HOUR_US).astype(np.int64)
-        rows = {"ts": times_us.astype("M8[us]"), "city": self.segment, fields[0]: self.prediction}
+        rows = {
+            "ts": times_us.astype("M8[us]"),
+            "city": self.segment,
+            "model": self.segment,
+            fields[0]: self.prediction,
+        }
         if self.label_hour is None:
             return [source("rows", rows | {fields[1]: self.truth}, times_us)], []
         ids = np.flatnonzero(np.isfinite(self.label_hour))
-        arrivals_us = START_US + (self.label_hour[ids] * HOUR_US).astype(np.int64)
-        labels = {"id": ids, fields[1]: self.truth[ids]}
+        firsts = (ids, self.label_hour[ids], self.truth[ids])
+        ids, hours, values = map(np.concatenate, zip(firsts, self.corrections, strict=True))
+        arrivals_us = START_US + (hours * HOUR_US).astype(np.int64)
+        labels = {"id": ids, fields[1]: values}
         labels |= {"kafka:time": arrivals_us.astype("M8[us]")} if are_labels_timed else {}
         outcomes = source("labels", labels, arrivals_us)
         outcomes.is_timed = are_labels_timed
@@ -79,7 +88,8 @@ class _Pager:
     def take(self, events):
         hour = (self._clock.true_us - START_US) / HOUR_US
         self.pages += [
-            Page(hour, each["state"], each["rule"], each["segment"].get("city"), each) for each in events
+            Page(hour, each["state"], each["rule"], next(iter(each["segment"].values()), None), each)
+            for each in events
         ]
 
 

@@ -86,7 +86,7 @@ def test_a_link_opens_the_alerts_own_explanation():
 def test_a_rule_may_be_limited_to_some_segments_and_says_if_it_has_none():
     stream = Stream(0, 6, 200, ("a", "b", "c"))
     stream.break_where(True)
-    run = Run(stream).until(alert=("r2<0.8 for city=a and city=c", "mae>9 where city=Olso"))
+    run = Run(stream).until(alert=("r2<0.8 for city=a and city=c", "mae>9 where city=a, city=Olso"))
     assert sorted(page.event["title"] for page in run.fired()) == [
         "not judging",
         *(f"r2<0.8 for city={each}" for each in "ac"),
@@ -100,6 +100,46 @@ def test_an_incident_during_downtime_is_paged():
     run = Run(stream).until(3)
     run.clock.true_us = START_US + 11 * HOUR_US
     assert [(page.state, page.rule) for page in run.until().pages] == [("firing", SCORE), ("resolved", SCORE)]
+
+
+def test_a_correction_of_old_windows_fires_once_and_resolves():
+    stream = Stream(0, 30, 200)
+    stream.delay_labels(0.2)
+    rows = np.flatnonzero((stream.hour >= 5) & (stream.hour < 8))
+    stream.corrections = (rows, np.full(len(rows), 20.0), stream.truth[rows] + 5)
+    assert [(page.state, page.rule) for page in Run(stream).until().pages] == [
+        ("firing", SCORE),
+        ("resolved", SCORE),
+    ]
+
+
+def test_untimed_labels_settle_by_the_datas_own_time_in_a_replay():
+    stream = Stream(0, 100, 200)
+    stream.delay_labels(26 - stream.hour % 24, coverage=0.7)
+    run = Run(stream, looks=1)
+    run.clock.error_us = 400 * 24 * HOUR_US
+    assert not run.until().pages
+    assert run.job.checkpoint.join.provisional_from == START_US // HOUR_US + 96
+
+
+@pytest.mark.parametrize(
+    ("by", "successor", "pages"), [("model", "c", 0), ("model", "", 1), ("city", "c", 1)]
+)
+def test_only_a_new_version_excuses_a_silent_segment(by, successor, pages):
+    stream = Stream(0, 24, 200, ("a", "b"))
+    stream.segment = np.where((stream.segment == "a") & (stream.hour >= 20), successor, stream.segment)
+    assert [(page.rule, page.segment) for page in Run(stream, by=by).until().fired()] == [
+        ("segment_silent", "a")
+    ] * pages
+
+
+def test_a_restart_is_no_all_clear():
+    stream = Stream(0, 16, 200)
+    stream.truth = np.where(stream.hour < 4, stream.truth, np.nan)
+    run = Run(stream, looks=1)
+    for hour in range(1, 17):
+        run.until(hour, alert=("r2<0.8", "invalid>1"))
+    assert [(page.state, page.rule) for page in run.pages] == [("firing", "not_judging")]
 
 
 def test_a_restart_without_alerts_tells_the_truth():

@@ -1,6 +1,7 @@
 """A job that is fed as `Monitor` feeds it, with a clock that the test sets."""
 
 from r2stream.io.batch import Spelling
+from r2stream.rows.progress import Inflow
 from r2stream.run.clock import Clock
 from r2stream.run.delivery import Delivery, Turn
 from r2stream.run.job import Job
@@ -39,7 +40,7 @@ class Scripted(Clock):
         self.commit()
 
     def commit(self):
-        self.job.turn(Turn(), self.delivery)
+        self.job.turn(Turn(inflow=Inflow(continuous=True)), self.delivery)
 
     def close(self):
         self._database.close()
