@@ -60,11 +60,13 @@ class StoredEngine(Engine):
                 self._table.replace(closing.rebuilt.read(checkpoint.horizon, MAX_PANE))
                 self._outbox.mark(closing.rebuilt.keys, naming.size, now_pane)
             self._mark_matured(closing.matured)
-            forget_worst(self._database, pending.no_longer_worst)
-            add_worst(self._database, pending.worst, self._origin)
+            if pending.worst or pending.no_longer_worst:
+                forget_worst(self._database, pending.no_longer_worst)
+                add_worst(self._database, pending.worst, self._origin)
             self._database.save_kept(closing.kept)
             self._database.save_segments(naming.names, naming.size)
-            self._database.save_positions(pending.positions)
+            if pending.positions:
+                self._database.save_positions(pending.positions)
             checkpoint.segment_types = naming.types
             checkpoint.segment_renames = naming.renames
             checkpoint.reading = closing.reading

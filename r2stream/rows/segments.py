@@ -65,6 +65,7 @@ class Segments:
         self.names: list[Name] = []
         # The types that the fields came in, so that results can give numbers back as numbers.
         self.types: dict[str, pa.DataType] = {}
+        self._stored_types: bytes | None = None
         self._numbers: dict[Name, int] = {}
         # Those with no rows left. Each keeps its name, and may come back, until its number is needed.
         self._free: dict[Name, int] = {}
@@ -145,9 +146,10 @@ class Segments:
         with self.lock:
             numbers = [*self._unsaved, *range(self._saved_count, len(self.names))]
             self._unsaved, self._saved_count = set(), len(self.names)
-            types = bytes(pa.schema(self.types).serialize()) if self.types else None
             names = {number: self.names[number] for number in numbers}
-            return Naming(names, len(self.names), self.renames, types)
+            if self.types and not self._stored_types:
+                self._stored_types = bytes(pa.schema(self.types).serialize())
+            return Naming(names, len(self.names), self.renames, self._stored_types)
 
     def note_types(self, types: Mapping[str, pa.DataType]) -> None:
         """A field keeps the first type in which it had values."""
@@ -156,6 +158,7 @@ class Segments:
             if field not in self.types and kind != pa.null():
                 is_plain = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
                 self.types[field] = kind if is_plain else pa.string()
+                self._stored_types = None
 
     def load_types(self, stored: bytes | None) -> None:
         if stored:

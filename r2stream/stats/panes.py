@@ -26,6 +26,9 @@ from r2stream.stats.values import BLOCK_ROWS, Values
 
 NO_INTS: Ints = np.empty(0, np.int64)
 
+# So few are quicker to copy and sort than to share out.
+_FEW_STATES = 64
+
 
 class Panes(NamedTuple):
     """States with distinct keys, in key order."""
@@ -95,6 +98,8 @@ def combine(parts: Sequence[Panes]) -> Panes:
     if len(parts) < 2:
         return parts[0] if parts else NO_PANES
     keys = np.concatenate([part.keys for part in parts])
+    if len(keys) <= _FEW_STATES:
+        return regroup(keys, as_states(np.concatenate([as_floats(part.states) for part in parts])))
     keys.sort()
     keys = keys[np.concatenate(([True], keys[1:] != keys[:-1]))]
     out, taken = np.empty(len(keys), STATE), np.zeros(len(keys), np.int64)
@@ -257,8 +262,19 @@ def slide(panes: Panes, ends: Ints, length: int) -> Panes:
     keys = segment_major(panes.segments, panes.panes)
     order = keys.argsort()
     kept, out = np.empty(len(ends), np.int64), np.empty(len(ends), STATE)
-    stack = np.empty(min(length, len(keys)) + 1, STATE)
-    count = _slide(keys[order], order, panes.states, ends, length, stack, kept, out)
+    keys = keys[order]
+
+    def fill(start: int, stop: int) -> slice:
+        stack = np.empty(min(length, len(keys)) + 1, STATE)
+        count = _slide(keys, order, panes.states, ends[start:stop], length, stack, kept[start:], out[start:])
+        return slice(start, start + count)
+
+    count = 0
+    for part in map_ranges(fill, len(ends), 20):
+        if part.start > count:  # An earlier share had empty windows.
+            kept[count:][: part.stop - part.start] = kept[part]
+            as_floats(out)[count:][: part.stop - part.start] = as_floats(out)[part]
+        count += part.stop - part.start
     segments, last_panes = split_segment_major(kept[:count])
     return Panes(pane_keys(last_panes, segments), out[:count])
 
