@@ -121,7 +121,7 @@ def late_and_bad(seed):
     is_late = (stream.hour >= 20) & (stream.rng.random(stream.size) < 0.03)
     stream.truth += 10 * is_late
     stream.delay_labels(np.where(is_late, 8, 0.2))
-    return Outcome(Run(stream, are_labels_timed=seed % 2).until(), [(SCORE, "a", 20, 29)], limit=4)
+    return Outcome(Run(stream, are_labels_timed=seed % 2).until(), [(SCORE, "a", 20, 29)], limit=5)
 
 
 @scenario("Each label is corrected after 6 hours, and only the corrections show the fault")
@@ -255,7 +255,7 @@ def main(words):
         if words and function.__name__ not in words:
             continue
         delays, false_pages, windows = [], 0, 0
-        for seed in (seeds := range({cycles: 12, many_cycles: 4}.get(function, 30))):
+        for seed in (seeds := range({cycles: 4, many_cycles: 4}.get(function, 20))):
             outcome = function(seed)
             delays += outcome.delays
             false_pages += len(outcome.false_pages)

@@ -39,7 +39,8 @@ class ScriptedSource:
         self, clock, name, columns, arrivals_us, *, lanes=None, mishaps=(), malformed=(), piece_rows=50_000
     ):
         self._clock, self.name = clock, name
-        self._columns = {field: pa.array(values) for field, values in columns.items()}
+        table = pa.table(columns)
+        self._columns = {field: table[field].combine_chunks() for field in columns}
         self._mishaps, self._piece_rows = mishaps, piece_rows
         arrivals_us = np.asarray(arrivals_us, np.int64)
         lanes = np.zeros(len(arrivals_us), np.int64) if lanes is None else np.asarray(lanes)
