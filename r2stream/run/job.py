@@ -192,7 +192,8 @@ class Job:
         def take_turn(*, is_thorough: bool, is_final: bool = False) -> Turn:
             with guard():
                 self.turn(turn := Turn(is_thorough, is_final, feeds.inflow()), delivery)
-            feeds.committed()
+            if self.database:
+                feeds.committed()
             return turn
 
         schedule = Schedule(self.clock)
