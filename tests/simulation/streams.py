@@ -111,8 +111,8 @@ class Run:
         self.settings |= {} if stream.label_hour is None else {"id": "id", "max_delay": "14d"}
         self.settings |= settings
         self.hours = stream.hours - from_hour
-        self._pager = _Pager(self.clock)
-        self.pages = self._pager.pages
+        self.pager = _Pager(self.clock)
+        self.pages = self.pager.pages
 
     def turns(self, hour=None, *, fields=("y_pred", "y_true"), **alerts):
         options = AlertOptions(**{"alert": ("r2<0.8",)} | alerts)
@@ -120,7 +120,7 @@ class Run:
         @contextmanager
         def watch(job):
             if options.are_on:
-                job.watch = Watch(job.settings, job.checkpoint.alerts, [self._pager], options)
+                job.watch = Watch(job.settings, job.checkpoint.alerts, [self.pager], options)
             yield
 
         sources = self._stream.sources(self.clock, are_labels_timed=self._are_labels_timed, fields=fields)

@@ -142,6 +142,27 @@ def test_a_restart_is_no_all_clear():
     assert [(page.state, page.rule) for page in run.pages] == [("firing", "not_judging")]
 
 
+def test_a_failing_courier_shows_on_the_page_and_in_the_metrics():
+    run = Run(Stream(0, 2, 100))
+    run.pager.trouble = "it answered 503"
+    with opened_history(run.until().state) as history:
+        assert health(history, QueryParams())["warnings"] == [
+            "alerts cannot be sent to pager: it answered 503"
+        ]
+        assert b"r2stream_failing_couriers 1.0" in metrics_text(history)
+
+
+def test_a_slow_segment_in_windows_of_rows_is_held_against_its_own_past():
+    stream = Stream(0, 30, 400, ("a", "b"), lambda _, own: np.where(own == "a", 1.0, 0.5))
+    stream.break_where((stream.segment == "b") & (stream.hour >= 25))
+    run = Run(stream)
+    run.settings["window"] = 200
+    assert [
+        (page.rule, page.segment)
+        for page in run.until(alert=(), alert_drift=True, alert_no_data="1h").fired()
+    ] == [("drift", "b")]
+
+
 def test_a_restart_without_alerts_tells_the_truth():
     stream = Stream(0, 8, 200)
     stream.break_where(True)
