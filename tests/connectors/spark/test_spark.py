@@ -254,7 +254,7 @@ def test_a_failed_commit_between_micro_batches_fails_the_query(spark, state, tmp
     with fed(spark, tmp_path, state) as feed:
         feed(rows_at(0, "a"))
         with monkeypatch.context() as patch:
-            patch.setattr(Database, "save_positions", full_disk)
+            patch.setattr(Database, "save_segments", full_disk)
             eventually(lambda: "the disk is full" in caplog.text, 20)
         with pytest.raises(StreamingQueryException, match="the disk is full"):
             feed(rows_at(1, "a"))
