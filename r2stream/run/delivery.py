@@ -20,10 +20,12 @@ class Turn(NamedTuple):
     """A moment to commit and send. Only a thorough one sends corrections to older windows."""
 
     is_thorough: bool = True
-    # No more rows will come.
-    is_final: bool = False
     # None where rows are handed in by calls.
     inflow: Inflow | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return bool(self.inflow and self.inflow.is_final)
 
     def due_windows(self, engine: Engine) -> Iterator[Panes]:
         return engine.due_windows(current_only=not self.is_thorough, final=self.is_final)

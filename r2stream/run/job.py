@@ -189,9 +189,9 @@ class Job:
     ) -> Iterator[Turn]:
         """Read until the feeds end, and yield each turn once it is taken. `guard` is held while anything changes."""
 
-        def take_turn(*, is_thorough: bool, is_final: bool = False) -> Turn:
+        def take_turn(*, is_thorough: bool) -> Turn:
             with guard():
-                self.turn(turn := Turn(is_thorough, is_final, feeds.inflow()), delivery)
+                self.turn(turn := Turn(is_thorough, feeds.inflow()), delivery)
             if self.database:
                 feeds.committed()
             return turn
@@ -216,13 +216,13 @@ class Job:
             # A finite run that is in doubt may yet be refused, and must then have left no trace.
             is_in_doubt = any(each.look.is_in_doubt and not each.source.continuous for each in feeds)
             is_in_doubt |= not self.records and any(each.may_be_refused for each in feeds)
-            if (is_full or schedule.is_due(has_begun=has_begun)) and not is_in_doubt:
+            if (is_full or schedule.is_due(has_begun=has_begun)) and not (is_in_doubt or feeds.have_ended):
                 with schedule.turn(feeds.inflow(), is_forced=is_full) as is_thorough:
                     yield take_turn(is_thorough=is_thorough)
         for feed in feeds:
             if feed.look.is_in_doubt and not (self.watch and feeds.was_stopped):
                 raise feed.look.error()
-        yield take_turn(is_thorough=True, is_final=not feeds.was_stopped)
+        yield take_turn(is_thorough=True)
         if self.database:
             with guard():
                 self.commit()  # Records that the last windows went.
