@@ -1,7 +1,7 @@
 """Judging the committed state against the alert rules. Silence must mean that all is well."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,7 +64,6 @@ class Watch:
         self._names = [*self._rules.names, *(self._absences.names if self._absences else ())]
         self._public_url = options.public_url
         self._judged_to = stored.judged_to
-        self._changed: set[int] = set()
         self._label_pauses = stored.label_pauses
         self._stored_row_us = stored.last_row_us
         self._last_label_us = 0
@@ -80,19 +79,11 @@ class Watch:
         self._doubted_us: int | None = None
 
     @np.errstate(all="ignore")  # NaN stands for "cannot tell" throughout, and compares as false.
-    def check(
-        self,
-        history: History,
-        now_us: int,
-        inflow: Inflow,
-        output_trouble: str | None,
-        changed: Collection[int],
-    ) -> AlertNotes:
-        """`changed` numbers the tumbling windows that have changed since the last call."""
+    def check(self, history: History, now_us: int, inflow: Inflow, output_trouble: str | None) -> AlertNotes:
+        changed = history.checkpoint.alerts.changed
         self.ledger.now_us = now_us
         self._past.move_to(history, now_us)
-        self._past.forget(changed)
-        self._changed.update(changed if self._judged_to is not None else ())
+        self._past.forget(set(changed))
         self._flow.judge_troubles(inflow, output_trouble)
         self._note_moves(history, now_us, inflow)
         rows = history.checkpoint.counts.read
@@ -104,6 +95,7 @@ class Watch:
             self._unjudged_us = self._unjudged_us or now_us
         if self._is_news(history, now_us, inflow):
             self._judge_segments(history, inflow, has_rows=has_rows)
+            changed = []
         self._judged_rows = rows
         # A restart is no sign of life, nor is each of a series of finite runs.
         last_row_us = {**self._stored_row_us, **inflow.last_row_us}
@@ -116,6 +108,7 @@ class Watch:
         notes.judged_to, notes.judged = self._judged_to, sorted(self._rules.judged)
         notes.judged_rows, notes.unjudged_us = rows, self._unjudged_us
         notes.label_pauses, notes.last_row_us = self._label_pauses, last_row_us
+        notes.changed = [] if self._judged_to is None else changed
         return notes
 
     def _note_moves(self, history: History, now_us: int, inflow: Inflow) -> None:
@@ -149,7 +142,7 @@ class Watch:
     def _judge_segments(self, history: History, inflow: Inflow, *, has_rows: bool) -> None:
         now_us, is_time, judged = self.ledger.now_us, history.axis.is_time, self._judged_to
         has_moved = self._moved_us > now_us - 2 * self._silence_us if is_time else self._current > -MAX_PANE
-        changed, self._changed = self._changed, set()
+        changed = set(history.checkpoint.alerts.changed)
         evidence = Evidence(self._past, judged, changed, has_moved, is_final=inflow.is_final)
         cases, end = Cases(self.ledger, evidence, self._names, self._public_url), evidence.complete_end
         has_settled = is_time and end > (-MAX_PANE if judged is None else judged)

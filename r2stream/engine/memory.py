@@ -18,8 +18,6 @@ class Engine:
         # What has been applied since the last commit.
         self.panes = PaneBuffer()
         self._pending = Delta()
-        # For whoever asks by putting a set here: the tumbling windows that commits change, by number.
-        self.changed: set[int] | None = None
 
     def apply(self, delta: Delta) -> None:
         pending = self._pending

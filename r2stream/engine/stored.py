@@ -47,9 +47,9 @@ class StoredEngine(Engine):
         pending, self._pending = self._pending, Delta()
         checkpoint, naming, added = self.checkpoint, closing.naming, self.panes.take()
         assert naming
-        if self.changed is not None:
-            keys = np.concatenate((added.keys, closing.rebuilt.keys))
-            self.changed.update(np.unique(pane_of(keys) // self.length).tolist())
+        if checkpoint.alerts.rules:
+            numbers = np.unique(pane_of(np.concatenate((added.keys, closing.rebuilt.keys))) // self.length)
+            checkpoint.alerts.changed = sorted({*checkpoint.alerts.changed, *numbers.tolist()})
         with self._database.transaction(write=True):
             if self._clears_rows:
                 self._database.clear_rows()

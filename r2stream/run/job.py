@@ -97,8 +97,6 @@ class Job:
 
     def commit(self) -> None:
         self._committed_records = self.records
-        if self.watch and self.engine.changed is None:
-            self.engine.changed = set()
         self.engine.commit(self.reducer.settle(), self.reducer.axis.pane_at(self.clock.now_us()))
 
     def turn(self, turn: Turn, delivery: Delivery) -> None:
@@ -130,8 +128,7 @@ class Job:
         if self.watch:
             with self.database.transaction():
                 history = History(self.database, self.reducer.segments)
-                changed, self.engine.changed = self.engine.changed or set(), set()
-                self.checkpoint.alerts = self.watch.check(history, now_us, inflow, output_trouble, changed)
+                self.checkpoint.alerts = self.watch.check(history, now_us, inflow, output_trouble)
         else:  # An earlier run had alerts, and the state must not go on saying so.
             ledger.now_us = now_us
             self.checkpoint.alerts = ledger.settle([])

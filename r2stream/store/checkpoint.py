@@ -63,6 +63,8 @@ class AlertNotes(msgspec.Struct):
     troubles: list[str] = []
     # The end of the newest complete window that has been judged.
     judged_to: int | None = None
+    # The tumbling windows that commits have changed since they were last judged, by number.
+    changed: list[int] = []
     # At the last look: how many records had been read, and the end and rows of each window that gave a verdict.
     judged_rows: int = 0
     judged: list[tuple[int, int]] = []

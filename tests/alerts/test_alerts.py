@@ -12,7 +12,6 @@ import pytest
 
 from r2stream.alerts.options import AlertOptions
 from r2stream.alerts.watch import Watch
-from r2stream.store.checkpoint import AlertNotes
 from tests.support.command import Running, checkpoint, counts, r2stream, write_lines
 from tests.support.oracle import START_S
 from tests.support.scripted import Scripted
@@ -25,7 +24,9 @@ class Clocked(Scripted):
     def __init__(self, rules=(), drifts=False, **settings):
         super().__init__(time="ts", window="1m", by="city", **settings)
         self.now_s, self.rng = START_S, np.random.default_rng(0)
-        self.job.watch = Watch(self.job.settings, AlertNotes(), [], AlertOptions(tuple(rules), drifts))
+        self.job.watch = Watch(
+            self.job.settings, self.job.checkpoint.alerts, [], AlertOptions(tuple(rules), drifts)
+        )
 
     def rows(self, count=400, noise=1.0, **columns):
         y = self.rng.normal(0, 4, count)
@@ -196,3 +197,14 @@ def test_a_series_of_finite_runs_notices_that_rows_have_stopped(tmp_path, state)
     command = ["run", write_lines(tmp_path / "log.jsonl", records()), *FLAGS, "--state", state]
     assert "no data" not in r2stream(*command).stderr
     assert "FIRING no data" in r2stream(*command, "--alert-no-data", "10ms").stderr
+
+
+def test_a_revision_that_was_committed_just_before_a_crash_is_judged(state):
+    run = Clocked(["r2<0.8"], state=state)
+    assert [run.minute(run.rows()) for _ in range(8)] == [set()] * 8
+    run.count("rows", run.rows(noise=6, ts=[START_S + 120] * 400))
+    run.job.commit()
+    run.close()
+    again = Clocked(["r2<0.8"], state=state)
+    again.now_s = run.now_s
+    assert again.minute() == {"r2<0.8"}
