@@ -26,13 +26,21 @@ _NEARLY_ALL = 0.9
 
 class Evidence:
     def __init__(
-        self, past: Past, judged_to: int | None, changed: Collection[int], has_moved: Mask, *, is_final: bool
+        self,
+        past: Past,
+        judged_to: int | None,
+        changed: Collection[int],
+        has_moved: Mask,
+        gained: Ints,
+        *,
+        is_final: bool,
     ) -> None:
         """Windows that end by `judged_to` have had their turn. `has_moved` marks the segments that get new panes.
 
-        `changed` numbers the tumbling windows that have changed since the last look.
+        `changed` numbers the tumbling windows that have changed since the last look, and `gained` counts the
+        panes by which each segment has moved on since then.
         """
-        self._changed = changed
+        self._changed, self._gained = changed, gained
         self.past, self.history = past, past.history
         self._judged_to, self._has_moved, self._is_final = judged_to, has_moved, is_final
         self._current, self._length = self.history.frontier.current, self.history.length
@@ -81,8 +89,12 @@ class Evidence:
         """Oldest first. The last is judged again at each look, since late rows may have changed it."""
         end, length = self.complete_end, self._length
         if not self.history.axis.is_time:
+            # Segments have their own row numbers, so each goes back to where it stood at the last look.
+            unseen = np.minimum(np.maximum(self._gained, 1), self._current)
+            backs = range(1, min(int(unseen.max(initial=1)), _MAX_MISSED * length) + 1, length)
             return [
-                self._ending(np.where(self._has_moved & (self._current > 0), self._current - 1, -MAX_PANE))
+                self._ending(np.where(back <= unseen, self._current - back, -MAX_PANE))
+                for back in backs[::-1]
             ]
         if end <= -MAX_PANE:
             return []

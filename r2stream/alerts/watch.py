@@ -115,9 +115,11 @@ class Watch:
         current = history.frontier.current
         added = max(len(current) - len(self._current), 0)
         self._moved_us = np.pad(self._moved_us, (0, added))[: len(current)]
+        self._gained = np.zeros(len(current), np.int64)
         if self._replayed_rows is not None:
             before = np.pad(self._current, (0, added), constant_values=-MAX_PANE)
             self._moved_us[current > before[: len(current)]] = now_us
+            self._gained = current - before[: len(current)].clip(min=0)
         self._current = current
         # The time that a continuous run was down for is no pause in its labels.
         before_us = self._last_label_us or (0 if inflow.continuous else self._stored_row_us.get(LABELS, 0))
@@ -143,7 +145,7 @@ class Watch:
         now_us, is_time, judged = self.ledger.now_us, history.axis.is_time, self._judged_to
         has_moved = self._moved_us > now_us - 2 * self._silence_us if is_time else self._current > -MAX_PANE
         changed = set(history.checkpoint.alerts.changed)
-        evidence = Evidence(self._past, judged, changed, has_moved, is_final=inflow.is_final)
+        evidence = Evidence(self._past, judged, changed, has_moved, self._gained, is_final=inflow.is_final)
         cases, end = Cases(self.ledger, evidence, self._names, self._public_url), evidence.complete_end
         has_settled = is_time and end > (-MAX_PANE if judged is None else judged)
         if (has_rows or has_settled) and self._rules.judge(cases):

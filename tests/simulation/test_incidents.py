@@ -163,6 +163,15 @@ def test_a_slow_segment_in_windows_of_rows_is_held_against_its_own_past():
     ] == [("drift", "b")]
 
 
+def test_windows_of_rows_that_came_and_went_between_two_looks_are_judged():
+    stream = Stream(0, 3, 4000)
+    stream.break_where((stream.hour >= 1.1) & (stream.hour < 1.25))
+    run = Run(stream)
+    run.settings["window"] = 200
+    pages = run.until(alert_no_data="1h").pages
+    assert [(page.state, page.rule) for page in pages] == [("firing", SCORE), ("resolved", SCORE)]
+
+
 def test_a_restart_without_alerts_tells_the_truth():
     stream = Stream(0, 8, 200)
     stream.break_where(True)
