@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from r2stream import jit
 from r2stream.errors import InputError
 from r2stream.jit import Bytes, Codes, Ints, IntsOut, array_type, at, helper, inline, kernel, prefetch
-from r2stream.text.buffers import is_text, text_buffers, valid_of, values_of, views_of
+from r2stream.text.buffers import Mask, is_text, text_buffers, valid_of, values_of, views_of
 from r2stream.text.scanning import load_word
 
 Prints = Annotated[NDArray[np.uint64], array_type("u8", dimensions=2)]
@@ -31,7 +31,7 @@ _CACHED_SLOTS = 16_384
 
 
 @inline
-def _mix(word: Any) -> Any:
+def mix(word: Any) -> Any:
     word = (word ^ word >> np.uint64(32)) * _ODD_B
     word = (word ^ word >> np.uint64(29)) * _ODD_C
     return word ^ word >> np.uint64(32)
@@ -39,8 +39,8 @@ def _mix(word: Any) -> Any:
 
 @inline
 def _absorb(a: Any, b: Any, one: Any, other: Any) -> tuple[Any, Any]:
-    a = _mix(a ^ one)
-    b = _mix((b ^ other) + a)
+    a = mix(a ^ one)
+    b = mix((b ^ other) + a)
     return a + b, b
 
 
@@ -214,3 +214,10 @@ def cheap_prints(columns: Sequence[pa.Array], names: Sequence[str]) -> tuple[str
         prints[:, 0] = values_of(column, f"u{column.type.byte_width}") * prints[:, 1]
         return str(column.type), prints
     return "text", fingerprints(*map(as_text, columns, names))
+
+
+def are_among(prints: Prints, others: Prints) -> Mask:
+    index = PrintIndex()
+    index.add(others, np.zeros(len(others), np.int32))
+    found: Mask = index.look_up(prints)[0] == 0
+    return found
