@@ -30,6 +30,8 @@ _RUN_FLOATS = 62
 _MORE_RUNS = 1 << _RUN_FLOATS
 _MOST_WORDS = 2 + STATE_FLOATS + STATE_FLOATS // _RUN_FLOATS
 _SCAN_PANES = 4096
+# Adding makes several copies, which should stay in the processor's cache.
+_SLICE_STATES = 4096
 
 
 @kernel
@@ -165,7 +167,9 @@ class PaneTable:
             return
         for finer, level in pairwise([1, *self.levels]):
             panes = coarsen(panes, level // finer)
-            self._write(combine([self._read_blocks_of(panes.keys, level, origin), panes]), level, origin)
+            for start in range(0, len(panes.keys), _SLICE_STATES):
+                part = Panes(panes.keys[start:][:_SLICE_STATES], panes.states[start:][:_SLICE_STATES])
+                self._write(combine([self._read_blocks_of(part.keys, level, origin), part]), level, origin)
 
     def replace(self, panes: Panes) -> None:
         """Overwrite these panes, and rebuild their roll-ups from the level below."""

@@ -22,6 +22,8 @@ _PATIENCE_S = 5.0
 _FINITE_PATIENCE_S = 40.0
 _GLANCE_S = 0.05
 _CLOSE_S = 1.0
+# As Python objects, a result takes some two kilobytes.
+_SLICE_ROWS = 4096
 _DEFAULTS = {"acks": "all", "linger_ms": 50, "batch_size": 1 << 18, "max_block_ms": 5000}
 _TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
@@ -73,9 +75,11 @@ class KafkaSink:
 
     def write(self, results: pa.Table) -> None:
         self._has_results = True
-        keys = results.select(range(results.column_names.index("window_end") + 1))
-        pairs = zip(json_records(keys), json_records(results), strict=True)
-        self.publish([(msgspec.json.encode(key), msgspec.json.encode(value)) for key, value in pairs])
+        for start in range(0, max(results.num_rows, 1), _SLICE_ROWS):
+            rows = results.slice(start, _SLICE_ROWS)
+            keys = rows.select(range(rows.column_names.index("window_end") + 1))
+            pairs = zip(json_records(keys), json_records(rows), strict=True)
+            self.publish([(msgspec.json.encode(key), msgspec.json.encode(value)) for key, value in pairs])
 
     def publish(self, messages: Sequence[Message]) -> None:
         if self._is_backed_up:  # Queue nothing more behind messages that are stuck.
