@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode on disk, every start of the command compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-serve bench-spark simulate soak
+.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-serve bench-spark simulate soak
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -44,7 +44,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.files
 
-bench-kafka bench-join bench-serve bench-spark: bench-%: .venv/.bench
+bench-kafka bench-join bench-kept bench-serve bench-spark: bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.$*
 
 simulate: .venv/.dev

@@ -2,18 +2,21 @@
 
 import json
 import shutil
+import subprocess
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
-from benchmarks.harness import COMMAND, WINDOWS, best_of, header, process, row, selected
+from benchmarks.harness import WINDOWS, best_of, header, process, row, selected
 from benchmarks.topics import lines, messages, ours, peer, running_broker, send
 from tests.support.registry import registry, serializer_for
 
 PAIRS = 2_000_000
+FLINK = Path(__file__).parents[2] / "shared/peers/flink"
 JOIN = ["--id", "id", "--label-time", "at", "--max-delay", "14d"]
 FIELDS = {"id": "string", "model": "string", "ts": "long", "y_true": "double", "y_pred": "double"}
 AVRO = json.dumps(
@@ -27,14 +30,12 @@ PROTO = """syntax = "proto3";
 message Row { string id = 1; string model = 2; int64 ts = 3; double y_true = 4; double y_pred = 5; }"""
 
 
-def send_pairs(topics, rows, names=(None, None)):
+def send_pairs(topics, rows, label_time="at"):
     """Keyed by id, with each label up to ten minutes late."""
     delays = np.random.default_rng(0).integers(1, 600_000, len(rows))
     labels = rows.select("id", "y_true", at=pl.col("ts") + delays).sort("at")
-    return [
-        send(topics, lines(side), side["id"], name)
-        for side, name in zip((rows.drop("y_true"), labels), names, strict=True)
-    ]
+    labels = labels.rename({"at": label_time})
+    return [send(topics, lines(side), side["id"]) for side in (rows.drop("y_true"), labels)]
 
 
 def beside_quix(topics):
@@ -48,41 +49,21 @@ def beside_quix(topics):
     row("2M pairs; the peer joins 200k, start-up excluded", PAIRS, seconds, 10)
 
 
-def with_20m_waiting(topics):
-    folder, names = topics.broker.folder, [topics.create(4) for _ in range(2)]
-    command = [
-        COMMAND,
-        "run",
-        topics.url(names[0]),
-        "--labels",
-        topics.url(names[1]),
-        *WINDOWS,
-        *JOIN,
-        "--drain",
-    ]
-    command += ["--out", topics.url(topics.create()), "--state"]
-
-    def from_copy(name):
-        return process(*command, shutil.copy(folder / name, folder / "copy.db"))
-
-    for seed in range(10):
-        rows = messages(PAIRS, seed)
-        send(topics, lines(rows.drop("y_true")), rows["id"], names[0], compression_type="lz4")
-    filling = process(*command, folder / "full.db")
-    process(*command, folder / "empty.db", "--start", "latest")
-    restarts = best_of(2, {name: partial(from_copy, name) for name in ("full.db", "empty.db")})
-    send_pairs(topics, messages(PAIRS, 10), names)
-    runs = best_of(2, {name: partial(from_copy, name) for name in restarts})
-    busy = [runs[name].seconds - restarts[name].seconds for name in runs]
-    note = f"; {filling.megabytes:,.0f} MB on reaching 20M, {runs['full.db'].megabytes:,.0f} MB after"
-    note += f"; restart {restarts['full.db'].seconds:.1f} s"
-    row(
-        "2M pairs with 20M predictions waiting, less the restart",
-        PAIRS,
-        dict(zip(("r2stream", "r2stream with none waiting"), busy, strict=True)),
-        0.5,
-        note,
-    )
+def beside_flink(topics):
+    """The peer's job is outside the project. It makes hourly windows twice in one JVM, and the second is timed."""
+    if not FLINK.is_dir():
+        return
+    folder, hourly = Path(shutil.copytree(FLINK, topics.broker.folder / "flink")), [*WINDOWS[:-1], "1h"]
+    for command in ("mvn -q dependency:copy-dependencies -DoutputDirectory=lib", "javac -cp lib/* Job.java"):
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    names = send_pairs(topics, messages(PAIRS), label_time="ts")
+    java = ["java", "-Xmx6g", "-XX:+UseParallelGC", "-cp", f"{folder}:{folder}/lib/*", "Job"]
+    *_, pairs, seconds = process(*java, "join", topics.broker.address, *names, "hashmap").stdout.split()
+    assert int(pairs) == PAIRS
+    flags = ["--labels", topics.url(names[1]), "--id", "id", "--label-time", "ts", "--max-delay", "14d"]
+    done = best_of(3, {"": partial(ours, topics, names[0], *flags, windows=hourly)})[""]
+    times = {"r2stream": done.seconds, "Flink SQL's interval join": float(seconds)}
+    row("2M pairs; the peer is warm, on its heap and keeps no checkpoint", PAIRS, times, 15)
 
 
 def schemas(topics):
@@ -123,6 +104,6 @@ def schemas(topics):
 if __name__ == "__main__":
     with running_broker() as running:
         header()
-        for section in (beside_quix, with_20m_waiting, schemas):
+        for section in (beside_quix, beside_flink, schemas):
             if selected(section.__name__):
                 section(running)

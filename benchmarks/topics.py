@@ -42,12 +42,12 @@ def send(topics, values, keys, topic=None, **config):
     return topic
 
 
-def ours(topics, topic, *flags):
+def ours(topics, topic, *flags, windows=WINDOWS):
     """A whole `r2stream run --drain` with a new state file. Returns the process and the sum of its R²."""
     with tempfile.TemporaryDirectory() as folder:
         out, state = Path(folder, "out.parquet"), Path(folder, "state.db")
         done = process(
-            COMMAND, "run", topics.url(topic), *WINDOWS, *flags, "--drain", "--state", state, "--out", out
+            COMMAND, "run", topics.url(topic), *windows, *flags, "--drain", "--state", state, "--out", out
         )
         return done._replace(stdout=pl.read_parquet(out)["r2"].sum())
 
