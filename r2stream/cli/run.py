@@ -86,8 +86,7 @@ def run_monitor(request: Request) -> None:
         if state is None and request.serve:
             state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-")), "state.db")
         database = None
-        # Kept rows expire at a commit, and it takes a database to commit.
-        if state or may_go_on or request.alerts.are_on or settings.max_delay:
+        if state or may_go_on or request.alerts.are_on or settings.id:
             database = Database(state, write=True, durable=request.state is not None)
             stack.callback(database.close)
         live = any(source.is_timed for source in sources)

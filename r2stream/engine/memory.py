@@ -25,16 +25,11 @@ class Engine:
         keep_newest(self.checkpoint.examples, delta.examples)
         for panes in delta.panes:
             self.panes.add(panes)
-        if gone := delta.no_longer_worst:
-            pending.worst = [row for row in pending.worst if (row.pane, row.place) not in gone]
-            pending.no_longer_worst |= gone
         pending.worst += delta.worst
         pending.positions.update(delta.positions)
 
     def commit(self, closing: Delta, _now_pane: int) -> None:
         self.apply(closing)
-        if len(closing.rebuilt.keys):
-            self.panes.add(self.panes.take().replaced(closing.rebuilt))
         self._pending.naming = closing.naming
 
     def total(self) -> Delta:

@@ -13,8 +13,9 @@ from r2stream.stats.keys import MAX_PANE, pane_of
 from r2stream.stats.panes import Panes
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
+from r2stream.store.kept_table import KeptTable
 from r2stream.store.pane_table import OWN_ORIGIN, PaneTable
-from r2stream.store.worst_rows import add_worst, forget_worst
+from r2stream.store.worst_rows import add_worst, renew_worst
 
 
 class StoredEngine(Engine):
@@ -60,10 +61,12 @@ class StoredEngine(Engine):
                 self._table.replace(closing.rebuilt.read(checkpoint.horizon, MAX_PANE))
                 self._outbox.mark(closing.rebuilt.keys, naming.size, now_pane)
             self._mark_matured(closing.matured)
-            if pending.worst or pending.no_longer_worst:
-                forget_worst(self._database, pending.no_longer_worst)
-                add_worst(self._database, pending.worst, self._origin)
-            self._database.save_kept(closing.kept)
+            worst = pending.worst
+            if len(closing.rebuilt.keys):
+                worst = renew_worst(self._database, closing.rebuilt.keys, closing.rebuilt_worst, worst)
+            add_worst(self._database, worst, self._origin)
+            if closing.kept:
+                KeptTable(self._database).change(closing.kept)
             self._database.save_segments(naming.names, naming.size)
             if pending.positions:
                 self._database.save_positions(pending.positions)

@@ -7,6 +7,7 @@ import numpy as np
 from r2stream.jit import Ints
 from r2stream.join import index
 from r2stream.join.kept import Kept
+from r2stream.join.row import ROW
 from r2stream.text.ids import Ids
 
 _PER_BATCH = 64
@@ -56,7 +57,7 @@ class Examples:
     def unmatched(self) -> list[Example]:
         """Forgets those that have matched. Call it before rows expire, which would hide that."""
         if self._held:
-            probes = np.zeros(len(self._held), index.ROW)
+            probes = np.zeros(len(self._held), ROW)
             _, probes["id0"], probes["id1"], probes["time"], probes["tag"], _ = zip(*self._held, strict=True)
             is_alone = self._kept.partners(probes)[0] == index.END
             self._held = [self._held[slot] for slot in np.flatnonzero(is_alone).tolist()]

@@ -8,8 +8,10 @@ import numpy as np
 from r2stream.jit import Ints
 from r2stream.join import index
 from r2stream.join.examples import Example, Examples
-from r2stream.join.kept import Arrival, Kept
+from r2stream.join.kept import Kept
 from r2stream.join.overdue import LARGE_SHARE, Limits, Unmatched, overdue_shares
+from r2stream.join.row import LABEL
+from r2stream.join.table import Arrival
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts, Tally
 from r2stream.text.ids import Ids
 
@@ -52,7 +54,7 @@ class Findings:
         return msgspec.msgpack.encode(_Stored(examples, self._clashes))
 
     def see(self, ids: Ids, times_us: Ints, tag: int, arrival: Arrival) -> None:
-        side = LABELS if tag & index.LABEL else PREDICTIONS
+        side = LABELS if tag & LABEL else PREDICTIONS
         waiting = (arrival.outcomes == index.WAITING) | (arrival.outcomes == index.OUT_OF_REACH)
         self._examples[side].offer(ids, times_us, tag, np.flatnonzero(waiting))
         clashing = arrival.of_kind(index.CLASH)[1]

@@ -1,51 +1,18 @@
-"""Kept predictions and labels in one array, chained by the hash of their id, newest first.
+"""Predictions and labels in one array, chained by the hash of their id, newest first.
 
-Pairs are not stored. A prediction's label is a function of its chain, so the result does not depend on
-the order of arrival, and any pane can be rebuilt.
+A prediction's label is a function of its chain, so the result does not depend on the order of arrival.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from r2stream.jit import (
-    BytesOut,
-    Codes,
-    CodesOut,
-    Floats,
-    FloatsOut,
-    Ints,
-    IntsOut,
-    array_type,
-    inline,
-    kernel,
-    prefetch,
-)
+from r2stream.jit import BytesOut, Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, inline, kernel, prefetch
+from r2stream.join.row import FULL, LABEL, OWN, UNMATCHED, UNTIMED, KeptRows
 from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.stats.values import is_usable
 from r2stream.text.fingerprints import Prints, hash_print
 
-# The order is part of the state file's format. `tag` is the segment plus the flags below.
-ROW = np.dtype(
-    [
-        ("id0", "<u8"),
-        ("id1", "<u8"),
-        ("time", "<i8"),
-        ("value", "<f8"),
-        ("weight", "<f8"),
-        ("tag", "<i4"),
-        ("next", "<i4"),
-    ],
-    align=True,
-)
-KeptRows = Annotated[NDArray[np.void], array_type(ROW, writable=True)]
-
-LABEL, UNTIMED = 1 << 22, 1 << 23
-# A first label that has met no prediction yet. Repeats and corrections are counted on arrival.
-UNMATCHED = 1 << 24
-# The last row that its id has room for, on its side.
-_FULL = 1 << 25
 MAX_ROWS_PER_ID = 10_000
 
 # What became of an arriving row.
@@ -87,20 +54,13 @@ def _link(rows: KeptRows, heads: CodesOut, index: int) -> None:
 
 
 @inline
-def _fetch_row(rows: KeptRows, index: int) -> None:
-    """A row may lie across two cache lines, and the second holds the start of the next row."""
-    prefetch(rows, index)
-    prefetch(rows, index + 1)
-
-
-@inline
-def _look_ahead(rows: KeptRows, heads: CodesOut, ids: Prints, row: int) -> None:
+def look_ahead(rows: KeptRows, heads: CodesOut, ids: Prints, row: int) -> None:
     """Fetch the head, first row and second row of later ids' chains, each in time for the next."""
     if row + 3 * _AHEAD < len(ids):
         prefetch(heads, bucket_of(heads, ids[row + 3 * _AHEAD, 0], ids[row + 3 * _AHEAD, 1]))
-        _fetch_row(rows, heads[bucket_of(heads, ids[row + 2 * _AHEAD, 0], ids[row + 2 * _AHEAD, 1])])
+        prefetch(rows, heads[bucket_of(heads, ids[row + 2 * _AHEAD, 0], ids[row + 2 * _AHEAD, 1])])
         head = heads[bucket_of(heads, ids[row + _AHEAD, 0], ids[row + _AHEAD, 1])]
-        _fetch_row(rows, rows[max(head, 0)].next)
+        prefetch(rows, rows[max(head, 0)].next)
 
 
 @inline
@@ -148,8 +108,8 @@ def _note(events: IntsOut, count: int, kind: int, kept: int, arriving: int) -> i
 
 
 @kernel
-def link_all(rows: KeptRows, count: int, heads: CodesOut) -> None:
-    for index in range(count):
+def link_from(rows: KeptRows, start: int, count: int, heads: CodesOut) -> None:
+    for index in range(start, count):
         if index + 3 * _AHEAD < count:
             prefetch(heads, bucket_of(heads, rows[index + 3 * _AHEAD].id0, rows[index + 3 * _AHEAD].id1))
         _link(rows, heads, index)
@@ -176,10 +136,11 @@ def insert_predictions(
     for arriving in range(start, len(times)):
         if 3 * (noted + 2 * MAX_ROWS_PER_ID + 2) > len(events):
             return arriving, count, noted
-        _look_ahead(rows, heads, ids, arriving)
+        look_ahead(rows, heads, ids, arriving)
         new = rows[count]
         new.id0, new.id1 = ids[arriving, 0], ids[arriving, 1]
         new.time, new.tag = times[arriving], segments[arriving]
+        new.source, new.home = 0, OWN
         new.value, new.weight = values[arriving], weights[arriving] if len(weights) else 1.0
         outcome, siblings, has_label = WAITING, 1, False
         clashes = False
@@ -192,7 +153,7 @@ def insert_predictions(
             elif is_twin and _is_same(row.value, new.value) and _is_same(row.weight, new.weight):
                 outcome = DUPLICATE
             else:
-                outcome, siblings = CROWDED if row.tag & _FULL else WAITING, siblings + 1
+                outcome, siblings = CROWDED if row.tag & FULL else WAITING, siblings + 1
                 clashes |= is_twin
             index = next_of_id(rows, index)
         if outcome == WAITING:
@@ -212,7 +173,7 @@ def insert_predictions(
                 index = next_of_id(rows, index)
             if outcome == MATCHED and is_usable(0.0, new.value, new.weight):
                 noted = _note(events, noted, PAIRED, count, arriving)
-            new.tag |= _FULL if siblings >= MAX_ROWS_PER_ID else 0
+            new.tag |= FULL if siblings >= MAX_ROWS_PER_ID else 0
             _link(rows, heads, count)
             count += 1
         outcomes[arriving] = outcome
@@ -230,14 +191,14 @@ def _classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[i
                 if row.value == new.value:
                     return DUPLICATE, False, False
                 time_is_new = False
-            if row.tag & _FULL:
+            if row.tag & FULL:
                 return CROWDED, False, False
             is_near = new.tag & UNTIMED != 0 or reaches(row, new.time, delay)
             if is_near and (best == END or row.time > rows[best].time):
                 best = index
             labels += 1
         index = next_of_id(rows, index)
-    new.tag |= _FULL if labels >= MAX_ROWS_PER_ID else 0
+    new.tag |= FULL if labels >= MAX_ROWS_PER_ID else 0
     outcome = WAITING if best == END else DUPLICATE if rows[best].value == new.value else CORRECTION
     return outcome, True, not time_is_new
 
@@ -261,10 +222,11 @@ def insert_labels(
     for arriving in range(start, len(times)):
         if 3 * (noted + 2 * MAX_ROWS_PER_ID) > len(events):
             return arriving, count, noted
-        _look_ahead(rows, heads, ids, arriving)
+        look_ahead(rows, heads, ids, arriving)
         new = rows[count]
         new.id0, new.id1, new.time, new.tag = ids[arriving, 0], ids[arriving, 1], times[arriving], tag
         new.value, new.weight = values[arriving], 0.0
+        new.source, new.home = 0, OWN
         index = first = first_of_id(rows, heads, new)
         outcome, keep, clashes = _classify_label(rows, first, new, delay)
         if clashes:
@@ -302,11 +264,11 @@ def look_up(
     """For these predictions: the label or NaN, how long the first label took, and the `REPEAT` flags."""
     for slot in range(len(wanted)):
         if slot + 3 * _AHEAD < len(wanted):
-            _fetch_row(rows, wanted[slot + 3 * _AHEAD])
+            prefetch(rows, wanted[slot + 3 * _AHEAD])
             later, next_up = rows[wanted[slot + 2 * _AHEAD]], rows[wanted[slot + _AHEAD]]
             prefetch(heads, bucket_of(heads, later.id0, later.id1))
-            _fetch_row(rows, later.next)
-            _fetch_row(rows, heads[bucket_of(heads, next_up.id0, next_up.id1)])
+            prefetch(rows, later.next)
+            prefetch(rows, heads[bucket_of(heads, next_up.id0, next_up.id1)])
         own = rows[wanted[slot]]
         index = first_of_id(rows, heads, own)
         best = best_label(rows, index, own.time, delay)

@@ -1,200 +1,169 @@
-"""The kept rows: their array, its index, and its mirror in the state file."""
+"""All the kept rows: the newest in a table in memory, and the rest in runs on disk.
+
+Before an id is used, its rows are fetched into the table as guests. When the table is full it spills: its own
+rows become runs, and its guests leave, once their runs have been told what changed.
+"""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from r2stream.errors import InputError
-from r2stream.jit import Bytes, Codes, Floats, Ints
-from r2stream.jit.threads import map_ranges
-from r2stream.join import index, scans, search
-from r2stream.join.blocks import KeptBlocks
-from r2stream.stats.keys import segment_of
-from r2stream.stats.values import Values
+from r2stream.jit import Bytes, Ints
+from r2stream.join.notes import JoinNotes
+from r2stream.join.row import AS_WRITTEN, CHANGED, OWN, ROW, KeptRows, ids_of, split_home
+from r2stream.join.run import Run
+from r2stream.join.runs import MAX_SORTED, Runs
+from r2stream.join.shelf import Kind, Shelf, ShelfChanges
+from r2stream.join.table import Table
 from r2stream.text.buffers import Mask
-from r2stream.text.fingerprints import Prints, first_rows
+from r2stream.text.fingerprints import Prints
 
-_MAX_ROWS = 2**31 - 2
-_SCAN_ROWS = 1 << 20
-_SMALL_ROWS = 4_000_000
+# Fewer would mean more filters to ask, and more would take more memory.
+SPILL_ROWS = 600_000
+_FORMAT_1_ROW = np.dtype(ROW.descr[:7])
 
-
-def _room_for(count: int) -> int:
-    """Room costs no memory until it is written, but moving does. So a large array seldom has to."""
-    return 4 * count + 1024 if count < 1_000_000 else min(max(2 * count, 32_000_000), _MAX_ROWS)
-
-
-class Predictions(NamedTuple):
-    times: Ints
-    segments: Codes
-    # `y` is NaN where there is no label.
-    values: Values
-    waits_us: Ints
-    repeats: Bytes
-
-    def take(self, rows: Mask) -> "Predictions":
-        values = self.values.take(rows)
-        return Predictions(
-            self.times[rows], self.segments[rows], values, self.waits_us[rows], self.repeats[rows]
-        )
-
-
-class Arrival(NamedTuple):
-    outcomes: Bytes
-    # One row an event: its kind, the kept row, and the arriving row that caused it.
-    events: Ints
-
-    def of_kind(self, kind: int) -> tuple[Ints, Ints]:
-        chosen = self.events[:, 0] == kind
-        return self.events[:, 1][chosen], self.events[:, 2][chosen]
-
-
-class Respelt(NamedTuple):
-    """The predictions of ids that were respelt, and so may have met the rows of another spelling."""
-
-    before: Predictions
-    after: Predictions
-    labels_used: int
+Choice = Callable[[KeptRows], Mask]
 
 
 class Kept:
-    def __init__(
-        self, blocks: KeptBlocks | None, delay_us: int, window_us: int, rows_as_written: int
-    ) -> None:
-        self._delay_us, self._window_us = delay_us, window_us
-        self._blocks = blocks
-        self.count = blocks.size // index.ROW.itemsize if blocks else 0
-        self.rows_as_written = min(self.count, rows_as_written)
-        self._rows = np.empty(_room_for(self.count), index.ROW)
-        if self._blocks:
-            self._blocks.load(self._rows)
-        self._relink(self.count)
+    def __init__(self, shelf: Shelf, notes: JoinNotes, delay_us: int, *, is_mirrored: bool) -> None:
+        """Unless it `is_mirrored`, the table ends with the process."""
+        self.shelf, self._notes, self._is_mirrored = shelf, notes, is_mirrored
+        self.table, self.runs = Table(delay_us, notes.window_us), Runs(shelf)
+        self.changes = ShelfChanges()
+        self._has_as_written: bool | None = None
 
-    def _move_to(self, room: int) -> None:
-        rows, self._rows = self._rows[: self.count], np.empty(room, index.ROW)
-        self._rows[: self.count].view(np.uint8)[:] = rows.view(np.uint8)
+    def load(self) -> None:
+        self.runs.load()
+        for rows in self.table.blocks.load(self.shelf):
+            self.table.append(rows)
+        self.table.rows["tag"][self.table.own()] |= CHANGED
 
-    def _relink(self, room: int) -> None:
-        self._heads = np.empty(0, np.int32)  # Free the old table first.
-        # Longer chains are the price of memory, once the table is large.
-        buckets = 2 * room if room < 4 * _SMALL_ROWS else room * 5 // 4
-        self._heads = np.full(min(max(buckets, 1024), _MAX_ROWS), index.END, np.int32)
-        index.link_all(self._rows, self.count, self._heads)
+    def load_format_1(self) -> Iterator[None]:
+        """Yields after each block, so that the table can spill."""
+        for key, block in self.shelf.blobs(Kind.FORMAT_1.keys):
+            old = np.frombuffer(block, _FORMAT_1_ROW)
+            rows = np.zeros(len(old), ROW)
+            rows[list(old.dtype.names or ())] = old
+            rows["tag"][: self._notes.rows_as_written] |= AS_WRITTEN
+            self._notes.rows_as_written = max(self._notes.rows_as_written - len(rows), 0)
+            self.fetch(ids_of(rows))
+            self.table.append(rows)
+            self.table.mark_changed(self.table.find(ids_of(rows))[0])
+            self.changes.dropped.append(range(key, key + 1))
+            yield
+        self._notes.rows_as_written, self._has_as_written = 0, None
 
-    def _insert(self, insert: Callable[..., tuple[int, int, int]], arriving: int, *given: object) -> Arrival:
-        needed = self.count + arriving
-        if needed > _MAX_ROWS:
-            raise InputError(f"the join would keep more than {_MAX_ROWS:,} rows. Use a shorter --max-delay")
-        if needed > len(self._rows):
-            self._move_to(_room_for(needed))
-        if needed > len(self._heads) * (0.5 if needed < _SMALL_ROWS else 1):
-            self._relink(needed * (4 if needed < _SMALL_ROWS else 1))
-        outcomes, parts, start = np.empty(arriving, np.uint8), [np.empty(0, np.int64)], 0
-        while start < arriving:
-            events = np.empty(3 * (2 * arriving + 3 * index.MAX_ROWS_PER_ID), np.int64)
-            table = (self._rows, self.count, self._heads)
-            start, self.count, noted = insert(*table, *given, start, outcomes, events)
-            parts.append(events[: 3 * noted])
-        return Arrival(outcomes, (parts[1] if len(parts) == 2 else np.concatenate(parts)).reshape(-1, 3))
+    @property
+    def count(self) -> int:
+        return self.table.count - self.table.guests + sum(run.marks.live for run in self.runs)
 
-    def add_predictions(self, ids: Prints, times: Ints, values: Values, segments: Codes) -> Arrival:
-        columns = (ids, times, values.p, values.w, segments)
-        arrival = self._insert(
-            index.insert_predictions, len(times), *columns, self._delay_us, self._window_us
-        )
-        if self._blocks:
-            self._blocks.changed(arrival.of_kind(index.LABEL_USED)[0])
-        return arrival
+    @property
+    def has_as_written(self) -> bool:
+        if self._has_as_written is None:
+            in_runs = any(run.header.has_as_written for run in self.runs)
+            self._has_as_written = in_runs or bool((self.table.rows["tag"] & AS_WRITTEN).any())
+        return self._has_as_written
 
-    def add_labels(self, ids: Prints, times: Ints, y: Floats, tag: int) -> Arrival:
-        return self._insert(index.insert_labels, len(times), ids, times, y, tag, self._delay_us)
+    def fetch(self, ids: Prints) -> None:
+        """A prediction past the horizon stays where it is, to be swept: its pane must not change any more."""
+        horizon_us = self._notes.horizon_us
+        for start in range(0, len(ids) if self.runs else 0, MAX_SORTED):
+            some = ids[start : start + MAX_SORTED]
+            for run, rows in self.runs.find(some.take(self.table.absent(some), axis=0)):
+                is_due = not run.is_of_labels and run.marks.first_us < horizon_us
+                self.table.append(rows.compress(rows["time"] >= horizon_us) if is_due else rows)
 
-    def rows(self, places: Ints) -> index.KeptRows:
-        return self._rows.take(places)
+    def fetch_rows(self, rows: KeptRows) -> Ints:
+        """The places of rows that were read from a run."""
+        self.fetch(ids := ids_of(rows))
+        places = self.table.find(ids)[0]
+        return places[np.isin(self.table.rows["home"][places], rows["home"])]
 
-    def partners(self, probes: index.KeptRows) -> tuple[Ints, Ints]:
-        """The place, or `END`, and the time of each one's first partner."""
-        places, times = np.empty((2, len(probes)), np.int64)
-        search.find_partners(self._rows, self._heads, probes, self._delay_us, places, times)
-        return places, times
+    def adopt(self, ids: Prints) -> Ints:
+        """Make these ids' rows the table's own, so that they may be changed. Returns their places."""
+        self.fetch(ids)
+        places = self.table.find(ids)[0]
+        self._leave_runs(places)
+        self.table.set_homes(places, np.full(len(places), OWN))
+        return places
 
-    def is_untimed(self, labels: Ints) -> Mask:
-        untimed: Mask = self._rows["tag"][labels] & index.UNTIMED != 0
-        return untimed
+    def _leave_runs(self, places: Ints) -> None:
+        homes = self.table.rows["home"][places]
+        self.runs.mark_gone(homes[homes != OWN])
 
-    def awaited_by_untimed_labels(self, ids: Prints) -> Ints:
-        """The first row of `ids` for each id whose untimed label has met no prediction yet."""
-        places, owners = self._find(ids)
-        is_waiting = self._rows["tag"][places] & index.UNMATCHED != 0
-        return np.unique(owners[is_waiting & self.is_untimed(places)])
+    def remove(self, gone: Bytes) -> None:
+        """For good. `gone` marks rows of the table."""
+        self._leave_runs(gone.nonzero()[0])
+        self.table.drop(gone)
+        self._has_as_written = None
 
-    def predictions(self, wanted: Ints) -> Predictions:
-        count = len(wanted)
-        times, waits = np.empty((2, count), np.int64)
-        p, w, y = np.empty((3, count))
-        segments, repeats = np.empty(count, np.int32), np.empty(count, np.uint8)
+    def partners(self, probes: KeptRows) -> tuple[Ints, Ints]:
+        self.fetch(ids_of(probes))
+        return self.table.partners(probes)
 
-        def read(start: int, stop: int) -> None:
-            part = slice(start, stop)
-            found = (y[part], waits[part], repeats[part])
-            index.look_up(self._rows, self._heads, wanted[part], self._delay_us, self._window_us, *found)
-            scans.read_predictions(self._rows, wanted[part], times[part], segments[part], p[part], w[part])
+    def guest_finder(self) -> Callable[[KeptRows], Mask]:
+        """For rows that were read from one run: which are guests in the table, as it is now."""
+        homes = self.table.rows["home"]
+        homes = np.sort(homes[homes != OWN])
 
-        map_ranges(read, count)
-        return Predictions(times, segments, Values(y, p, w), waits, repeats)
+        def are_guests(rows: KeptRows) -> Mask:
+            own = rows["home"]
+            start, stop = homes.searchsorted((own[0], own[-1] + 1)) if len(own) else (0, 0)
+            return np.isin(own, homes[start:stop], kind="table")
 
-    def predictions_between(self, low_us: int, high_us: int) -> Iterator[tuple[Ints, Ints, Ints]]:
-        """Their places, times and segments, a slice at a time."""
-        found = np.empty(min(self.count, _SCAN_ROWS), np.int64)
-        for start in range(0, self.count, _SCAN_ROWS):
-            stop = min(start + _SCAN_ROWS, self.count)
-            count = scans.find_predictions(self._rows, start, stop, low_us, high_us, found)
-            places = found[:count].copy()
-            yield places, self._rows["time"][places], segment_of(self._rows["tag"][places])
+        return are_guests
 
-    def expire(self, horizon_us: int) -> tuple[int, int]:
-        """Returns how many predictions went without a label, and labels without a prediction."""
-        gone = np.empty(self.count, np.uint8)
-        counts = scans.mark_expired(self._rows, self._heads, horizon_us, self._delay_us, gone)
-        if gone.any():
-            self.rows_as_written -= int(np.count_nonzero(gone[: self.rows_as_written]))
-            self.count = scans.drop(self._rows, gone)
-            if self._blocks:
-                self._blocks.dropped(gone)
-            if self.count < len(gone) // 2:
-                self._move_to(_room_for(self.count))
-            self._relink(self.count)
-        return counts
+    def visit(self, choose: Choice, may_hold: Callable[[Run], bool]) -> Iterator[Ints]:
+        """The places of the chosen rows, each once and some at a time. The table may spill between them."""
+        runs, rows = list(filter(may_hold, self.runs)), self.table.rows
+        yield np.flatnonzero(choose(rows) & (rows["home"] == OWN))
+        for run in runs:
+            for slots in run.slices():
+                rows = run.read(slots) if run.marks.live else np.empty(0, ROW)
+                if len(rows := rows.compress(choose(rows))):
+                    yield self.fetch_rows(rows)
 
-    def use_labels_now_in_reach(self, places: Ints | None = None) -> int:
-        among = np.arange(self.count) if places is None else places
-        used = scans.use_labels(self._rows, self._heads, among, self._delay_us)
-        if used and self._blocks:
-            self._blocks.changed(places)
-        return used
+    def arrivals(self, places: Ints) -> Ints:
+        """About how many rows were kept before each. A run does not know the order of its own."""
+        table = self.table
+        found = self._notes.spilled_rows + places * (table.count - table.guests) // max(table.count, 1)
+        numbers, slots = split_home(table.rows["home"][places])
+        for number in np.unique(numbers[numbers != OWN]).tolist():
+            header, is_there = self.runs[number].header, numbers == number
+            first, stop = header.arrived
+            found[is_there] = first + slots[is_there] * (stop - first) // header.size
+        return found
 
-    def _find(self, ids: Prints) -> tuple[Ints, Ints]:
-        """The places of these ids' rows, and for each the first row of `ids` that has its id."""
-        distinct = first_rows(ids)
-        places, owners = np.empty((2, self.count), np.int64)
-        count = search.find_ids(self._rows, self._heads, ids[distinct], places, owners)
-        return places[:count], distinct[owners[:count]]
+    @property
+    def is_full(self) -> bool:
+        """A spill leaves the newest rows, so that a prompt label still meets its prediction in memory."""
+        count = self.table.count
+        return count - self.table.guests >= 1.25 * SPILL_ROWS or count >= 2.25 * SPILL_ROWS
 
-    def respell(self, written: Prints, by_value: Prints) -> Respelt | None:
-        """Give rows that are still kept under the id as it was `written` the id's value."""
-        differ = np.flatnonzero((written != by_value).any(axis=1))
-        places, owners = self._find(written[differ])
-        wanted = differ[np.unique(owners[places < self.rows_as_written])]
-        if not len(wanted):
-            return None
-        places = self._find(np.concatenate((written[wanted], by_value[wanted])))[0]
-        predictions = places[self._rows["tag"][places] & index.LABEL == 0]
-        before = self.predictions(predictions)
-        search.rename(self._rows, self._heads, written[wanted], by_value[wanted], self.rows_as_written)
-        if self._blocks:
-            self._blocks.changed(places)
-        return Respelt(before, self.predictions(predictions), self.use_labels_now_in_reach(places))
+    def _spill(self) -> None:
+        table, notes, homes = self.table, self._notes, self.table.rows["home"]
+        spilled, left = np.split(table.own(), [SPILL_ROWS])
+        notes.spills += 1
+        if len(spilled):
+            arrived = (notes.spilled_rows, notes.spilled_rows + len(spilled))
+            notes.spilled_rows += len(spilled)
+            table.set_homes(
+                spilled, self.runs.write(notes.spills, table.rows, spilled, arrived, SPILL_ROWS, self.changes)
+            )
+        matched, answered = table.take_changed()
+        self.runs.mark_used(homes[matched])
+        y, _, repeats = table.labels_of(answered)
+        self.runs.answer(homes[answered], y, repeats, notes.spills, self.changes)
+        table.drop(table.unneeded(left))
+        self._has_as_written = None
 
-    def take_changed_blocks(self) -> dict[int, memoryview]:
-        return self._blocks.take_changed(self._rows[: self.count]) if self._blocks else {}
+    def save(self) -> ShelfChanges:
+        """They must be committed before any row is fetched."""
+        while self.is_full:
+            self._spill()
+        self.runs.save(self.changes)
+        if self._is_mirrored:
+            self.table.blocks.save(self.table.rows, self.changes)
+        changes, self.changes = self.changes, ShelfChanges()
+        return changes

@@ -36,6 +36,10 @@ class JoinNotes(Reading, kw_only=True):
     low_coverage: float | None = None
     # Rows that met their id on the other side, but at too distant a time.
     out_of_reach: int = 0
-    # How many of the oldest rows have the fingerprint of their id's spelling, not of its value.
+    # Until an older file's rows are taken over: how many of the oldest have the fingerprint of their id's spelling.
     rows_as_written: int = 0
+    spills: int = 0
+    spilled_rows: int = 0
+    # The keys of the panes that wait to be rebuilt.
+    stale: bytes = b""
     findings: bytes = b""

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from r2stream.jit import Ints
+from r2stream.jit import Floats, Ints
 from r2stream.join import index
 from r2stream.join.kept import Kept
+from r2stream.join.row import LABEL, OWN, UNMATCHED, UNTIMED
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import Values
 from r2stream.text.buffers import Mask
@@ -14,6 +15,8 @@ from r2stream.text.times import MAX_TIME_US
 
 LARGE_SHARE = 0.2
 _SAMPLE_ROWS = 4096
+_SAMPLE_RUNS = 16
+_ROWS_PER_RUN = 128
 _MIN_JUDGED = 100
 _MIN_WITNESSES = 10
 
@@ -34,7 +37,7 @@ class Unmatched(NamedTuple):
 
 
 def _newest_share(
-    times: Ints, weights: Ints, judged: Mask, missing: Mask, window_us: int
+    times: Ints, weights: Floats, judged: Mask, missing: Mask, window_us: int
 ) -> Unmatched | None:
     """Among the newest window's worth of judged rows, so that a long healthy past hides nothing."""
     rows = np.flatnonzero(judged)
@@ -56,21 +59,38 @@ def _usual_waits(waits: Ints) -> tuple[int, int]:
     return soonest, latest + (latest - soonest)
 
 
+def _spread_by_age(count: int, most: int) -> tuple[Ints, Ints]:
+    """Places that are dense among the last, each with how many it stands for: those between it and the next."""
+    ages = np.unique(np.geomspace(1, max(count, 1), most).round().astype(np.int64))[:count]
+    return (count - ages)[::-1], np.diff(ages, prepend=0)[::-1]
+
+
+def _sample(kept: Kept) -> tuple[Ints, Floats]:
+    """Places in the table, and weights. A run is in no order, so its first rows are a fair sample of it."""
+    places, weights = _spread_by_age(kept.table.count, _SAMPLE_ROWS)
+    is_own = kept.table.rows["home"][places] == OWN
+    parts = [(places[is_own], weights[is_own].astype(np.float64))]
+    for is_of_labels in (False, True):
+        runs = [run for run in kept.runs if run.is_of_labels == is_of_labels]
+        for number, stands_for in zip(*_spread_by_age(len(runs), _SAMPLE_RUNS), strict=True):
+            size = runs[number].header.size
+            places = kept.fetch_rows(runs[number].read(range(min(size, _ROWS_PER_RUN))))
+            parts.append((places, np.full(len(places), stands_for * max(size / _ROWS_PER_RUN, 1))))
+    return np.concatenate([places for places, _ in parts]), np.concatenate([weights for _, weights in parts])
+
+
 def overdue_shares(kept: Kept, limits: Limits) -> tuple[Unmatched, Unmatched] | None:
     """Of predictions and of labels, if both are large.
 
     Labels that are late or missing leave only predictions unmatched, and a model that scores only some
     ids leaves only labels. Ids that disagree leave both.
     """
-    # Dense among the newest rows; each stands for those between it and the next.
-    ages = np.unique(np.geomspace(1, kept.count, _SAMPLE_ROWS).round().astype(np.int64))
-    weights = np.diff(ages, prepend=0)[::-1]
-    places = (kept.count - ages)[::-1]
-    rows = kept.rows(places)
+    places, weights = _sample(kept)
+    rows = kept.table.rows.take(places)
     times = rows["time"]
-    is_label = rows["tag"] & index.LABEL != 0
-    is_orphan = rows["tag"] & index.UNMATCHED != 0
-    is_untimed = rows["tag"] & index.UNTIMED != 0
+    is_label = rows["tag"] & LABEL != 0
+    is_orphan = rows["tag"] & UNMATCHED != 0
+    is_untimed = rows["tag"] & UNTIMED != 0
     is_prediction = ~is_label
     values = rows["value"].copy()
     is_prediction[skipped_rows(Values(values, values, rows["weight"].copy()))[0]] = False
@@ -90,7 +110,8 @@ def overdue_shares(kept: Kept, limits: Limits) -> tuple[Unmatched, Unmatched] | 
         due_labels = is_label & (times <= limits.predictions_us + soonest)
     else:
         # Without times, waits are counted in rows: the wall clock says nothing of a replay.
-        clock = places
+        clock = places = kept.arrivals(places)
+        partners = kept.arrivals(partners)
         now = int(places[is_label].max())
         waits = (sign * (places - partners))[is_paired]
         soonest, patience = (

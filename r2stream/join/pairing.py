@@ -1,15 +1,21 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from r2stream.jit import Ints
 from r2stream.join import index
-from r2stream.join.blocks import KeptBlocks
+from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
-from r2stream.join.kept import Arrival, Kept, Predictions
+from r2stream.join.kept import Kept
 from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
 from r2stream.join.overdue import Limits
+from r2stream.join.row import AS_WRITTEN, LABEL, UNTIMED, ids_of
+from r2stream.join.shelf import Shelf
+from r2stream.join.stale import Stale, pair_panes
+from r2stream.join.table import Arrival, Predictions
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
 from r2stream.rows.delta import Delta
 from r2stream.rows.fields import Rows, unusable
@@ -20,10 +26,8 @@ from r2stream.rows.segments import Segments
 from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
-from r2stream.stats.keys import pane_keys, pane_of
-from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine, reduce_rows
-from r2stream.stats.state import empty_states
-from r2stream.stats.summarize import skipped_rows
+from r2stream.stats.keys import pane_of
+from r2stream.text.fingerprints import Prints
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
@@ -32,17 +36,10 @@ _UNBOUNDED_US = 2 * MAX_TIME_US
 _DISORDER = 0.1
 # With this many rows on each side, a run need not catch up before it warns.
 _TELLING_ROWS = 100_000
+# Late labels are spread thinly over many panes, and it takes many to share their states.
+_PAIRS_AT_ONCE, _BATCHES_AT_ONCE = 250_000, 64
 # No source has this lane, so any backlog of untimed labels is of unknown age, and holds expiry back.
 _UNTIMED_LANE = "(untimed)"
-
-
-def _counted(keys: Ints, name: str) -> Panes:
-    if not len(keys):
-        return NO_PANES
-    distinct, counts = np.unique(keys, return_counts=True)
-    states = empty_states(len(distinct))
-    states[name] = counts
-    return Panes(distinct, states)
 
 
 def _count_matches(delta: Delta, predictions: int, labels: int) -> None:
@@ -62,45 +59,57 @@ class Join(Reducer):
         settings: Settings,
         segments: Segments,
         notes: JoinNotes | None,
-        blocks: KeptBlocks | None,
+        shelf: Shelf,
         *,
         keeps_worst: bool,
+        is_durable: bool,
     ) -> None:
-        """Without `blocks`, kept rows end with the process."""
+        """Without `notes`, whatever is on the shelf is about to be cleared."""
+        self._is_resumed = notes is not None
         self._max_delay_us = settings.duration_us("max_delay")
         self._delay_us = self._max_delay_us or _UNBOUNDED_US
         window_us = settings.duration_us("window") or _UNBOUNDED_US
         notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us, has_labels=False)
         super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
-        self.kept = Kept(blocks, self._delay_us, notes.window_us, notes.rows_as_written)
+        self.kept = Kept(shelf, notes, self._delay_us, is_mirrored=is_durable)
+        self._table, self._expiry = self.kept.table, Expiry(self.kept, notes)
         self._findings = Findings(self.kept, notes.findings)
-        self._stale: list[Ints] = []
+        self._stale = Stale(self.kept, self.axis, notes.stale)
         self._maturity = Maturity(settings, notes)
+        self._pairs: list[Predictions] = []
         self._untimed_us = NO_TIME
         self._has_new_labels = False
         self._has_refused = False
 
-    def resume(self, counts: Counts) -> Delta:
+    def resume(self) -> Iterator[Delta]:
         """A longer --max-delay brings kept rows into each other's reach, and an older file has no coverage."""
-        delta, reaches_further = Delta(), self._delay_us > self.notes.delay_us
-        if not (reaches_further or self._maturity.is_blank):
-            return delta
-        self.notes.delay_us = self._delay_us
+        if not self._is_resumed:
+            return
+        self.kept.load()
+        yield from (Delta() for _ in self.kept.load_format_1())
+        old_delay_us, self.notes.delay_us = self.notes.delay_us, self._delay_us
+        if not (self._delay_us > old_delay_us or self._maturity.is_blank):
+            return
         self._maturity.forget()
-        labels_used = self.kept.use_labels_now_in_reach() if reaches_further else 0
-        waiting = 0
-        for places, times, segments in self.kept.predictions_between(-_UNBOUNDED_US, _UNBOUNDED_US):
-            if reaches_further:
-                self._stale.append(np.unique(pane_keys(self.axis.panes_of(times), segments)))
-            found = self.kept.predictions(places)
-            bad = skipped_rows(found.values.unlabelled())[0]
-            times, is_labelled = np.delete(times, bad), ~np.isnan(np.delete(found.values.y, bad))
-            self._maturity.see(times, are_labelled=False)
-            self._maturity.see(times[is_labelled], are_labelled=True)
-            waiting += int(np.count_nonzero(~is_labelled))
-        if reaches_further:
-            _count_matches(delta, counts[PREDICTIONS].waiting - waiting, labels_used)
-        return delta
+        for places in self.kept.visit(
+            lambda rows: rows["tag"] & LABEL == 0, lambda run: not run.is_of_labels
+        ):
+            before, delta = self._table.predictions(places, old_delay_us), Delta()
+            self._maturity.see(before.times[before.is_usable], are_labelled=False)
+            self._maturity.see(before.times[before.is_paired], are_labelled=True)
+            if self._delay_us > old_delay_us:
+                family = self._table.find(ids_of(self._table.rows.take(places)))[0]
+                self._follow(before, self._table.predictions(places), self._table.use_labels(family), delta)
+                self._table.mark_changed(places)
+            yield delta
+
+    def _follow(self, before: Predictions, after: Predictions, labels_used: int, delta: Delta) -> None:
+        """The same predictions, whose labels have changed other than by an arrival."""
+        was_paired, is_paired = before.is_paired, after.is_paired
+        differs = (before.values.y != after.values.y) | (before.repeats != after.repeats)
+        self._stale.add(after.take(differs & (was_paired | is_paired)))
+        self._maturity.see(after.times[is_paired & ~was_paired], are_labelled=True)
+        _count_matches(delta, int(is_paired.sum() - was_paired.sum()), labels_used)
 
     def _observe(self, rows: Rows, side: str, now_us: int) -> None:
         """Labels with a wrong field expire nothing, since they will be read again once it is mended."""
@@ -109,19 +118,23 @@ class Join(Reducer):
         if side != LABELS or self.notes.has_labels:
             super()._observe(rows, side, now_us)
 
-    def _respell(self, ids: Ids, delta: Delta) -> None:
+    def _fetch(self, ids: Ids, delta: Delta) -> None:
+        self.kept.fetch(ids.prints)
+        if ids.as_written and self.kept.has_as_written:
+            self._respell(ids.as_written(), ids.prints, delta)
+
+    def _respell(self, written: Prints, by_value: Prints, delta: Delta) -> None:
         """A fingerprint cannot be respelt by itself, so a kept row is when its id turns up again."""
-        if not (self.kept.rows_as_written and ids.as_written):
-            return
-        if respelt := self.kept.respell(ids.as_written(), ids.prints):
-            before, after, labels_used = respelt
-            is_labelled = ~np.isnan(after.values.y)
-            is_labelled[skipped_rows(after.values.unlabelled())[0]] = False
-            changed = is_labelled & ((before.values.y != after.values.y) | (before.repeats != after.repeats))
-            self._stale.append(pane_keys(self.axis.panes_of(after.times[changed]), after.segments[changed]))
-            is_new = is_labelled & np.isnan(before.values.y)
-            self._maturity.see(after.times[is_new], are_labelled=True)
-            _count_matches(delta, int(is_new.sum()), labels_used)
+        differ = np.flatnonzero((written != by_value).any(axis=1))
+        self.kept.fetch(written[differ])
+        places, owners = self._table.find(written[differ])
+        wanted = differ[np.unique(owners[self._table.have(places, AS_WRITTEN)])]
+        if len(wanted):
+            places = self.kept.adopt(np.concatenate((written[wanted], by_value[wanted])))
+            predictions = self._table.predictions_among(places)
+            before = self._table.predictions(predictions)
+            self._table.rename(written[wanted], by_value[wanted])
+            self._follow(before, self._table.predictions(predictions), self._table.use_labels(places), delta)
 
     def _add(self, prepared: Prepared, delta: Delta, now_us: int) -> None:
         if prepared.fields.side == LABELS:
@@ -136,7 +149,8 @@ class Join(Reducer):
             self._has_refused = True
             rows = self._with_crowded(prepared)
             if rows.ids and rows.times is not None:
-                self._note_answered(rows.times[self.kept.awaited_by_untimed_labels(rows.ids.prints)])
+                self.kept.fetch(rows.ids.prints)
+                self._note_answered(rows.times[self._table.awaited_by_untimed_labels(rows.ids.prints)])
         elif self._has_refused and prepared.fields.side == LABELS and prepared.rows.times is None:
             self._has_refused = False
             if prepared.fetched_at_us != NO_TIME:
@@ -156,8 +170,8 @@ class Join(Reducer):
     def _add_predictions(self, rows: Rows, delta: Delta) -> None:
         times = rows.times_or_zero
         assert rows.ids
-        self._respell(rows.ids, delta)
-        arrival = self.kept.add_predictions(rows.ids.prints, times, rows.values, rows.segments)
+        self._fetch(rows.ids, delta)
+        arrival = self._table.add_predictions(rows.ids.prints, times, rows.values, rows.segments)
         self._tally(PREDICTIONS, rows, arrival, delta)
         self._findings.see(rows.ids, times, 0, arrival)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
@@ -170,7 +184,7 @@ class Join(Reducer):
         self._maturity.see(usable_us, are_labelled=False)
         used, users = arrival.of_kind(index.LABEL_USED)
         _count_matches(delta, 0, len(used))
-        self._note_answered(times[users[self.kept.is_untimed(used)]])
+        self._note_answered(times[users[self._table.have(used, UNTIMED)]])
         self._pair(rows, arrival, delta)
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
@@ -182,14 +196,14 @@ class Join(Reducer):
             self._untimed_us = max(self._untimed_us, self.notes.clock_us, now_us)
         times = np.full(rows.values.size, self._untimed_us) if rows.times is None else rows.times
         assert rows.ids
-        self._respell(rows.ids, delta)
+        self._fetch(rows.ids, delta)
         self.notes.is_untimed = rows.times is None
         self._has_new_labels |= len(times) > 0
         read_us = self.progress[PREDICTIONS].furthest_us if rows.times is None else now_us
         if self.notes.heard_us == NO_TIME and len(times):
             self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), read_us)
-        tag = index.LABEL | (index.UNTIMED if rows.times is None else 0)
-        arrival = self.kept.add_labels(rows.ids.prints, times, rows.values.y, tag)
+        tag = LABEL | (UNTIMED if rows.times is None else 0)
+        arrival = self._table.add_labels(rows.ids.prints, times, rows.values.y, tag)
         self._findings.see(rows.ids, times, tag, arrival)
         outcomes = self._tally(LABELS, rows, arrival, delta)
         delta.counts[LABELS].matched += outcomes[index.MATCHED]
@@ -208,59 +222,37 @@ class Join(Reducer):
 
     def _pair(self, rows: Rows, arrival: Arrival, delta: Delta) -> Predictions:
         places, causes = arrival.of_kind(index.PAIRED)
-        paired = self.kept.predictions(places)
+        paired = self._table.predictions(places)
         _count_matches(delta, len(places), 0)
         self._maturity.see(paired.times, are_labelled=True)
         since_us = self.progress[PREDICTIONS].furthest_us - paired.times
         self._maturity.hear(
             paired.times, np.minimum(paired.waits_us, since_us) if self.notes.is_untimed else paired.waits_us
         )
-        panes = self.axis.panes_of(paired.times)
-        delta.panes.append(self._pair_panes(panes, paired))
-        self._note_worst(rows, panes, paired, causes, delta)
+        self._pairs.append(paired)
+        if (
+            sum(len(each.times) for each in self._pairs) >= _PAIRS_AT_ONCE
+            or len(self._pairs) > _BATCHES_AT_ONCE
+        ):
+            self._reduce_pairs(delta)
+        self._note_worst(rows, paired, causes, delta)
         for kind in (index.RELABELLED, index.RECOUNT) if len(places) < len(arrival.events) else ():
             places, causes = arrival.of_kind(kind)
-            changed = self.kept.predictions(places)
-            panes = self.axis.panes_of(changed.times)
-            self._stale.append(np.unique(pane_keys(panes, changed.segments)))
-            if kind == index.RELABELLED and self._keeps_worst and len(places):
-                gone = set(zip(panes.tolist(), map(rows.place, causes.tolist()), strict=True))
-                delta.no_longer_worst |= gone
-                delta.worst = [row for row in delta.worst if (row.pane, row.place) not in gone]
-                self._note_worst(rows, panes, changed, causes, delta)
+            changed = self._table.predictions(places)
+            self._stale.add(changed)
+            if kind == index.RELABELLED:
+                self._note_worst(rows, changed, causes, delta)
         return paired
 
-    def _note_worst(self, rows: Rows, panes: Ints, pairs: Predictions, causes: Ints, delta: Delta) -> None:
+    def _reduce_pairs(self, delta: Delta) -> None:
+        if self._pairs:
+            pairs, self._pairs = Predictions.joined(self._pairs), []
+            delta.panes.append(pair_panes(self.axis.panes_of(pairs.times), pairs))
+
+    def _note_worst(self, rows: Rows, pairs: Predictions, causes: Ints, delta: Delta) -> None:
         if self._keeps_worst:
+            panes = self.axis.panes_of(pairs.times)
             delta.worst += pick_worst(panes, pairs.segments, pairs.values, lambda at: rows.place(causes[at]))
-
-    @staticmethod
-    def _pair_panes(panes: Ints, pairs: Predictions) -> Panes:
-        parts = [reduce_rows(panes, pairs.segments, pairs.values._replace(t=pairs.times))]
-        if pairs.repeats.any():
-            keys = pane_keys(panes, pairs.segments)
-            for name, flag in (("repeats", index.REPEAT), ("pooled_repeats", index.POOLED_REPEAT)):
-                parts.append(_counted(keys[pairs.repeats & flag != 0], name))
-        return combine(parts)
-
-    def _rebuild_stale(self) -> Panes:
-        """Whole new states for the panes in which a label was corrected. They supersede pending changes."""
-        stale = np.unique(np.concatenate([NO_PANES.keys, *self._stale]))
-        self._stale, rebuilt = [], PaneBuffer()
-        if len(stale):
-            first, last = pane_of(stale[[0, -1]]).tolist()
-            span = (self.axis.start_of(first), self.axis.start_of(last + 1))
-            span = span if self.axis.step else (NO_TIME, -NO_TIME - 1)
-            for places, times, segments in self.kept.predictions_between(*span):
-                keys = pane_keys(self.axis.panes_of(times), segments)
-                wanted = np.isin(keys, stale)
-                found = self.kept.predictions(places[wanted])
-                rebuilt.add(prediction_panes(pane_of(keys[wanted]), found.segments, found.values))
-                is_paired = ~np.isnan(found.values.y)
-                is_paired[skipped_rows(found.values.unlabelled())[0]] = False
-                found = found.take(is_paired)
-                rebuilt.add(self._pair_panes(self.axis.panes_of(found.times), found))
-        return rebuilt.take()
 
     def _mature(self) -> range:
         labels = self.progress[LABELS]
@@ -276,13 +268,29 @@ class Join(Reducer):
 
     def settle(self) -> Delta:
         delta = super().settle()
-        delta.rebuilt = self._rebuild_stale()  # First, since it needs rows that may expire.
+        self._stale.rebuild_some(delta, keeps_worst=self._keeps_worst)
         delta.matured = self._mature()
         self._expire(delta)
-        delta.kept = self.kept.take_changed_blocks()
-        self.notes.rows_as_written = self.kept.rows_as_written
+        self._expiry.work(delta.counts)
+        return self._with_kept(delta)
+
+    def spill(self) -> Delta:
+        return self._with_kept(super().settle())
+
+    def _with_kept(self, delta: Delta) -> Delta:
+        self._reduce_pairs(delta)
+        delta.kept = self.kept.save()
+        self.notes.stale = self._stale.keys.astype("<i8").tobytes()
         self.notes.findings = self._findings.stored()
         return delta
+
+    @property
+    def is_full(self) -> bool:
+        return self.kept.is_full
+
+    @property
+    def has_chores(self) -> bool:
+        return len(self._stale.keys) > 0 or self._expiry.has_work
 
     @property
     def expired_us(self) -> int:
@@ -308,15 +316,14 @@ class Join(Reducer):
             return
         horizon_us = max(reached_us - int(self._max_delay_us * (1 + _DISORDER)), -MAX_TIME_US)
         horizon_us = self.axis.start_of(self.axis.pane_at(horizon_us))
-        # Each expiry reads every kept row, so it waits until a fair share is due.
-        if horizon_us > self.notes.horizon_us + self._max_delay_us // 16:
-            self.notes.horizon_us = horizon_us
+        # Each move reads the whole table, so it waits until a fair share is due.
+        if horizon_us <= self.notes.horizon_us + self._max_delay_us // 16:
+            return
+        if len(stale := self._stale.keys):  # A pane needs all its rows until it has been rebuilt.
+            horizon_us = min(horizon_us, self.axis.start_of(pane_of(int(stale[0]))))
+        if horizon_us > self.notes.horizon_us:
             self._findings.before_expiry(horizon_us)
-            unlabelled, orphans = self.kept.expire(horizon_us)
-            delta.counts[PREDICTIONS].waiting -= unlabelled
-            delta.counts[PREDICTIONS].expired += unlabelled
-            delta.counts[LABELS].waiting -= orphans
-            delta.counts[LABELS].orphans += orphans
+            self._expiry.advance(horizon_us, delta.counts)
 
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         has_ended, continuous = inflow.has_ended, inflow.continuous

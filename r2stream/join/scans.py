@@ -1,17 +1,8 @@
-"""Kernels that pass over many kept rows, to read them or to expire them."""
+"""Kernels that pass over many rows of the table."""
 
 from r2stream.jit import BytesOut, CodesOut, FloatsOut, Ints, IntsOut, kernel
-from r2stream.join.index import (
-    END,
-    LABEL,
-    UNMATCHED,
-    UNTIMED,
-    KeptRows,
-    best_label,
-    first_of_id,
-    next_of_id,
-    reaches,
-)
+from r2stream.join.index import END, best_label, first_of_id, next_of_id, reaches
+from r2stream.join.row import CHANGED, LABEL, OWN, UNMATCHED, UNTIMED, KeptRows
 from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.stats.values import is_usable
 
@@ -42,20 +33,22 @@ def mark_expired(
 
 
 @kernel
-def drop(rows: KeptRows, expired: BytesOut) -> int:
-    count = 0
-    for slot in range(len(expired)):
-        if not expired[slot]:
+def drop(rows: KeptRows, gone: BytesOut) -> tuple[int, int]:
+    """Returns how many rows are left, and how many of them are guests."""
+    count = guests = 0
+    for slot in range(len(gone)):
+        if not gone[slot]:
             rows[count] = rows[slot]
+            guests += rows[count].home != OWN
             count += 1
-    return count
+    return count, guests
 
 
 @kernel
-def find_predictions(rows: KeptRows, start: int, stop: int, low: int, high: int, found: IntsOut) -> int:
+def find_predictions(rows: KeptRows, low: int, high: int, found: IntsOut) -> int:
     """Those with a time from `low` up to `high`."""
     count = 0
-    for slot in range(start, stop):
+    for slot in range(len(rows)):
         if low <= rows[slot].time < high and not rows[slot].tag & LABEL:
             found[count] = slot
             count += 1
@@ -81,6 +74,65 @@ def use_labels(rows: KeptRows, heads: CodesOut, places: Ints, delay: int) -> int
         index = first_of_id(rows, heads, own) if own.tag & UNMATCHED else END
         while index != END and own.tag & UNMATCHED:
             if not rows[index].tag & LABEL and reaches(own, rows[index].time, delay):
-                own.tag, used = own.tag & ~UNMATCHED, used + 1
+                own.tag, used = own.tag & ~UNMATCHED | CHANGED, used + 1
             index = next_of_id(rows, index)
     return used
+
+
+@kernel
+def mark_changed(rows: KeptRows, places: Ints, to_store: IntsOut) -> int:
+    count = 0
+    for slot in places:
+        row = rows[slot]
+        row.tag |= CHANGED
+        to_store[count] = slot
+        count += row.home != OWN or row.tag & LABEL != 0
+    return count
+
+
+@kernel
+def take_changed(rows: KeptRows, labels: IntsOut, predictions: IntsOut) -> tuple[int, int]:
+    matched = answered = 0
+    for slot in range(len(rows)):
+        row = rows[slot]
+        if row.home != OWN:
+            labels[matched] = predictions[answered] = slot
+            matched += row.tag & (CHANGED | LABEL | UNMATCHED) == CHANGED | LABEL
+            answered += row.tag & (CHANGED | LABEL) == CHANGED
+            row.tag &= ~CHANGED
+    return matched, answered
+
+
+@kernel
+def find_own(rows: KeptRows, places: IntsOut) -> int:
+    count = 0
+    for slot in range(len(rows)):
+        places[count] = slot
+        count += rows[slot].home == OWN
+    return count
+
+
+@kernel
+def set_homes(rows: KeptRows, places: Ints, homes: Ints) -> int:
+    """Returns how many more guests there are. A label that moves into a run takes its flags along."""
+    more = 0
+    for number in range(len(places)):
+        row = rows[places[number]]
+        more += int(homes[number] != OWN) - int(row.home != OWN)
+        row.home = homes[number]
+        if row.tag & LABEL:
+            row.tag &= ~CHANGED
+        elif homes[number] == OWN:
+            row.tag |= CHANGED
+    return more
+
+
+@kernel
+def mark_unneeded(rows: KeptRows, heads: CodesOut, own: Ints, leaves: BytesOut) -> None:
+    """All but the rows that share an id with one of `own`."""
+    leaves[:] = 1
+    for slot in own:
+        index = first_of_id(rows, heads, rows[slot]) if leaves[slot] else END
+        while index != END:
+            leaves[index] = 0
+            index = next_of_id(rows, index)

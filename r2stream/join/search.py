@@ -2,17 +2,9 @@
 
 from typing import Any
 
-from r2stream.jit import CodesOut, IntsOut, inline, kernel
-from r2stream.join.index import (
-    END,
-    LABEL,
-    MAX_ROWS_PER_ID,
-    KeptRows,
-    bucket_of,
-    next_of_id,
-    reaches,
-    same_id,
-)
+from r2stream.jit import BytesOut, CodesOut, IntsOut, inline, kernel
+from r2stream.join.index import END, MAX_ROWS_PER_ID, bucket_of, look_ahead, next_of_id, reaches, same_id
+from r2stream.join.row import AS_WRITTEN, LABEL, KeptRows
 from r2stream.text.fingerprints import Prints
 
 
@@ -22,10 +14,18 @@ def _newest(rows: KeptRows, heads: CodesOut, id0: Any, id1: Any) -> int:
 
 
 @kernel
+def mark_absent(rows: KeptRows, heads: CodesOut, ids: Prints, absent: BytesOut) -> None:
+    for slot in range(len(ids)):
+        look_ahead(rows, heads, ids, slot)
+        absent[slot] = _newest(rows, heads, ids[slot, 0], ids[slot, 1]) == END
+
+
+@kernel
 def find_ids(rows: KeptRows, heads: CodesOut, ids: Prints, places: IntsOut, owners: IntsOut) -> int:
     """Every row of these distinct ids, and which of them it has."""
     count = 0
     for owner in range(len(ids)):
+        look_ahead(rows, heads, ids, owner)
         index = _newest(rows, heads, ids[owner, 0], ids[owner, 1])
         while index != END:
             places[count] = index
@@ -76,8 +76,8 @@ def _point(rows: KeptRows, heads: CodesOut, bucket: int, newer: int, index: int)
 
 
 @kernel
-def rename(rows: KeptRows, heads: CodesOut, old: Prints, new: Prints, stop: int) -> None:
-    """Give the rows before `stop` that have an `old` id the `new` one, unless that would crowd it."""
+def rename(rows: KeptRows, heads: CodesOut, old: Prints, new: Prints) -> None:
+    """Give the rows that have an `old` id as it was written the `new` one, unless that would crowd it."""
     for pair in range(len(old)):
         index = _newest(rows, heads, old[pair, 0], old[pair, 1])
         there = _count(rows, _newest(rows, heads, new[pair, 0], new[pair, 1]))
@@ -85,7 +85,7 @@ def rename(rows: KeptRows, heads: CodesOut, old: Prints, new: Prints, stop: int)
             continue
         while index != END:
             older = next_of_id(rows, index)
-            if index < stop:
+            if rows[index].tag & AS_WRITTEN:
                 _move(rows, heads, index, new[pair, 0], new[pair, 1])
             index = older
 

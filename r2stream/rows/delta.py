@@ -1,8 +1,7 @@
 """What some rows add to a state, as a value. Only the engine applies one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,6 +13,9 @@ from r2stream.rows.segments import Naming
 from r2stream.rows.worst import WorstRow
 from r2stream.stats.keys import pane_keys
 from r2stream.stats.panes import NO_PANES, Panes, regroup
+
+if TYPE_CHECKING:
+    from r2stream.join.shelf import ShelfChanges
 
 
 class Reading(msgspec.Struct, tag=True):
@@ -38,8 +40,6 @@ class Delta:
     rejects: list[Rejected] = field(default_factory=list)
     examples: Examples = field(default_factory=dict)
     worst: list[WorstRow] = field(default_factory=list)
-    # Pane and place of earlier rows whose label was corrected.
-    no_longer_worst: set[tuple[int, str]] = field(default_factory=set)
     # Where the sources stand after these rows.
     positions: dict[str, Any] = field(default_factory=dict)
 
@@ -48,10 +48,11 @@ class Delta:
     reading: Reading | None = None
     # Whole new states, which replace all that was added under their keys.
     rebuilt: Panes = NO_PANES
+    # The largest errors in those. They have no place: kept rows do not know their ids' text.
+    rebuilt_worst: list[WorstRow] = field(default_factory=list)
     # The last panes of the windows that stop being provisional.
     matured: range = range(0)
-    # The blocks of a join's kept rows that have changed. An empty one is gone.
-    kept: Mapping[int, memoryview] = field(default_factory=dict)
+    kept: "ShelfChanges | None" = None
 
     def renumbered(self, numbers: Codes) -> "Delta":
         """For a delta that was made elsewhere. Segments whose new number is negative are left out."""

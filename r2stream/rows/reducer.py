@@ -225,15 +225,29 @@ class Reducer:
             self.notes.crowded = (self.settings.max_segments, now_us + _CROWDED_US)
         return adopted
 
-    def resume(self, _counts: Counts) -> Delta:
-        """What settings that have changed since the last run do to the stored rows."""
-        return Delta()
+    def resume(self) -> Iterator[Delta]:
+        """What settings that have changed since the last run do to the stored rows, a step at a time."""
+        return iter(())
 
     def settle(self) -> Delta:
         """The delta that closes a commit."""
         self.notes.held_sides = [side for side, progress in self.progress.items() if progress.is_held]
         self.notes.row_counts = self._row_counts.astype("<i8").tobytes()
         return Delta(naming=self.segments.take_unsaved(), reading=self.notes)
+
+    def spill(self) -> Delta:
+        """The delta that closes a commit in the midst of some steps, which only frees memory."""
+        return self.settle()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it holds rows in memory that a commit would put on disk."""
+        return False
+
+    @property
+    def has_chores(self) -> bool:
+        """Whether further commits would change anything, with no more rows."""
+        return False
 
     @property
     def expired_us(self) -> int:

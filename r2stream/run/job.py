@@ -58,7 +58,8 @@ class Job:
         self.database, self.clock, self._reword = database, clock or Clock(), reword
         with database.transaction() if database else nullcontext():
             self.reducer, self.engine = open_parts(settings, database, live=live, browsable=browsable)
-        self.settings, self.checkpoint = self.reducer.settings, self.engine.checkpoint
+            self.settings, self.checkpoint = self.reducer.settings, self.engine.checkpoint
+            self._take_steps(self.reducer.resume())
         self.watch: Watch | None = None
         # Of this run.
         self.records = self._committed_records = 0
@@ -92,12 +93,26 @@ class Job:
         if records:
             self._last_row_us[side] = self.clock.now_us()
 
+    def _take_steps(self, steps: Iterator[Delta]) -> None:
+        """Inside a transaction. They may touch more rows than memory holds, and are stored whole or not at all."""
+        has_spilled = False
+        for delta in steps:
+            self.engine.apply(delta)
+            if self.reducer.is_full:
+                has_spilled = True
+                self._commit(self.reducer.spill())
+        if has_spilled:
+            self._commit(self.reducer.spill())
+
     def results(self, *, typed: bool = False) -> Results:
         return results_of(self.settings, self.reducer.segments, self.reducer.notes, typed=typed)
 
+    def _commit(self, closing: Delta) -> None:
+        self.engine.commit(closing, self.reducer.axis.pane_at(self.clock.now_us()))
+
     def commit(self) -> None:
         self._committed_records = self.records
-        self.engine.commit(self.reducer.settle(), self.reducer.axis.pane_at(self.clock.now_us()))
+        self._commit(self.reducer.settle())
 
     def turn(self, turn: Turn, delivery: Delivery) -> None:
         """The order is fixed: commit, send the due windows, and let the next commit record that they went.
@@ -112,6 +127,8 @@ class Job:
         if turn.inflow:
             self.checkpoint.health = self._health(inflow, warnings, delivery.trouble)
         if self.database or turn.is_final:
+            self.commit()
+        while self.reducer.has_chores and (inflow.has_ended or not turn.inflow):  # No later turn may come.
             self.commit()
         is_sent = delivery.send(self.engine, self.results(typed=delivery.is_typed), turn)
         if turn.is_thorough and is_sent and self.may_prune:
@@ -208,6 +225,7 @@ class Job:
                         prepared.rows, delta.rejects, continuous=feed.is_stream, is_patient=is_patient
                     )
                 schedule.has_changes |= bool(batches or feed.last.positions)
+            schedule.has_changes |= self.reducer.has_chores
             is_full = self._is_full(feeds)
             has_begun = self.engine.has_begun(self.reducer.axis.pane_at(self.clock.now_us()))
             # A finite run that is in doubt may yet be refused, and must then have left no trace.
@@ -236,7 +254,9 @@ class Job:
         """Only a commit frees pending states and lets kept rows expire, and files come faster than the clock's pace."""
         if self.database is None:
             return False
-        return len(self.engine.panes) > _MAX_PENDING_STATES or (
+        if self.reducer.is_full or len(self.engine.panes) > _MAX_PENDING_STATES:
+            return True
+        return (
             self.records - self._committed_records > _MAX_PENDING_RECORDS
             and self.reducer.has_rows_due
             and any(feed.last.floor_us is not None for feed in feeds)

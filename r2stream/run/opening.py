@@ -3,7 +3,6 @@
 from r2stream.engine.memory import Engine
 from r2stream.engine.stored import StoredEngine
 from r2stream.errors import StateError, log
-from r2stream.join.blocks import KeptBlocks
 from r2stream.join.pairing import Join
 from r2stream.rows.counts import LABELS, OUTCOMES, PREDICTIONS, ROWS, Counts
 from r2stream.rows.reducer import Reducer
@@ -11,6 +10,7 @@ from r2stream.rows.segments import Segments
 from r2stream.settings import FIXED, Settings
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
+from r2stream.store.kept_table import KeptTable
 
 _OF_LABELS = ("y_true", "label_id", "label_time", "label_where")
 
@@ -71,9 +71,11 @@ def open_parts(
         raise StateError(f"{name} is a merge of other state files, so it takes no rows of its own")
     segments, length = stored_segments(settings, checkpoint, database), settings.steps_per_window
     if settings.id:
-        stored = database.load_kept() if database and checkpoint.join else (0, iter(()))
-        blocks = KeptBlocks(*stored) if database and database.is_durable else None
-        reducer: Reducer = Join(settings, segments, checkpoint.join, blocks, keeps_worst=browsable)
+        assert database, "a join keeps its rows in one"
+        shelf, is_durable = KeptTable(database), database.is_durable
+        reducer: Reducer = Join(
+            settings, segments, checkpoint.join, shelf, keeps_worst=browsable, is_durable=is_durable
+        )
     else:
         reducer = Reducer(settings, segments, checkpoint.reading, keeps_worst=browsable)
     if database is None:
@@ -84,5 +86,4 @@ def open_parts(
     engine = StoredEngine(checkpoint, length, database)
     if misread:
         engine.start_again(misread, clears_rows=ROWS in misread)
-    engine.apply(reducer.resume(checkpoint.counts))
     return reducer, engine

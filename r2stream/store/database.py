@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -50,6 +51,8 @@ class Database:
         # Unless it is, nothing will ever go on from it.
         self.is_durable = durable
         self._lock: Any = None
+        self._spare: list[sqlite3.Connection] = []
+        self._sharing = threading.Lock()
         self._saved: dict[str, bytes] = {}
         self._file = file = None if path is None else Path(path).resolve()
         # How the file stood when it was opened as one that nobody writes.
@@ -208,23 +211,23 @@ class Database:
                 self.sql.execute("REPLACE INTO notes VALUES (?, ?)", (name, _seal(msgspec.Raw(encoded))))
                 self._saved[name] = encoded
 
-    def load_kept(self) -> tuple[int, Iterator[tuple[int, bytes]]]:
-        """The size of the join's kept rows, and their blocks by number."""
+    def fetch(self, query: str, values: tuple[Any, ...]) -> Any:
+        """The first row, or None."""
+        with self._explaining():
+            return next(iter(self.sql.execute(query, values).fetchall()), None)
 
-        def blocks() -> Iterator[tuple[int, bytes]]:
-            for number, checksum, block in self.sql.execute("SELECT * FROM kept ORDER BY id"):
-                if not isinstance(block, bytes) or crc32c(block) != checksum:
-                    raise self.damaged("a block of kept rows fails its checksum")
-                yield number, block
-
-        return self.sql.execute("SELECT coalesce(sum(length(data)), 0) FROM kept").fetchone()[0], blocks()
-
-    def save_kept(self, blocks: Mapping[int, memoryview]) -> None:
-        for number, block in blocks.items():
-            if len(block):
-                self.sql.execute("REPLACE INTO kept VALUES (?, ?, ?)", (number, crc32c(block), block))
-            else:
-                self.sql.execute("DELETE FROM kept WHERE id = ?", (number,))
+    def fetch_beside(self, query: str, values: tuple[Any, ...]) -> Any:
+        """The same, for several threads at once. Each gets a connection, if another would see the same rows."""
+        if self._file is None or self.sql.in_transaction:
+            with self._sharing:
+                return self.fetch(query, values)
+        with self._explaining():
+            with self._sharing:
+                sql = self._spare.pop() if self._spare else self._connect("mode=ro")
+            try:
+                return sql.execute(query, values).fetchall()[0]
+            finally:
+                self._spare.append(sql)
 
     def load_positions(self) -> dict[str, Any]:
         with self.transaction():
@@ -249,6 +252,7 @@ class Database:
         self.sql.executemany("INSERT OR REPLACE INTO segments VALUES (?, ?)", rows)
 
     def close(self) -> None:
-        self.sql.close()
+        for sql in (*self._spare, self.sql):  # The writer last, so that it folds the log into the file.
+            sql.close()
         if self._lock:
             self._lock.release()

@@ -1,8 +1,12 @@
 """The few rows of each pane with the largest errors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
+
+from r2stream.jit import Ints
 from r2stream.rows.worst import ROWS_PER_PANE, WorstRow
+from r2stream.stats.keys import pane_keys, pane_of
 from r2stream.store.database import Database
 
 
@@ -17,9 +21,16 @@ def add_worst(database: Database, rows: Sequence[WorstRow], origin: int) -> None
     )
 
 
-def forget_worst(database: Database, rows: Iterable[tuple[int, str]]) -> None:
-    """Drop rows, given by pane and place, whose label was corrected."""
-    database.sql.executemany("DELETE FROM worst WHERE pane = ? AND place = ?", rows)
+def renew_worst(
+    database: Database, keys: Ints, rebuilt: Sequence[WorstRow], pending: Sequence[WorstRow]
+) -> list[WorstRow]:
+    """Drop the rows of these rebuilt panes. Returns all that is to be added, with the places that are known."""
+    panes, stale = np.unique(pane_of(keys)).tolist(), set(keys.tolist())
+    stored = [row for pane in panes for row in read_worst(database, pane, pane + 1, -1)]
+    old = {row[:-1]: row for row in (*stored, *pending) if pane_keys(row.pane, row.segment) in stale}
+    gone = {(row.pane, row.segment) for row in old.values()}
+    database.sql.executemany("DELETE FROM worst WHERE pane = ? AND segment = ?", sorted(gone))
+    return [row for row in pending if row[:-1] not in old] + [old.get(row[:-1], row) for row in rebuilt]
 
 
 def read_worst(

@@ -27,8 +27,8 @@ DAYS, ROWS = 30, 500
 def test_rows_expire_while_a_backlog_is_read_and_no_pair_is_lost(tmp_path, monkeypatch, is_in_order):
     monkeypatch.setattr(survey, "_MIN_BYTES", 0)
     monkeypatch.setattr(job, "_MAX_PENDING_RECORDS", ROWS)
-    kept, save = [], Kept.take_changed_blocks
-    monkeypatch.setattr(Kept, "take_changed_blocks", lambda self: kept.append(self.count) or save(self))
+    kept, save = [], Kept.save
+    monkeypatch.setattr(Kept, "save", lambda self: kept.append(self.count) or save(self))
     rng = np.random.default_rng(0)
     for side, value in (("p", "y_pred"), ("l", "y_true")):
         (tmp_path / side).mkdir()

@@ -180,7 +180,7 @@ def test_clashes_are_said_until_their_rows_expire(state, label_time):
         assert list(warnings(run)) == ["predictions_differ"]
         for value in (3.0, 1.0):
             run.add(LABELS, table("b", value=value))
-            assert list(run.reducer.kept.predictions(np.array([1])).values.y) == [value]
+            assert list(run.reducer.kept.table.predictions(np.array([1])).values.y) == [value]
     with closing(Scripted(state, **settings)) as run:
         assert re.search('id "b".* --by', warnings(run)["predictions_differ"])
         assert re.search('id "b".* last to arrive', warnings(run)["labels_conflict"])

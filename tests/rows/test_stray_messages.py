@@ -15,6 +15,7 @@ from r2stream.rows.counts import PREDICTIONS, ROWS
 from r2stream.rows.first_look import FirstLook
 from r2stream.run.job import Job
 from r2stream.settings import Settings
+from r2stream.store.database import Database
 from r2stream.text.buffers import text_array, text_buffers
 from r2stream_connectors.formats.json_values import json_batch
 from tests.support.command import counts, r2stream
@@ -74,7 +75,9 @@ def picked(fields, messages):
 )
 def test_a_message_reads_the_same_alone_and_in_company(settings):
     rng = random.Random(0)
-    job = Job(Settings.of(**{"time": "ts", "by": "k", "outputs": "rows"} | settings))
+    job = Job(
+        Settings.of(**{"time": "ts", "by": "k", "outputs": "rows"} | settings), Database(None, write=True)
+    )
     fields = job.reducer.fields(PREDICTIONS if "id" in settings else ROWS)
     messages = [{name: rng.choice(values) for name, values in CHOICES.items()} for _ in range(250)]
     together = picked(fields, messages)
@@ -110,7 +113,9 @@ ODD_COLUMNS = [
 @pytest.mark.parametrize("setting", ["y_pred", "weight", "time", "by", "where", "id"])
 @pytest.mark.parametrize("path", ["odd", "odd.a", "odd[0]", "odd|ts", "odd+odd"])
 def test_no_column_type_stops_a_topic(setting, path):
-    job = Job(Settings.of(**{setting: f"{path}=1" if setting == "where" else path}))
+    job = Job(
+        Settings.of(**{setting: f"{path}=1" if setting == "where" else path}), Database(None, write=True)
+    )
     fields = job.reducer.fields(job.reducer.sides[0])
     for column in ODD_COLUMNS:
         records = pa.record_batch({"odd": column, "ts": [START_S], "y_true": [1], "y_pred": [2]})

@@ -41,6 +41,7 @@ class _Connection:
         self._fuse.step("sql in a write" if is_inside and self._is_writing else "sql")
         if statement.startswith("BEGIN"):
             self._is_writing = statement != "BEGIN"
+        self._is_writing |= statement.startswith(("REPLACE", "DELETE"))
         if statement.startswith(
             "PRAGMA synchronous"
         ):  # The machine stays up, so no write need wait for the disk.

@@ -2,12 +2,13 @@
 
 import math
 
+from r2stream.join.kept import Kept
+from r2stream.store.kept_table import KeptTable
 from tests.simulation.promises import require
 from tests.simulation.sinks import rows_of
 
 _COLUMNS = {"model", "window_end", "provisional"}
 _COLUMNS |= {"n", "skipped", "predictions", "coverage", "r2", "ss_res", "target_mean"}
-_KEPT_ROW_BYTES = 48
 
 
 def by_window(world, tables):
@@ -40,11 +41,17 @@ def check_counters(counts, expected):
     require(found == expected, "the counters are wrong:", found, "are not", expected)
 
 
+def stored_rows(history):
+    kept = Kept(KeptTable(history.database), history.join, history.join.delay_us, is_mirrored=False)
+    kept.load()
+    return kept.count
+
+
 def check_state(history, oracle):
     """Returns its windows."""
     world = oracle.world
     check_counters(history.checkpoint.counts, oracle.counters())
-    kept_rows = history.database.load_kept()[0] // _KEPT_ROW_BYTES
+    kept_rows = stored_rows(history) if world.is_join else 0
     require(kept_rows == oracle.kept_rows, "the state file keeps", kept_rows, "rows, not", oracle.kept_rows)
     extent = history.panes.extent()
     require(not extent or extent[0] >= oracle.first_pane, "the state file still has pruned panes")

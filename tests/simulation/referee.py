@@ -79,6 +79,9 @@ class Referee:
             sorted(causes) == expected, f"the wrong {side} were rejected:", sorted(causes), "for", expected
         )
 
+    def committed_on_opening(self):
+        self._committed = len(self._journal)
+
     def committed(self, checkpoint):
         now_us, oracle = self._now_us, self.oracle
         moment = (self._clock.true_us, self._latest_now_us)

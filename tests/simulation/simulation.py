@@ -4,11 +4,13 @@ import hashlib
 from collections import Counter
 from contextlib import closing, contextmanager
 from random import Random
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 
 from r2stream.io import SinkUnavailable
+from r2stream.join import kept
 from r2stream.run.delivery import ToSinks
 from r2stream.run.job import Job
 from r2stream.settings import Settings
@@ -70,7 +72,9 @@ class Simulation:
         }
         self._referee = Referee(world, clock, self._sink)
         clock.on_take = self._took
-        self._is_over = False
+        self._is_over, self._spills = False, 0
+        # So few that most rows are on disk, in most worlds.
+        self._spill_rows = Random(f"spills {seed}").choice([16, 40, 100, kept.SPILL_ROWS])
         # What it has been through.
         self.tally = Counter()
 
@@ -82,6 +86,15 @@ class Simulation:
 
     def turns(self):
         """Yields after each of the job's turns, so that another simulation can run between them."""
+        lives = self._lives()
+        with closing(lives):
+            while True:
+                with patch.object(kept, "SPILL_ROWS", self._spill_rows):
+                    if next(lives, "over"):
+                        return
+                yield
+
+    def _lives(self):
         world, clock = self.world, self._clock
         self._say(world.settings(world.delay_us))
         endings = self._random.randint(2, 9) * world.size
@@ -101,6 +114,7 @@ class Simulation:
                 clock.true_us += self._random.randrange((world.calm_us - clock.true_us) // 2 + 1)
         self._referee.check_end(windows)
         self.tally.update(self._referee.oracle.counters())
+        self.tally.update(spills=self._spills)
         self.tally.update(worlds=1, days=(clock.true_us - world.start_us) // DAY_US)
 
     def _life(self, *, may_end):
@@ -127,6 +141,7 @@ class Simulation:
                 has_sent_all = turn.is_thorough and may_send and not delivery.trouble
                 self._referee.turned(job, has_sent_all=has_sent_all, looks_at_sink=random.random() < 0.15)
                 self.tally["turns"] += 1
+                self._spills = job.checkpoint.join.spills if world.is_join else 0
                 yield
                 clock.error_us = world.clock_error_us(clock.true_us)
                 if clock.true_us >= world.calm_us:
@@ -143,11 +158,13 @@ class Simulation:
         def on_commit():
             if job:
                 self._referee.committed(job.checkpoint)
+            else:
+                self._referee.committed_on_opening()
 
         with closing(FusedDatabase(self.state, self._clock.fuse, on_commit)) as database:
             settings = Settings.of(**self.world.settings(delay_us))
-            job = Job(settings, database, browsable=self.world.is_browsable, clock=self._clock)
             self._referee.opened(delay_us)
+            job = Job(settings, database, browsable=self.world.is_browsable, clock=self._clock)
             yield job
 
     def digest(self):

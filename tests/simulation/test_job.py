@@ -18,6 +18,7 @@ _MET = [
     *(f"predictions.{name}" for name in ("paired", "expired", "duplicates", "rejected.malformed")),
     *(f"labels.{name}" for name in ("orphans", "corrections", "duplicates", "waiting")),
     "rows.rejected.too_old",
+    "spills",
 ]
 
 

@@ -1,0 +1,122 @@
+"""Panes that hold a pair which has since changed. Nothing is subtracted: they are built again from the kept rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from r2stream.jit import Ints
+from r2stream.join import index, scans
+from r2stream.join.kept import Kept
+from r2stream.join.row import KeptRows
+from r2stream.join.run import Run, answered
+from r2stream.join.table import Predictions
+from r2stream.rows.delta import Delta
+from r2stream.rows.worst import pick_worst
+from r2stream.stats.arrivals import prediction_panes
+from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_of
+from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine, reduce_rows
+from r2stream.stats.state import empty_states
+from r2stream.text.axis import Axis
+from r2stream.text.times import NO_TIME
+
+# A pane that takes more waits until enough commits have saved up for it.
+_ROWS_PER_COMMIT = 3_000_000
+
+
+def _counted(keys: Ints, name: str) -> Panes:
+    if not len(keys):
+        return NO_PANES
+    distinct, counts = np.unique(keys, return_counts=True)
+    states = empty_states(len(distinct))
+    states[name] = counts
+    return Panes(distinct, states)
+
+
+def pair_panes(panes: Ints, pairs: Predictions) -> Panes:
+    parts = [reduce_rows(panes, pairs.segments, pairs.values._replace(t=pairs.times))]
+    if pairs.repeats.any():
+        keys = pane_keys(panes, pairs.segments)
+        for name, flag in (("repeats", index.REPEAT), ("pooled_repeats", index.POOLED_REPEAT)):
+            parts.append(_counted(keys[pairs.repeats & flag != 0], name))
+    return combine(parts)
+
+
+class Stale:
+    def __init__(self, kept: Kept, axis: Axis, stored: bytes) -> None:
+        self._kept, self._axis = kept, axis
+        self._parts: list[Ints] = [np.frombuffer(stored, "<i8")]
+        # Panes take turns, so that one which keeps changing does not keep the rest waiting.
+        self._next_pane = -MAX_PANE
+        self._saved_rows = 0
+
+    def add(self, changed: Predictions) -> None:
+        if len(changed.times):
+            self._parts.append(np.unique(pane_keys(self._axis.panes_of(changed.times), changed.segments)))
+
+    @property
+    def keys(self) -> Ints:
+        if len(self._parts) > 1:
+            self._parts = [np.unique(np.concatenate(self._parts))]
+        return self._parts[0]
+
+    def _first_held(self, run: Run, panes: Ints) -> int:
+        """The first of `panes` that it may have rows of, or their count."""
+        firsts, lasts = self._axis.panes_of(run.spans_us.ravel()).reshape(-1, 2).T
+        places = panes.searchsorted(firsts)
+        return int(places[places < panes.searchsorted(lasts, "right")].min(initial=len(panes)))
+
+    def _take_some(self) -> tuple[Ints, list[Run]]:
+        """As many keys as this commit can afford, and the runs that may hold their rows."""
+        keys = self.keys
+        start = int(keys.searchsorted(pane_keys(self._next_pane, 0))) % len(keys)
+        panes = np.unique(pane_of(keys[start:]))
+        needs = [(self._first_held(run, panes), run) for run in self._kept.runs if not run.is_of_labels]
+        self._saved_rows += _ROWS_PER_COMMIT
+        rows, count = 0, len(panes)
+        for first, run in sorted(needs, key=lambda need: need[0]):
+            rows += run.header.size
+            if rows > self._saved_rows:
+                count = min(first, count)
+                break
+        if not count:
+            return keys[:0], []
+        self._next_pane, self._saved_rows = int(panes[count - 1]) + 1, 0
+        stop = keys.searchsorted(pane_keys(self._next_pane, 0))
+        self._parts = [np.concatenate((keys[:start], keys[stop:]))]
+        return keys[start:stop], [run for first, run in needs if first < count]
+
+    def _among(self, rows: KeptRows, keys: Ints) -> Ints:
+        first, last = pane_of(keys[[0, -1]]).tolist()
+        span = (self._axis.start_of(first), self._axis.start_of(last + 1))
+        places = np.empty(len(rows), np.int64)
+        places = places[
+            : scans.find_predictions(rows, *(span if self._axis.step else (NO_TIME, ~NO_TIME)), places)
+        ]
+        own = pane_keys(self._axis.panes_of(rows["time"][places]), segment_of(rows["tag"][places]))
+        return places[np.isin(own, keys)]
+
+    def _predictions_of(self, keys: Ints, runs: list[Run]) -> Iterator[Predictions]:
+        table = self._kept.table
+        yield table.predictions(self._among(table.rows, keys))
+        are_guests = self._kept.guest_finder() if runs else None
+        for run in runs:
+            assert are_guests
+            answers = run.answers()
+            for rows in map(run.read, run.slices()):
+                places = self._among(rows, keys)
+                yield answered(rows, places[~are_guests(rows)[places]], answers)
+
+    def rebuild_some(self, delta: Delta, *, keeps_worst: bool) -> None:
+        """Their whole new states supersede pending changes."""
+        keys, runs = self._take_some() if len(self.keys) else (self.keys, [])
+        if not len(keys):
+            return
+        rebuilt = PaneBuffer()
+        rebuilt.add(Panes(keys, empty_states(len(keys))))
+        for found in self._predictions_of(keys, runs):
+            rebuilt.add(prediction_panes(self._axis.panes_of(found.times), found.segments, found.values))
+            pairs = found.take(found.is_paired)
+            rebuilt.add(pair_panes(panes := self._axis.panes_of(pairs.times), pairs))
+            if keeps_worst:
+                delta.rebuilt_worst += pick_worst(panes, pairs.segments, pairs.values, lambda _: "a kept row")
+        delta.rebuilt = rebuilt.take()
