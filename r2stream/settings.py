@@ -129,6 +129,7 @@ class Settings:
         None, "Each label's time. Default: the Kafka record's; none in a file.", traits=_OF_LABELS
     )
     label_where: tuple[str, ...] = option((), "Read only these labels.", "F=VALUE", _OF_LABELS)
+    label_delete: tuple[str, ...] = option((), "Such a record withdraws its id's label.", "F=VALUE", _OF_JOIN)
     max_delay: str | None = option(
         None,
         "How far apart a pair's times may be. A continuous join needs it.",
@@ -139,9 +140,10 @@ class Settings:
     mature_after: str | None = option(
         None, "How long a window stays provisional. Default: learnt.", "2d", _OF_JOIN, _duration_or_zero
     )
-    # Other spellings of the numbers in `where` and `label_where`. They are not stored.
+    # Other spellings of the numbers in the three kinds of condition. They are not stored.
     also_where: tuple[str, ...] = ()
     also_label_where: tuple[str, ...] = ()
+    also_label_delete: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
@@ -149,7 +151,7 @@ class Settings:
         given = parsed(cls, given)
         if given.get("outputs", ()) not in ((), _AS_ROWS):
             given["by"] = _names([*given.get("by", ()), OUTPUT], "--by")
-        for name in given.keys() & {"where", "label_where"}:
+        for name in given.keys() & {"where", "label_where", "label_delete"}:
             from r2stream.text.conditions import read_conditions
 
             given[name], given[f"also_{name}"] = read_conditions(given[name], flag(name))
@@ -193,7 +195,7 @@ class Settings:
         return new
 
     def _resuming(self, old: "Settings", intro: str) -> "Settings":
-        left_out = [name for name in _names_of(Is.INHERITED) if getattr(self, name) is None]
+        left_out = [name for name in _names_of(Is.INHERITED) if getattr(self, name) in (None, ())]
         new = replace(self, **{name: getattr(old, name) for name in left_out})
         new.check_same(old, intro, _names_of(Is.FIXED))
         for name in _names_of(Is.RISING):  # Unset, it has no bound.

@@ -124,6 +124,26 @@ def merge(inputs: tuple[str, ...], state: str) -> None:
 
 @app.command(
     params=[
+        flags.STATE_FILE,
+        click.Argument(["files"], nargs=-1, required=True, metavar="FILE..."),
+        flag("--partly", "", "If some of its rows have expired, take back the rest.", is_flag=True),
+        flag("--replaced", "", "Take back what is left of the version that it replaced.", is_flag=True),
+    ]
+)
+def forget(state: Path, files: tuple[str, ...], partly: bool, replaced: bool) -> None:
+    """Take back a file of labels or predictions that a join has read.
+
+    Earlier labels apply again. The next run sends the windows that changed.
+    """
+    from r2stream.cli.console import say
+    from r2stream.run.forget import forget_files
+
+    for line in forget_files(state, files, partly=partly, replaced=replaced):
+        say(line)
+
+
+@app.command(
+    params=[
         *_SERVING,
         flag("--out", "kafka://HOST:PORT[/TOPIC]", "Only publish: to TOPIC (predictions) and to outcomes."),
         *flags.having(Is.FOR_SINKS),

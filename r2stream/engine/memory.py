@@ -22,6 +22,8 @@ class Engine:
     def apply(self, delta: Delta) -> None:
         pending = self._pending
         self.checkpoint.counts.add(delta.counts)
+        for name, count in delta.counts.falls().items():
+            self.checkpoint.undone[name] = self.checkpoint.undone.get(name, 0) + count
         keep_newest(self.checkpoint.examples, delta.examples)
         for panes in delta.panes:
             self.panes.add(panes)

@@ -87,7 +87,8 @@ class StoredEngine(Engine):
     def every_window(self) -> Iterator[Panes]:
         with self._database.transaction():
             low = self.checkpoint.horizon + self.length - 1
-            yield from self._table.windows(self.length, low, MAX_PANE, self._outbox.newest())
+            slices = self._table.windows(self.length, low, MAX_PANE, self._outbox.newest())
+            yield from map(self.checkpoint.without_emptied, slices)
 
     def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:
         with self._database.transaction():

@@ -19,6 +19,7 @@ BATCH_ROWS = 1 << 18
 _PROBE_ROWS = 1 << 15
 # The field in which a timed source gives each record's own time.
 RECORD_TIME = "kafka:time"
+RECORD_KEY = "kafka:key"
 
 
 class Wanted(NamedTuple):
@@ -74,6 +75,8 @@ class Batch:
     spelling: Spelling = field(default_factory=Spelling)
     # The lanes (partitions) that the records came from, each with the index past its last record.
     lanes: Sequence[tuple[str, int]] = ()
+    # A number below 2**56, by which a join can take these rows back; or 0.
+    source: int = 0
 
 
 @lru_cache(64)

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from r2stream.errors import ConnectorError
+from r2stream.errors import ConnectorError, InputError
 from r2stream.text.options import option
 
 if TYPE_CHECKING:
@@ -32,6 +32,20 @@ class Options:
     own_files: tuple[Path, ...] = ()
 
 
+class Replaced(NamedTuple):
+    """A file of labels has been written anew, and read. Both versions are given by their batches' `source`."""
+
+    name: str
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+
+
+class TakenBack(NamedTuple):
+    # Of its batches.
+    sources: tuple[int, ...]
+    positions: Positions
+
+
 @dataclass(frozen=True)
 class Piece:
     """Some records, not yet decoded, and where the source stands after them."""
@@ -50,6 +64,7 @@ class Piece:
     prepared: Sequence[Any] = ()
     # No unread record is earlier than this, where the source can tell. It holds expiry back, backlog or not.
     floor_us: int | None = None
+    replaced: Replaced | None = None
 
 
 class Source(Protocol):
@@ -74,6 +89,11 @@ class Source(Protocol):
 
     def read(self, reader: Reader, positions: Positions | None, stop: threading.Event) -> Iterator[Piece]:
         """Go on from `positions`, which is None if no state is kept, until the end or `stop`."""
+
+    @classmethod
+    def take_back(cls, url: str, positions: Positions, *, replaced: bool) -> TakenBack | None:
+        """For `r2stream forget`. None if these positions have never read it. `replaced` asks for its last version."""
+        raise InputError(f"{url} cannot be taken back: only a file can")
 
     def committed(self, positions: Positions) -> None:
         """Called from another thread once these positions are in the state file."""

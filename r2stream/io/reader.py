@@ -32,6 +32,9 @@ class Reader(Protocol):
     # Of labels with no time, or the same time, the last to be read wins.
     wants_written_order: bool
     last_row_wins: bool
+    # Whether rows are kept, and so can be taken back by their batch's `source`; and whether `Piece.replaced` does so.
+    keeps_rows: bool
+    takes_corrections: bool
     # Whether the times of these rows make kept rows expire, or old panes go.
     expires_rows: bool
     prunes_panes: bool
@@ -57,6 +60,7 @@ class PlainReader:
     """For a look at records. With no positions and no --follow, a source hands it undecoded pieces."""
 
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
+    keeps_rows = takes_corrections = False
     reached_us = 0
 
     def __init__(self, wanted: Wanted) -> None:

@@ -35,8 +35,8 @@ class Coverage:
     def stored(self) -> bytes:
         return np.concatenate(self._parts, axis=1).astype("<i8").tobytes()
 
-    def add(self, ticks: Ints, *, are_labelled: bool) -> None:
-        """A prediction comes once when it arrives, and again when it is labelled."""
+    def add(self, ticks: Ints, *, are_labelled: bool, sign: int = 1) -> None:
+        """A prediction comes once when it arrives, and again when it is labelled. A `sign` of -1 undoes that."""
         if not len(ticks):
             return
         low = int(ticks.min())
@@ -45,6 +45,7 @@ class Coverage:
             starts, counts = counts.nonzero()[0] + low, counts[counts > 0]
         else:
             starts, counts = np.unique(ticks, return_counts=True)
+        counts = sign * counts
         self._parts.append(np.stack((starts, counts * (not are_labelled), counts * are_labelled)))
 
     def fold(self, now: int, oldest: int) -> None:
@@ -55,7 +56,7 @@ class Coverage:
         bits -= (bits > 0) & (np.abs(now - ((starts >> bits) + 1 << bits)) < _BINS_PER_AGE << bits)
         starts, slots = np.unique(starts >> bits << bits, return_inverse=True)
         bins = np.stack(
-            [starts, *(np.bincount(slots, column).astype(np.int64) for column in (usable, labelled))]
+            [starts, *(np.bincount(slots, column).astype(np.int64).clip(0) for column in (usable, labelled))]
         )
         self._parts = [bins[:, starts >= oldest]]
 

@@ -5,7 +5,7 @@ import numpy as np
 from r2stream.jit import Ints
 from r2stream.join.kept import Kept
 from r2stream.join.notes import JoinNotes
-from r2stream.join.row import UNMATCHED, UNTIMED, KeptRows, ids_of
+from r2stream.join.row import UNMATCHED, UNTIMED, KeptRows, are_predictions, ids_of
 from r2stream.join.run import Run, answered
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
 from r2stream.text.buffers import Mask
@@ -84,7 +84,7 @@ class Expiry:
             if answers is None:
                 _count(counts, 0, int(np.count_nonzero(rows["tag"][is_due] & UNMATCHED)))
             else:
-                found = answered(rows, is_due.nonzero()[0], answers)
+                found = answered(rows, np.flatnonzero(is_due & are_predictions(rows)), answers)
                 _count(counts, int(np.count_nonzero(found.is_usable & np.isnan(found.values.y))), 0)
             gone.append(rows["home"][is_due])
             first_us = int(rows["time"][~is_due].min(initial=first_us))

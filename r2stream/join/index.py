@@ -8,7 +8,20 @@ from typing import Any
 import numpy as np
 
 from r2stream.jit import BytesOut, Codes, CodesOut, Floats, FloatsOut, Ints, IntsOut, inline, kernel, prefetch
-from r2stream.join.row import FULL, LABEL, OWN, UNMATCHED, UNTIMED, KeptRows
+from r2stream.join.row import (
+    CORRECTS,
+    ERASES,
+    FULL,
+    LABEL,
+    OTHER_KEY,
+    OWN,
+    REPEATED,
+    TOMBSTONE,
+    UNMATCHED,
+    UNTIMED,
+    KeptRows,
+    is_prediction,
+)
 from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.stats.values import is_usable
 from r2stream.text.fingerprints import Prints, hash_print
@@ -16,9 +29,9 @@ from r2stream.text.fingerprints import Prints, hash_print
 MAX_ROWS_PER_ID = 10_000
 
 # What became of an arriving row.
-DUPLICATE, CROWDED, WAITING, MATCHED, CORRECTION, OUT_OF_REACH = range(6)
+DUPLICATE, CROWDED, WAITING, MATCHED, CORRECTION, OUT_OF_REACH, WITHDRAWAL, STRAY = range(8)
 # What happened to a kept row. One that clashes differs from another, and no time tells them apart.
-PAIRED, RELABELLED, RECOUNT, LABEL_USED, CLASH = range(5)
+PAIRED, RELABELLED, RECOUNT, LABEL_USED, CLASH, UNPAIRED = range(6)
 REPEAT, POOLED_REPEAT = 1, 2
 END = -1
 _AHEAD = 8
@@ -70,9 +83,9 @@ def reaches(label: Any, time: int, delay: int) -> bool:
 
 @inline
 def best_label(rows: KeptRows, index: int, time: int, delay: int) -> int:
-    """The newest label in reach of `time`; of equally new ones, the last to arrive."""
+    """The newest label in reach of `time`; of equally new ones, the last to arrive. It may be a withdrawal."""
     best = END
-    while index != END:
+    while index != END and not rows[index].tag & ERASES:
         row = rows[index]
         if row.tag & LABEL and reaches(row, time, delay) and (best == END or row.time > rows[best].time):
             best = index
@@ -81,8 +94,26 @@ def best_label(rows: KeptRows, index: int, time: int, delay: int) -> int:
 
 
 @inline
+def value_of(rows: KeptRows, label: int) -> float:
+    return np.nan if label == END else float(rows[label].value)
+
+
+@inline
 def _is_same(one: float, other: float) -> bool:
     return one == other or (one != one and other != other)
+
+
+@inline
+def are_twins(one: Any, other: Any) -> tuple[bool, bool]:
+    """Of two predictions with one id: whether they share a time and a segment, and whether they share all."""
+    is_twin = one.time == other.time and (one.tag ^ other.tag) & SEGMENT_MASK == 0
+    return is_twin, is_twin and _is_same(one.value, other.value) and _is_same(one.weight, other.weight)
+
+
+@inline
+def _stands_for(kept: Any, repeat: Any) -> bool:
+    """Whether it lasts as long as the repeat would, which then need not be kept."""
+    return bool(kept.source == repeat.source or not kept.source)
 
 
 @inline
@@ -115,6 +146,30 @@ def link_from(rows: KeptRows, start: int, count: int, heads: CodesOut) -> None:
         _link(rows, heads, index)
 
 
+@inline
+def _classify_prediction(rows: KeptRows, index: int, new: Any) -> tuple[int, bool, bool]:
+    """Its outcome if no label is in reach, whether to keep it, and whether it clashes."""
+    siblings = 1
+    has_label = clashes = is_repeat = is_full = False
+    while index != END:
+        row = rows[index]
+        if row.tag & LABEL:
+            has_label = True
+        else:
+            is_twin, is_equal = are_twins(row, new)
+            if is_equal and _stands_for(row, new):
+                return DUPLICATE, False, False
+            siblings += 1
+            clashes |= is_twin
+            is_repeat |= is_equal
+            is_full |= row.tag & FULL != 0
+        index = next_of_id(rows, index)
+    new.tag |= (FULL if siblings >= MAX_ROWS_PER_ID else 0) | (REPEATED if is_repeat else 0)
+    if is_repeat or is_full:
+        return DUPLICATE if is_repeat else CROWDED, not is_full, False
+    return OUT_OF_REACH if has_label else WAITING, True, clashes
+
+
 @kernel
 def insert_predictions(
     rows: KeptRows,
@@ -125,6 +180,7 @@ def insert_predictions(
     values: Floats,
     weights: Floats,
     segments: Codes,
+    source: int,
     delay: int,
     window: int,
     start: int,
@@ -140,40 +196,28 @@ def insert_predictions(
         new = rows[count]
         new.id0, new.id1 = ids[arriving, 0], ids[arriving, 1]
         new.time, new.tag = times[arriving], segments[arriving]
-        new.source, new.home = 0, OWN
+        new.source, new.home = source, OWN
         new.value, new.weight = values[arriving], weights[arriving] if len(weights) else 1.0
-        outcome, siblings, has_label = WAITING, 1, False
-        clashes = False
-        index = first = first_of_id(rows, heads, new)
-        while index != END and outcome == WAITING:
+        first = first_of_id(rows, heads, new)
+        outcome, keep, clashes = _classify_prediction(rows, first, new)
+        if clashes:
+            noted = _note(events, noted, CLASH, count, arriving)
+        index = first if outcome == OUT_OF_REACH else END
+        while index != END:
             row = rows[index]
-            is_twin = row.time == new.time and row.tag & SEGMENT_MASK == new.tag
-            if row.tag & LABEL:
-                has_label = True
-            elif is_twin and _is_same(row.value, new.value) and _is_same(row.weight, new.weight):
-                outcome = DUPLICATE
-            else:
-                outcome, siblings = CROWDED if row.tag & FULL else WAITING, siblings + 1
-                clashes |= is_twin
+            if is_prediction(row) and _repeats(rows, index, count, delay, window):
+                noted = _note(events, noted, RECOUNT, index, arriving)
+            elif row.tag & LABEL and reaches(row, new.time, delay):
+                outcome = MATCHED
+                if row.tag & UNMATCHED:
+                    row.tag &= ~UNMATCHED
+                    noted = _note(events, noted, LABEL_USED, index, arriving)
             index = next_of_id(rows, index)
-        if outcome == WAITING:
-            if clashes:
-                noted = _note(events, noted, CLASH, count, arriving)
-            index, outcome = (first, OUT_OF_REACH) if has_label else (END, WAITING)
-            while index != END:
-                row = rows[index]
-                if not row.tag & LABEL:
-                    if _repeats(rows, index, count, delay, window):
-                        noted = _note(events, noted, RECOUNT, index, arriving)
-                elif reaches(row, new.time, delay):
-                    outcome = MATCHED
-                    if row.tag & UNMATCHED:
-                        row.tag &= ~UNMATCHED
-                        noted = _note(events, noted, LABEL_USED, index, arriving)
-                index = next_of_id(rows, index)
-            if outcome == MATCHED and is_usable(0.0, new.value, new.weight):
+        if outcome == MATCHED:
+            y = value_of(rows, best_label(rows, first, new.time, delay))
+            if is_usable(y, new.value, new.weight):
                 noted = _note(events, noted, PAIRED, count, arriving)
-            new.tag |= FULL if siblings >= MAX_ROWS_PER_ID else 0
+        if keep:
             _link(rows, heads, count)
             count += 1
         outcomes[arriving] = outcome
@@ -181,26 +225,68 @@ def insert_predictions(
 
 
 @inline
-def _classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[int, bool, bool]:
+def classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[int, bool, bool]:
     """Its outcome if it meets no prediction, whether to keep it, and whether it clashes."""
-    best, labels, time_is_new = END, 1, True
+    best = twin = END
+    labels = 1
+    is_erased = is_full = False
     while index != END:
         row = rows[index]
         if row.tag & LABEL:
-            if time_is_new and (row.time == new.time or row.tag & new.tag & UNTIMED):
-                if row.value == new.value:
-                    return DUPLICATE, False, False
-                time_is_new = False
-            if row.tag & FULL:
-                return CROWDED, False, False
-            is_near = new.tag & UNTIMED != 0 or reaches(row, new.time, delay)
-            if is_near and (best == END or row.time > rows[best].time):
-                best = index
+            is_erased |= row.tag & ERASES != 0
+            is_full |= row.tag & FULL != 0
             labels += 1
+            if twin == END and not is_erased and (row.time == new.time or row.tag & new.tag & UNTIMED):
+                twin = index
+            is_near = new.tag & UNTIMED != 0 or reaches(row, new.time, delay)
+            if is_near and not is_erased and (best == END or row.time > rows[best].time):
+                best = index
         index = next_of_id(rows, index)
     new.tag |= FULL if labels >= MAX_ROWS_PER_ID else 0
-    outcome = WAITING if best == END else DUPLICATE if rows[best].value == new.value else CORRECTION
-    return outcome, True, not time_is_new
+    if twin != END and _is_same(rows[twin].value, new.value):
+        return DUPLICATE, not (is_full or _stands_for(rows[twin], new)), False
+    if is_full:
+        return CROWDED, False, False
+    if best != END and _is_same(rows[best].value, new.value):
+        return DUPLICATE, True, False
+    if new.value != new.value:
+        return WITHDRAWAL, True, False
+    clashes = twin != END and rows[twin].value == rows[twin].value
+    return WAITING if best == END else CORRECTION, True, clashes
+
+
+@inline
+def _classify_eraser(rows: KeptRows, index: int, new: Any) -> tuple[int, bool]:
+    """Its outcome, and whether to keep it. It takes the time of the labels that it undoes, so as to outlast them."""
+    newest, labels = END, 0
+    new.tag &= ~UNTIMED
+    while index != END:
+        row = rows[index]
+        if row.tag & LABEL:
+            new.time = max(new.time, row.time) if labels else row.time
+            new.tag |= row.tag & UNTIMED
+            newest = newest if labels else index
+            labels += 1
+        index = next_of_id(rows, index)
+    if new.tag & TOMBSTONE and (newest == END or rows[newest].tag & OTHER_KEY):
+        return STRAY, False
+    new.tag &= ~TOMBSTONE
+    if newest == END:
+        return WITHDRAWAL, False
+    last = rows[newest]
+    if last.tag & ERASES and _stands_for(last, new):
+        return DUPLICATE, False
+    if labels > MAX_ROWS_PER_ID:
+        return CROWDED, False
+    return WITHDRAWAL if last.value == last.value else DUPLICATE, True
+
+
+@inline
+def flags_for(outcome: int) -> int:
+    """What a kept label remembers of how it was counted."""
+    if outcome == WAITING or outcome == OUT_OF_REACH:
+        return UNMATCHED
+    return REPEATED if outcome == DUPLICATE else CORRECTS if outcome == CORRECTION else 0
 
 
 @kernel
@@ -211,7 +297,8 @@ def insert_labels(
     ids: Prints,
     times: Ints,
     values: Floats,
-    tag: int,
+    tags: Codes,
+    source: int,
     delay: int,
     start: int,
     outcomes: BytesOut,
@@ -224,26 +311,36 @@ def insert_labels(
             return arriving, count, noted
         look_ahead(rows, heads, ids, arriving)
         new = rows[count]
-        new.id0, new.id1, new.time, new.tag = ids[arriving, 0], ids[arriving, 1], times[arriving], tag
+        new.id0, new.id1, new.time, new.tag = (
+            ids[arriving, 0],
+            ids[arriving, 1],
+            times[arriving],
+            tags[arriving],
+        )
         new.value, new.weight = values[arriving], 0.0
-        new.source, new.home = 0, OWN
+        new.source, new.home = source, OWN
         index = first = first_of_id(rows, heads, new)
-        outcome, keep, clashes = _classify_label(rows, first, new, delay)
-        if clashes:
-            noted = _note(events, noted, CLASH, count, arriving)
+        erases = new.tag & ERASES != 0
+        if erases:
+            outcome, keep = _classify_eraser(rows, first, new)
+        else:
+            outcome, keep, clashes = classify_label(rows, first, new, delay)
+            if clashes:
+                noted = _note(events, noted, CLASH, count, arriving)
         while keep and index != END:
             row = rows[index]
-            if not row.tag & LABEL and not reaches(new, row.time, delay):
+            if is_prediction(row) and not (erases or reaches(new, row.time, delay)):
                 outcome = OUT_OF_REACH if outcome == WAITING else outcome
-            elif not row.tag & LABEL:
+            elif is_prediction(row):
                 outcome = MATCHED if outcome == WAITING or outcome == OUT_OF_REACH else outcome
                 old = best_label(rows, first, row.time, delay)
-                changes = old == END or (rows[old].time <= new.time and rows[old].value != new.value)
-                if changes and is_usable(0.0, row.value, row.weight):
-                    noted = _note(events, noted, PAIRED if old == END else RELABELLED, index, arriving)
+                wins, y = erases or old == END or rows[old].time <= new.time, value_of(rows, old)
+                if wins and not _is_same(y, new.value) and is_usable(0.0, row.value, row.weight):
+                    kind = PAIRED if y != y else RELABELLED if new.value == new.value else UNPAIRED
+                    noted = _note(events, noted, kind, index, arriving)
             index = next_of_id(rows, index)
         if keep:
-            new.tag |= UNMATCHED if outcome == WAITING or outcome == OUT_OF_REACH else 0
+            new.tag |= flags_for(outcome)
             _link(rows, heads, count)
             count += 1
         outcomes[arriving] = outcome
@@ -277,7 +374,7 @@ def look_up(
             row = rows[index]
             if row.tag & LABEL:
                 wait = min(wait, max(row.time - own.time, 0)) if reaches(row, own.time, delay) else wait
-            elif _repeats(rows, wanted[slot], index, delay, window):
+            elif is_prediction(row) and _repeats(rows, wanted[slot], index, delay, window):
                 flags |= POOLED_REPEAT | (REPEAT if (row.tag ^ own.tag) & SEGMENT_MASK == 0 else 0)
             index = next_of_id(rows, index)
-        y[slot], waits[slot], repeats[slot] = np.nan if best == END else rows[best].value, wait, flags
+        y[slot], waits[slot], repeats[slot] = value_of(rows, best), wait, flags

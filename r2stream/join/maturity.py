@@ -43,10 +43,12 @@ class Maturity:
     def forget(self) -> None:
         self._coverage = Coverage(b"")
 
-    def see(self, times_us: Ints, *, are_labelled: bool) -> None:
-        """The times of usable predictions that have just arrived, or just been labelled."""
+    def see(self, times_us: Ints, *, are_labelled: bool, sign: int = 1) -> None:
+        """The times of usable predictions that have just arrived, or just been labelled. A `sign` of -1 undoes that."""
         if self._is_learnt:
-            self._coverage.add(self._axis.panes_of(times_us, self._ticks), are_labelled=are_labelled)
+            self._coverage.add(
+                self._axis.panes_of(times_us, self._ticks), are_labelled=are_labelled, sign=sign
+            )
 
     def hear(self, times_us: Ints, waits_us: Ints) -> None:
         """Of predictions that have just been labelled. Those from before the first labels were a backlog."""

@@ -38,6 +38,9 @@ class JoinNotes(Reading, kw_only=True):
     out_of_reach: int = 0
     # Until an older file's rows are taken over: how many of the oldest have the fingerprint of their id's spelling.
     rows_as_written: int = 0
+    # Whether any label has been an element of a list, and whether any has come from a file.
+    has_lists: bool = False
+    has_label_files: bool = False
     spills: int = 0
     spilled_rows: int = 0
     # The keys of the panes that wait to be rebuilt.

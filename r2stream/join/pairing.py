@@ -4,18 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from r2stream.io.connectors import Replaced
 from r2stream.jit import Ints
 from r2stream.join import index
 from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
 from r2stream.join.kept import Kept
+from r2stream.join.lists import with_whole_lists
 from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
 from r2stream.join.overdue import Limits
-from r2stream.join.row import AS_WRITTEN, LABEL, UNTIMED, ids_of
+from r2stream.join.revisions import Revisions
+from r2stream.join.row import ERASES, LABEL, OTHER_KEY, TOMBSTONE, UNTIMED
 from r2stream.join.shelf import Shelf
+from r2stream.join.sources import Sources
 from r2stream.join.stale import Stale, pair_panes
 from r2stream.join.table import Arrival, Predictions
+from r2stream.rows import withdrawals
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
 from r2stream.rows.delta import Delta
 from r2stream.rows.fields import Rows, unusable
@@ -27,7 +32,6 @@ from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import pane_of
-from r2stream.text.fingerprints import Prints
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
@@ -40,6 +44,9 @@ _TELLING_ROWS = 100_000
 _PAIRS_AT_ONCE, _BATCHES_AT_ONCE = 250_000, 64
 # No source has this lane, so any backlog of untimed labels is of unknown age, and holds expiry back.
 _UNTIMED_LANE = "(untimed)"
+# By kind of withdrawal.
+_TAGS = np.zeros(withdrawals.TOMBSTONE + 1, np.int32)
+_TAGS[[withdrawals.ERASING, withdrawals.TOMBSTONE]] = ERASES, ERASES | TOMBSTONE
 
 
 def _count_matches(delta: Delta, predictions: int, labels: int) -> None:
@@ -77,39 +84,20 @@ class Join(Reducer):
         self._stale = Stale(self.kept, self.axis, notes.stale)
         self._maturity = Maturity(settings, notes)
         self._pairs: list[Predictions] = []
+        self.sources = Sources(self.kept)
+        self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
         self._untimed_us = NO_TIME
         self._has_new_labels = False
         self._has_refused = False
 
     def resume(self) -> Iterator[Delta]:
-        """A longer --max-delay brings kept rows into each other's reach, and an older file has no coverage."""
-        if not self._is_resumed:
-            return
-        self.kept.load()
-        yield from (Delta() for _ in self.kept.load_format_1())
-        old_delay_us, self.notes.delay_us = self.notes.delay_us, self._delay_us
-        if not (self._delay_us > old_delay_us or self._maturity.is_blank):
-            return
-        self._maturity.forget()
-        for places in self.kept.visit(
-            lambda rows: rows["tag"] & LABEL == 0, lambda run: not run.is_of_labels
-        ):
-            before, delta = self._table.predictions(places, old_delay_us), Delta()
-            self._maturity.see(before.times[before.is_usable], are_labelled=False)
-            self._maturity.see(before.times[before.is_paired], are_labelled=True)
-            if self._delay_us > old_delay_us:
-                family = self._table.find(ids_of(self._table.rows.take(places)))[0]
-                self._follow(before, self._table.predictions(places), self._table.use_labels(family), delta)
-                self._table.mark_changed(places)
-            yield delta
+        if self._is_resumed:
+            self.kept.load()
+            yield from (Delta() for _ in self.kept.load_format_1())
+            yield from self.revisions.follow_delay()
 
-    def _follow(self, before: Predictions, after: Predictions, labels_used: int, delta: Delta) -> None:
-        """The same predictions, whose labels have changed other than by an arrival."""
-        was_paired, is_paired = before.is_paired, after.is_paired
-        differs = (before.values.y != after.values.y) | (before.repeats != after.repeats)
-        self._stale.add(after.take(differs & (was_paired | is_paired)))
-        self._maturity.see(after.times[is_paired & ~was_paired], are_labelled=True)
-        _count_matches(delta, int(is_paired.sum() - was_paired.sum()), labels_used)
+    def replace(self, replaced: Replaced) -> Iterator[Delta]:
+        return self.revisions.replace(replaced)
 
     def _observe(self, rows: Rows, side: str, now_us: int) -> None:
         """Labels with a wrong field expire nothing, since they will be read again once it is mended."""
@@ -121,20 +109,7 @@ class Join(Reducer):
     def _fetch(self, ids: Ids, delta: Delta) -> None:
         self.kept.fetch(ids.prints)
         if ids.as_written and self.kept.has_as_written:
-            self._respell(ids.as_written(), ids.prints, delta)
-
-    def _respell(self, written: Prints, by_value: Prints, delta: Delta) -> None:
-        """A fingerprint cannot be respelt by itself, so a kept row is when its id turns up again."""
-        differ = np.flatnonzero((written != by_value).any(axis=1))
-        self.kept.fetch(written[differ])
-        places, owners = self._table.find(written[differ])
-        wanted = differ[np.unique(owners[self._table.have(places, AS_WRITTEN)])]
-        if len(wanted):
-            places = self.kept.adopt(np.concatenate((written[wanted], by_value[wanted])))
-            predictions = self._table.predictions_among(places)
-            before = self._table.predictions(predictions)
-            self._table.rename(written[wanted], by_value[wanted])
-            self._follow(before, self._table.predictions(predictions), self._table.use_labels(places), delta)
+            self.revisions.respell(ids.as_written(), ids.prints, delta)
 
     def _add(self, prepared: Prepared, delta: Delta, now_us: int) -> None:
         if prepared.fields.side == LABELS:
@@ -157,21 +132,28 @@ class Join(Reducer):
                 self._note_answered(np.full(WITNESSES, prepared.fetched_at_us))
 
     def _tally(self, side: str, rows: Rows, arrival: Arrival, delta: Delta) -> list[int]:
-        outcomes: list[int] = np.bincount(arrival.outcomes, minlength=index.OUT_OF_REACH + 1).tolist()
+        outcomes: list[int] = np.bincount(arrival.outcomes, minlength=index.STRAY + 1).tolist()
         delta.counts[side].duplicates += outcomes[index.DUPLICATE]
         self.notes.out_of_reach += outcomes[index.OUT_OF_REACH]
-        if outcomes[index.CROWDED]:
-            crowded = np.flatnonzero(arrival.outcomes == index.CROWDED)
-            delta.rejects.append(Rejected("crowded_id", rows.batch, rows.records_of(crowded)))
-        if self.notes.first_us == NO_TIME and rows.times is not None and len(rows.times):
-            self.notes.first_us = int(np.quantile(rows.times, 0.01, method="higher"))
+        for outcome, cause in ((index.CROWDED, "crowded_id"), (index.STRAY, "tombstone")):
+            if outcomes[outcome]:
+                records = rows.records_of(np.flatnonzero(arrival.outcomes == outcome))
+                delta.rejects.append(Rejected(cause, rows.batch, records))
+        if self.notes.first_us == NO_TIME and rows.times is not None:
+            times_us = rows.times[rows.times < MAX_TIME_US]
+            self.notes.first_us = (
+                int(np.quantile(times_us, 0.01, method="higher")) if len(times_us) else NO_TIME
+            )
         return outcomes
 
     def _add_predictions(self, rows: Rows, delta: Delta) -> None:
         times = rows.times_or_zero
         assert rows.ids
         self._fetch(rows.ids, delta)
-        arrival = self._table.add_predictions(rows.ids.prints, times, rows.values, rows.segments)
+        arrival = self._table.add_predictions(
+            rows.ids.prints, times, rows.values, rows.segments, rows.batch.source
+        )
+        self.sources.see(rows, arrival, times[arrival.outcomes > index.CROWDED])
         self._tally(PREDICTIONS, rows, arrival, delta)
         self._findings.see(rows.ids, times, 0, arrival)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
@@ -186,12 +168,20 @@ class Join(Reducer):
         _count_matches(delta, 0, len(used))
         self._note_answered(times[users[self._table.have(used, UNTIMED)]])
         self._pair(rows, arrival, delta)
+        if self.notes.has_label_files:
+            self.sources.note_labels_of(arrival.of_kind(index.PAIRED)[0])
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
         bad, rejected = unusable(rows)
         delta.rejects += rejected
         if len(bad):
             rows = rows.only(~np.isin(np.arange(rows.values.size), bad))
+        assert rows.ids
+        self.notes.has_lists |= rows.ids.has_lists
+        self.notes.has_label_files |= rows.batch.source != 0
+        if rows.withdrawals is not None and self.notes.has_lists:
+            count, rows = rows.values.size, with_whole_lists(rows, self.kept)
+            delta.counts[LABELS].read += rows.values.size - count
         if rows.times is None and rows.values.size:
             self._untimed_us = max(self._untimed_us, self.notes.clock_us, now_us)
         times = np.full(rows.values.size, self._untimed_us) if rows.times is None else rows.times
@@ -203,12 +193,21 @@ class Join(Reducer):
         if self.notes.heard_us == NO_TIME and len(times):
             self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), read_us)
         tag = LABEL | (UNTIMED if rows.times is None else 0)
-        arrival = self._table.add_labels(rows.ids.prints, times, rows.values.y, tag)
+        y, tags = rows.values.y, np.full(len(times), tag | OTHER_KEY * rows.has_other_keys, np.int32)
+        if rows.withdrawals is not None:
+            y, tags = np.where(rows.withdrawals, np.nan, y), tags | _TAGS[rows.withdrawals]
+        arrival = self._table.add_labels(rows.ids.prints, times, y, tags, rows.batch.source)
+        if rows.batch.source:
+            changed = arrival.events[
+                np.isin(arrival.events[:, 0], (index.PAIRED, index.RELABELLED, index.UNPAIRED)), 1
+            ]
+            self.sources.see(rows, arrival, self._table.rows["time"][changed])
         self._findings.see(rows.ids, times, tag, arrival)
         outcomes = self._tally(LABELS, rows, arrival, delta)
         delta.counts[LABELS].matched += outcomes[index.MATCHED]
         delta.counts[LABELS].waiting += outcomes[index.WAITING] + outcomes[index.OUT_OF_REACH]
         delta.counts[LABELS].corrections += outcomes[index.CORRECTION]
+        delta.counts[LABELS].withdrawals += outcomes[index.WITHDRAWAL]
         paired = self._pair(rows, arrival, delta)
         if rows.times is None:
             self._note_answered(paired.times)
@@ -229,19 +228,25 @@ class Join(Reducer):
         self._maturity.hear(
             paired.times, np.minimum(paired.waits_us, since_us) if self.notes.is_untimed else paired.waits_us
         )
-        self._pairs.append(paired)
+        is_withdrawn = np.isnan(paired.values.y)  # Later in the same batch.
+        self._pairs.append(paired.take(~is_withdrawn) if is_withdrawn.any() else paired)
         if (
             sum(len(each.times) for each in self._pairs) >= _PAIRS_AT_ONCE
             or len(self._pairs) > _BATCHES_AT_ONCE
         ):
             self._reduce_pairs(delta)
         self._note_worst(rows, paired, causes, delta)
-        for kind in (index.RELABELLED, index.RECOUNT) if len(places) < len(arrival.events) else ():
+        for kind in (
+            (index.RELABELLED, index.RECOUNT, index.UNPAIRED) if len(places) < len(arrival.events) else ()
+        ):
             places, causes = arrival.of_kind(kind)
             changed = self._table.predictions(places)
             self._stale.add(changed)
             if kind == index.RELABELLED:
                 self._note_worst(rows, changed, causes, delta)
+            if kind == index.UNPAIRED:
+                _count_matches(delta, -len(places), 0)
+                self._maturity.see(changed.times, are_labelled=True, sign=-1)
         return paired
 
     def _reduce_pairs(self, delta: Delta) -> None:
@@ -279,6 +284,7 @@ class Join(Reducer):
 
     def _with_kept(self, delta: Delta) -> Delta:
         self._reduce_pairs(delta)
+        self.sources.save()
         delta.kept = self.kept.save()
         self.notes.stale = self._stale.keys.astype("<i8").tobytes()
         self.notes.findings = self._findings.stored()

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.jit import Ints, array_type
+from r2stream.jit import Ints, array_type, inline
+from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints
 
 # The order is part of the state file's format. A new field goes last: older rows give it zero, and it
@@ -39,11 +40,31 @@ FULL = 1 << 25
 AS_WRITTEN = 1 << 26
 # Its run does not know yet that it has been matched, or labelled anew.
 CHANGED = 1 << 27
+# Counted as a duplicate. A prediction that has it is kept only in case the file of its twin is forgotten.
+REPEATED = 1 << 28
+# Counted as a correction.
+CORRECTS = 1 << 29
+# A label with no value is a withdrawal. With this, it undoes all that arrived before it, whatever their times.
+ERASES = 1 << 30
+# Its record's key is not its id, so no tombstone is meant for it.
+OTHER_KEY = 1 << 21
+# Only on an arriving row: it comes from a tombstone.
+TOMBSTONE = 1
 
 # The home of a row that is in no run.
 OWN = 0
 SLOT_BITS = 32
 _CACHE_LINE = 64
+
+
+@inline
+def is_prediction(row: Any) -> bool:
+    return bool(row.tag & (LABEL | REPEATED) == 0)
+
+
+def are_predictions(rows: KeptRows) -> Mask:
+    found: Mask = rows["tag"] & (LABEL | REPEATED) == 0
+    return found
 
 
 def split_home(homes: Ints) -> tuple[Ints, Ints]:

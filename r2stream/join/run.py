@@ -43,6 +43,7 @@ class Header(msgspec.Struct, array_like=True):
     arrived: tuple[int, int]
     has_untimed: bool
     has_as_written: bool
+    sources: list[int]
 
 
 class Marks(msgspec.Struct, array_like=True):
@@ -142,11 +143,12 @@ class Run:
             _spans_of(rows["time"][in_order]),
         )
         fences = (hashes[:: layout.cell_rows] >> _FENCE_SHIFT).astype("<u4")
-        flags = int(np.bitwise_or.reduce(rows["tag"][in_order]))
+        flags, sources = int(np.bitwise_or.reduce(rows["tag"][in_order])), rows["source"][in_order]
         header = Header(
             *(len(places), layout, fences.tobytes(), spans.astype("<i8").tobytes(), arrived),
             has_untimed=bool(flags & UNTIMED),
             has_as_written=bool(flags & AS_WRITTEN),
+            sources=np.unique(sources[np.append(True, sources[1:] != sources[:-1])]).tolist(),
         )
         first_key = Kind.CELLS.key(number)
         changes.cells[first_key] = packing.pack_cells(rows, places, layout, first_key)

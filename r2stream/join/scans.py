@@ -1,8 +1,8 @@
 """Kernels that pass over many rows of the table."""
 
 from r2stream.jit import BytesOut, CodesOut, FloatsOut, Ints, IntsOut, kernel
-from r2stream.join.index import END, best_label, first_of_id, next_of_id, reaches
-from r2stream.join.row import CHANGED, LABEL, OWN, UNMATCHED, UNTIMED, KeptRows
+from r2stream.join.index import END, best_label, first_of_id, next_of_id, value_of
+from r2stream.join.row import CHANGED, LABEL, OWN, UNMATCHED, UNTIMED, KeptRows, is_prediction
 from r2stream.stats.keys import SEGMENT_MASK
 from r2stream.stats.values import is_usable
 
@@ -26,8 +26,9 @@ def mark_expired(
                 index = next_of_id(rows, index)
         if goes and own.tag & LABEL:
             orphans += own.tag & UNMATCHED != 0
-        elif goes and is_usable(0.0, own.value, own.weight):
-            unlabelled += best_label(rows, first_of_id(rows, heads, own), own.time, delay) == END
+        elif goes and is_prediction(own) and is_usable(0.0, own.value, own.weight):
+            y = value_of(rows, best_label(rows, first_of_id(rows, heads, own), own.time, delay))
+            unlabelled += y != y
         expired[slot] = goes
     return unlabelled, orphans
 
@@ -49,7 +50,7 @@ def find_predictions(rows: KeptRows, low: int, high: int, found: IntsOut) -> int
     """Those with a time from `low` up to `high`."""
     count = 0
     for slot in range(len(rows)):
-        if low <= rows[slot].time < high and not rows[slot].tag & LABEL:
+        if low <= rows[slot].time < high and is_prediction(rows[slot]):
             found[count] = slot
             count += 1
     return count
@@ -63,20 +64,6 @@ def read_predictions(
         row = rows[wanted[slot]]
         times[slot], segments[slot] = row.time, row.tag & SEGMENT_MASK
         values[slot], weights[slot] = row.value, row.weight
-
-
-@kernel
-def use_labels(rows: KeptRows, heads: CodesOut, places: Ints, delay: int) -> int:
-    """Mark those of these rows that are labels and have come to reach a prediction, and count them."""
-    used = 0
-    for slot in places:
-        own = rows[slot]
-        index = first_of_id(rows, heads, own) if own.tag & UNMATCHED else END
-        while index != END and own.tag & UNMATCHED:
-            if not rows[index].tag & LABEL and reaches(own, rows[index].time, delay):
-                own.tag, used = own.tag & ~UNMATCHED | CHANGED, used + 1
-            index = next_of_id(rows, index)
-    return used
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The kept rows that are in memory. An id that has one row here has them all, so pairing needs nothing else."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,11 +9,13 @@ from r2stream.jit import Bytes, Codes, Floats, Ints
 from r2stream.jit.threads import map_ranges
 from r2stream.join import index, scans, search
 from r2stream.join.blocks import Blocks
-from r2stream.join.row import LABEL, UNMATCHED, UNTIMED, KeptRows, empty_rows
+from r2stream.join.row import LABEL, REPEATED, UNMATCHED, UNTIMED, KeptRows, empty_rows
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import Values
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints, first_rows
+
+R = TypeVar("R")
 
 # Room costs no memory until it is written, but moving does. So a table that is this large gets it all at once.
 _LARGE_ROWS = 100_000
@@ -119,12 +121,14 @@ class Table:
         self.mark_changed(arrival.events[:, 1].copy())
         return arrival
 
-    def add_predictions(self, ids: Prints, times: Ints, values: Values, segments: Codes) -> Arrival:
-        columns = (ids, times, values.p, values.w, segments)
+    def add_predictions(
+        self, ids: Prints, times: Ints, values: Values, segments: Codes, source: int
+    ) -> Arrival:
+        columns = (ids, times, values.p, values.w, segments, source)
         return self._insert(index.insert_predictions, len(times), *columns, self.delay_us, self._window_us)
 
-    def add_labels(self, ids: Prints, times: Ints, y: Floats, tag: int) -> Arrival:
-        return self._insert(index.insert_labels, len(times), ids, times, y, tag, self.delay_us)
+    def add_labels(self, ids: Prints, times: Ints, y: Floats, tags: Codes, source: int) -> Arrival:
+        return self._insert(index.insert_labels, len(times), ids, times, y, tags, source, self.delay_us)
 
     def mark_changed(self, places: Ints) -> None:
         """These rows may have been matched, or labelled anew. An own prediction's mark need not be stored."""
@@ -155,7 +159,7 @@ class Table:
         return have
 
     def predictions_among(self, places: Ints) -> Ints:
-        return places[~self.have(places, LABEL)]
+        return places.compress(self._rows["tag"][places] & (LABEL | REPEATED) == 0)
 
     def awaited_by_untimed_labels(self, ids: Prints) -> Ints:
         """The first row of `ids` for each id whose untimed label has met no prediction yet."""
@@ -212,12 +216,6 @@ class Table:
         self.guests += scans.set_homes(self._rows, places, homes)
         self.blocks.changed(places)
 
-    def use_labels(self, places: Ints) -> int:
-        """Marks those of these labels that have come to reach a prediction, and counts them."""
-        used = scans.use_labels(self._rows, self._heads, places, self.delay_us)
-        if used:
-            self.blocks.changed(places)
-        return used
-
-    def rename(self, old: Prints, new: Prints) -> None:
-        search.rename(self._rows, self._heads, old, new)
+    def apply(self, revise: Callable[..., R], *given: object) -> R:
+        """Call a kernel that takes the rows and their chains first."""
+        return revise(self._rows, self._heads, *given)

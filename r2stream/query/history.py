@@ -176,7 +176,7 @@ class History:
             slices = self.panes.windows(length, low + length - 1, high, last)
         results = replace(results_of(self.settings, grouping.segments, self.join, typed=typed), length=length)
         for windows in chain([NO_PANES], slices):
-            groups = grouping.numbers
+            groups, windows = grouping.numbers, self.checkpoint.without_emptied(windows)
             yield results.table(windows) if groups is None else results.table(*pool(windows, groups))
 
 

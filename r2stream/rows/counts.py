@@ -7,9 +7,11 @@ ROWS, PREDICTIONS, LABELS = "rows", "predictions", "labels"
 # The first is the one hoped for.
 OUTCOMES = {
     ROWS: ("counted",),
-    PREDICTIONS: ("paired", "waiting", "expired", "duplicates"),
-    LABELS: ("matched", "waiting", "orphans", "duplicates", "corrections"),
+    PREDICTIONS: ("paired", "waiting", "expired", "duplicates", "forgotten"),
+    LABELS: ("matched", "waiting", "orphans", "duplicates", "corrections", "withdrawals", "forgotten"),
 }
+# Named only once they have happened.
+_RARE = ("withdrawals", "forgotten")
 
 
 @dataclass(slots=True)
@@ -25,6 +27,8 @@ class Tally:
     orphans: int = 0
     duplicates: int = 0
     corrections: int = 0
+    withdrawals: int = 0
+    forgotten: int = 0
     rejected: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -62,6 +66,11 @@ class Counts:
             for cause, count in tally.rejected.items():
                 own.reject(cause, sign * count)
 
+    def falls(self) -> dict[str, int]:
+        """Of a change: by name, the outcomes that were undone. Waiting is no outcome that lasts."""
+        named = ((side, name) for side in self._tallies for name in OUTCOMES[side] if name != "waiting")
+        return {f"{side}.{name}": -count for side, name in named if (count := getattr(self[side], name)) < 0}
+
     def __sub__(self, other: "Counts") -> "Counts":
         difference = Counts(self.named())
         difference.add(other, -1)
@@ -76,6 +85,7 @@ class Counts:
         sides = (ROWS,) if self[ROWS].read else (PREDICTIONS, LABELS) if self.read else ()
         names = ((side, name) for side in sides for name in ("read", *OUTCOMES[side]))
         outcomes = {f"{side}.{name}": getattr(self[side], name) for side, name in names}
+        outcomes = {name: count for name, count in outcomes.items() if count or not name.endswith(_RARE)}
         return outcomes | {rejected_name(side, cause): count for side, cause, count in self.rejected()}
 
 

@@ -7,24 +7,25 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError, TooManySegments
-from r2stream.io.batch import RECORD_TIME, Batch, Wanted
-from r2stream.jit import Codes, Ints
+from r2stream.io.batch import RECORD_KEY, RECORD_TIME, Batch, Wanted
+from r2stream.jit import Bytes, Codes, Ints
 from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
 from r2stream.rows.selection import Key, Selection
+from r2stream.rows.withdrawals import ERASING, TIMED, TOMBSTONE, WITHDRAWAL, Withdrawals
 from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import CAUSES, UNWEIGHTED, Values
-from r2stream.text.buffers import Mask, is_text, text_array, to_arrow
+from r2stream.text.buffers import Mask, is_text, text_array, to_arrow, valid_of, values_of
 from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids
 from r2stream.text.names import fold
 from r2stream.text.numbers import find_decimal_mark, to_floats
 from r2stream.text.options import flag
-from r2stream.text.times import NO_TIME, TimeReader, all_in_range
+from r2stream.text.times import MAX_TIME_US, NO_TIME, TimeReader, all_in_range
 
 _LIKELY_WORDS = {
     "y_true": ("actual", "true", "truth", "label", "target", "observed", "outcome", "real"),
@@ -53,6 +54,10 @@ class Rows:
     absent: frozenset[str] = frozenset()
     # The types that the segment fields came in.
     types: dict[str, pa.DataType] = field(default_factory=dict)
+    # Of labels: each row's kind of withdrawal or 0, if there are any. Such a row's value means nothing.
+    withdrawals: Bytes | None = None
+    # Whether these records' keys are something other than their ids.
+    has_other_keys: bool = False
 
     @property
     def times_or_zero(self) -> Ints:
@@ -63,13 +68,14 @@ class Rows:
 
     def only(self, keep: Mask) -> "Rows":
         """The result shares this one's list of rejects."""
-        if keep.all():
-            return self
-        rows = keep.nonzero()[0]
+        return self if keep.all() else self.take(keep.nonzero()[0])
+
+    def take(self, rows: Ints) -> "Rows":
         times = None if self.times is None else self.times[rows]
         taken = replace(self, values=self.values.take(rows), segments=self.segments[rows], times=times)
         taken.records = self.records_of(rows)
         taken.ids = self.ids and self.ids.take(rows)
+        taken.withdrawals = None if self.withdrawals is None else self.withdrawals[rows]
         return taken
 
     def place(self, row: int) -> str:
@@ -96,6 +102,7 @@ class Fields:
         self._ids = [Key(path) for path in (settings.label_id if labels else settings.id)]
         prefix = "label_" if labels else ""
         self._where = by_field(getattr(settings, f"{prefix}where") + getattr(settings, f"also_{prefix}where"))
+        self._withdrawals = Withdrawals(settings, self._ids, has_keys=is_timed) if labels else None
         settings_by_key = [
             *((Key(path), prefix + "where") for path in self._where),
             *((key, "by") for key in self._by if key != _OUTPUT),
@@ -107,7 +114,8 @@ class Fields:
         ]
         self._keys = list(dict.fromkeys(key for key, _ in reversed(settings_by_key) if key))
         self.settings_by_path = {key.path: setting for key, setting in reversed(settings_by_key) if key}
-        names = dict.fromkeys(name for path in self.settings_by_path for name in self.top_level_names(path))
+        paths = [*self.settings_by_path, *(self._withdrawals.paths if self._withdrawals else ())]
+        names = dict.fromkeys(name for path in paths for name in self.top_level_names(path))
         self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT))
         self._lists = Lists([self._p, self._y], self._ids, len(self._outputs))
         time_format = None if time == RECORD_TIME else settings.time_format
@@ -175,6 +183,8 @@ class Fields:
                 absent.add(key.path)
             columns[key] = pa.nulls(batch.size) if column is None else column
         chosen = Selection(batch, columns)
+        if self._withdrawals:
+            self._withdrawals.mark(chosen, self._y)
         self._filter(chosen)
         places = self._lists.spread(chosen, numbers)
         if self._outputs and places is not None:
@@ -182,7 +192,11 @@ class Fields:
             chosen.columns[_OUTPUT] = pa.DictionaryArray.from_arrays(codes, text_array(self._outputs))
         selected = chosen.size + sum(len(rejected.records) for rejected in chosen.rejected)
         for key in self._ids:
-            chosen.reject("no_id", lacks_id(chosen.columns[key], key.path))
+            is_nameless = lacks_id(chosen.columns[key], key.path)
+            if WITHDRAWAL in chosen.columns:
+                is_tombstone = values_of(chosen.columns[WITHDRAWAL], np.uint8) == TOMBSTONE
+                is_nameless = is_nameless[chosen.reject("tombstone", is_nameless & is_tombstone)]
+            chosen.reject("no_id", is_nameless)
         times = self._read_times(chosen)
         values = self._read_numbers(chosen)
         by = {key.path: self._segments.named(chosen.columns[key], key.path) for key in self._by}
@@ -194,6 +208,12 @@ class Fields:
         segments = self._segments.encode(list(by.values()), chosen.size, may_overflow=may_overflow)
         rows = Rows(batch, values, segments, times, chosen.records, chosen.rejected, selected, ids)
         rows.absent = frozenset(absent)
+        if WITHDRAWAL in chosen.columns:
+            rows.withdrawals = values_of(chosen.columns[WITHDRAWAL], np.uint8)
+            y = np.where(rows.withdrawals, 0.0, values.y)
+            rows.values = Values(y, y)
+        if self._withdrawals and ids:
+            rows.has_other_keys = self._withdrawals.has_other_keys(chosen, ids)
         rows.types = {path: column.type for path, column in by.items()}
         if self._by and chosen.size and segments.min() < 0:
             if batch.spelling.is_local and NOT_TEXT in segments:
@@ -208,12 +228,18 @@ class Fields:
         batch = chosen.batch
         if not batch.faults and not self._where:
             return
-        keep = np.ones(batch.size, np.bool_)
+        keep, kinds = np.ones(batch.size, np.bool_), chosen.columns.get(WITHDRAWAL)
         for cause, records in batch.faults.items():
+            if cause == "tombstone" and kinds is not None:
+                continue
             chosen.rejected.append(Rejected(cause, batch, records))
             keep[records] = False
         for path, values in self._where.items():
-            keep &= matches(chosen.columns[Key(path)], path, values)
+            is_met = matches(column := chosen.columns[Key(path)], path, values)
+            if self._withdrawals and kinds is not None:  # A delete need not have what a label has.
+                is_waived = ~valid_of(column) | (path in self._withdrawals.paths and path != RECORD_KEY)
+                is_met |= is_waived & (values_of(kinds, np.uint8) != 0)
+            keep &= is_met
         if not keep.all():
             chosen.take(keep.nonzero()[0])
 
@@ -224,6 +250,13 @@ class Fields:
         column = chosen.columns[self._time] if chosen.size else pa.nulls(0)
         reader = self._time_reader if spelling.may_stop else self._lenient_time_reader
         times = reader.read(column, name, spelling.settled)
+        if WITHDRAWAL in chosen.columns:
+            kinds = values_of(chosen.columns[WITHDRAWAL], np.uint8)
+            kinds = np.where((kinds == TIMED) & (times == NO_TIME), ERASING, kinds).astype(np.uint8)
+            chosen.columns[WITHDRAWAL] = to_arrow(kinds)
+            times = np.where(
+                kinds > TIMED, MAX_TIME_US, times
+            )  # Which neither moves time on nor holds it back.
         if not all_in_range(times):
             times = times[chosen.reject("bad_time", times == NO_TIME)]
         return times

@@ -11,7 +11,8 @@ from r2stream.io.batch import Batch
 from r2stream.jit import Floats, Ints
 from r2stream.rows.paths import AS_WRITTEN, Use, are_lists, may_hold_lists, unnest
 from r2stream.rows.selection import Key, Selection
-from r2stream.text.buffers import Mask, to_arrow
+from r2stream.rows.withdrawals import WITHDRAWAL
+from r2stream.text.buffers import Mask, to_arrow, values_of
 
 _MAX_LIST_DEPTH = 2
 # The first records of a source settle what its lists are.
@@ -69,6 +70,8 @@ class Lists:
         }
         counts = parts[self._values[0]][0]
         is_unequal = counts % width != 0
+        if WITHDRAWAL in chosen.columns:
+            is_unequal &= values_of(chosen.columns[WITHDRAWAL], np.uint8) == 0
         for key, (own, _, is_misshapen) in parts.items():
             fits = own == counts
             if key not in self._values:

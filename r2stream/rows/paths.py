@@ -121,7 +121,7 @@ def _has_values(column: pa.Array | None) -> bool:
     return column is not None and column.null_count < len(column)
 
 
-def _first_not_null(columns: list[pa.Array | None], path: str, use: Use) -> pa.Array | None:
+def first_not_null(columns: list[pa.Array | None], path: str, use: Use) -> pa.Array | None:
     found = [column for column in columns if column is not None]
     if len(found) < 2:
         return found[0] if found else None
@@ -153,7 +153,7 @@ def _whole_or(batch: Batch, path: str, parts: pa.Array | None, use: Use) -> pa.A
     if not _has_values(whole):
         return whole if parts is None else parts
     may_be_either = _has_values(parts) and not batch.has_schema
-    return _first_not_null([whole, parts], path, use) if may_be_either else whole
+    return first_not_null([whole, parts], path, use) if may_be_either else whole
 
 
 def _plain_column(batch: Batch, path: str, use: Use) -> pa.Array | None:
@@ -166,7 +166,7 @@ def column_at(batch: Batch, path: str, use: Use = AS_WRITTEN) -> pa.Array | None
     """Of alternatives, "a|b", each record gives the first that is not null."""
     if "|" not in path or (batch.has_schema and _has_values(batch.columns.get(path))):
         return _plain_column(batch, path, use)
-    found = _first_not_null([_plain_column(batch, each, use) for each in path.split("|")], path, use)
+    found = first_not_null([_plain_column(batch, each, use) for each in path.split("|")], path, use)
     return _plain_column(batch, path, use) if found is None else _whole_or(batch, path, found, use)
 
 

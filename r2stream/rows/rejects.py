@@ -36,7 +36,7 @@ MEANINGS = {
     "total_row": "it is the total at the foot of a spreadsheet",
     "too_deep": "its JSON nests more than 64 levels",
     "unknown_schema": "no schema is known for it; see --registry and --schema",
-    "tombstone": "the message has no value",
+    "tombstone": "the message has no value, and its key is not the id of a kept label",
 }
 
 

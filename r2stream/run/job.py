@@ -59,7 +59,7 @@ class Job:
         with database.transaction() if database else nullcontext():
             self.reducer, self.engine = open_parts(settings, database, live=live, browsable=browsable)
             self.settings, self.checkpoint = self.reducer.settings, self.engine.checkpoint
-            self._take_steps(self.reducer.resume())
+            self.take_steps(self.reducer.resume())
         self.watch: Watch | None = None
         # Of this run.
         self.records = self._committed_records = 0
@@ -93,7 +93,7 @@ class Job:
         if records:
             self._last_row_us[side] = self.clock.now_us()
 
-    def _take_steps(self, steps: Iterator[Delta]) -> None:
+    def take_steps(self, steps: Iterator[Delta]) -> None:
         """Inside a transaction. They may touch more rows than memory holds, and are stored whole or not at all."""
         has_spilled = False
         for delta in steps:
@@ -247,6 +247,9 @@ class Job:
         batches = self.reducer.make_room(batches, self.engine.used_segments, may_overflow=may_overflow)
         deltas = [(prepared, self.count(prepared)) for prepared in batches]
         self.engine.apply(Delta(positions=feed.advance()))
+        if self.database and feed.last.replaced:
+            with self.database.transaction():
+                self.take_steps(self.reducer.replace(feed.last.replaced))
         feeds.note_backlog(feed.side)
         return deltas
 

@@ -2,7 +2,7 @@
 
 from r2stream.io.batch import Batch
 from r2stream.jit import Ints
-from r2stream.rows.counts import LABELS
+from r2stream.rows.counts import LABELS, ROWS
 from r2stream.rows.fields import Rows
 from r2stream.rows.first_look import FirstLook
 from r2stream.rows.reducer import Prepared, Reducer
@@ -15,7 +15,8 @@ class SideReader:
         self._unsegmented = reducer.unsegmented_fields(side, is_timed=is_timed)
         self._timed = reducer.unsegmented_fields(side, is_timed=is_timed, with_ids=False)
         self.wanted, self.wanted_for_times = self.fields.wanted, self._timed.wanted
-        self.wants_written_order = side == LABELS
+        self.wants_written_order = self.takes_corrections = side == LABELS
+        self.keeps_rows = side != ROWS
         has_times = bool(settings.label_time if side == LABELS else settings.time)
         self.last_row_wins = side == LABELS and not has_times
         self.expires_rows = has_times and reducer.axis.is_time and bool(settings.max_delay)

@@ -129,11 +129,14 @@ class _Snapshot(Collector):
             "r2stream_waiting_rows", "Rows waiting for the other side of the join.", labels=["side"]
         )
         rejected = CounterMetricFamily("r2stream_rejected_rows", "Rows skipped.", labels=["side", "cause"])
+        undone = self.history.checkpoint.undone
         by_kind: dict[str, Any] = {"read": read, "waiting": waiting, "rejected": rejected}
         for name, count in found["counts"].items():
             side, kind, *cause = name.split(".")
             family = by_kind.get(kind, outcomes)
-            family.add_metric([side, kind] if family is outcomes else [side, *cause], count)
+            family.add_metric(
+                [side, kind] if family is outcomes else [side, *cause], count + undone.get(name, 0)
+            )
         firing = GaugeMetricFamily("r2stream_alerts_firing", "Alerts that are firing.", labels=["rule"])
         by_rule = Counter(event["rule"] for event in found["alerts"]["firing"])
         for rule in found["alerts"]["rules"]:

@@ -5,10 +5,11 @@ from typing import Any
 import msgspec
 
 from r2stream.join.notes import JoinNotes
-from r2stream.rows.counts import Counts
+from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.rows.delta import Reading
 from r2stream.rows.rejects import Examples
 from r2stream.stats.keys import MAX_PANE
+from r2stream.stats.panes import Panes
 
 # As docs/alerts.md describes it.
 Event = dict[str, Any]
@@ -98,6 +99,8 @@ class Checkpoint(msgspec.Struct):
     # Panes before this were pruned.
     horizon: int = -MAX_PANE
     counts: Counts = msgspec.field(default_factory=Counts)
+    # How far each outcome has fallen in all, so that a metric of it can keep rising.
+    undone: dict[str, int] = {}
     examples: Examples = {}
     segment_types: bytes | None = None
     segment_renames: int = 0
@@ -113,6 +116,11 @@ class Checkpoint(msgspec.Struct):
     @property
     def join(self) -> JoinNotes | None:
         return self.reading if isinstance(self.reading, JoinNotes) else None
+
+    def without_emptied(self, windows: Panes) -> Panes:
+        """A pane whose predictions were all forgotten stays, empty, so that a sink can be told so."""
+        has_any = self.join and self.counts[PREDICTIONS].forgotten
+        return windows.where(windows.states["predictions"] > 0) if has_any else windows
 
     def to_resume(self) -> "Checkpoint":
         """A file that has read nothing, as after a run with mistyped fields, binds no settings."""

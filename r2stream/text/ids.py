@@ -176,6 +176,9 @@ class Ids:
     texts: Callable[[Ints], list[str]]
     # The fingerprints of the ids as they were written, which older state files hold. None if the same.
     as_written: Callable[[], Prints] | None
+    # The ids of these rows' records, had they held lists, at these positions in them.
+    in_lists: Callable[[Ints, Ints], "Ids"]
+    has_lists: bool
 
     def text(self, row: int) -> str:
         return self.texts(np.array([row]))[0]
@@ -183,7 +186,13 @@ class Ids:
     def take(self, rows: Ints) -> "Ids":
         written = self.as_written
         own_written = (lambda: written()[rows]) if written else None
-        return Ids(self.prints[rows], lambda some: self.texts(rows[some]), own_written)
+        return Ids(
+            self.prints[rows],
+            lambda some: self.texts(rows[some]),
+            own_written,
+            lambda some, positions: self.in_lists(rows[some], positions),
+            self.has_lists,
+        )
 
 
 def _prints(texts: Sequence[pa.Array], positions: Ints | None) -> Prints:
@@ -211,8 +220,12 @@ def read_ids(columns: Mapping[str, pa.Array], positions: Ints | None, timezone: 
     def as_written() -> Prints:
         return _prints([as_text(column, f'"{path}"') for path, column in columns.items()], positions)
 
+    def in_lists(rows: Ints, others: Ints) -> Ids:
+        return read_ids({path: take(column, rows) for path, column in columns.items()}, others, timezone)
+
     is_respelt = any(map(_may_be_respelt, columns.values(), texts))
-    return Ids(_prints(texts, positions), shown, as_written if is_respelt else None)
+    has_lists = positions is not None and bool(positions.any())
+    return Ids(_prints(texts, positions), shown, as_written if is_respelt else None, in_lists, has_lists)
 
 
 def _some(text: pa.Array, rows: Ints) -> pa.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from r2stream.errors import InputError, log
-from r2stream.io import Batch, Prepared, Reader, Rows, Spelling
+from r2stream.io import Batch, Prepared, Reader, Replaced, Rows, Spelling
 from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
 from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, Part
@@ -39,11 +39,14 @@ class NotYet(Exception):
 
 
 class Rewritten(InputError):
-    def __init__(self, origin: str) -> None:
-        super().__init__(
-            f"{origin} was rewritten after its rows were counted, and they cannot be taken back. "
+    def __init__(self, origin: str, *, may_forget: bool = False) -> None:
+        advice = (
+            ". To have it read again, stop the run and take the old rows back with `r2stream forget`"
+            if may_forget
+            else ", and they cannot be taken back. "
             "Put only the new rows in a file of another name, or start a new state file"
         )
+        super().__init__(f"{origin} was rewritten after its rows were counted{advice}")
 
 
 class Counted(NamedTuple):
@@ -51,6 +54,7 @@ class Counted(NamedTuple):
     prepared: list[Prepared]
     line: int
     done: float
+    replaced: Replaced | None = None
 
 
 class Attempt(NamedTuple):
@@ -90,6 +94,10 @@ class _Cursor:
         return has_head and file.bytes_at(self.trail.end.length - len(tail), len(tail)) == tail
 
 
+def _is_all_of(file: OpenFile, content: Content) -> bool:
+    return table_end(file)[:2] == content.end[:2]
+
+
 class FileReader:
     def __init__(self, reader: Reader, ledger: Ledger, *, is_continuous: bool) -> None:
         self._reader, self._ledger, self._is_continuous = reader, ledger, is_continuous
@@ -112,19 +120,47 @@ class FileReader:
             yield from self._read_on(file, cursor, attempt)
         else:
             yield from self._read_anew(file, attempt)
+        if replaced := self._replaced(file.found):
+            yield Counted(file.found.path, [], 2**62, 1.0, replaced)
         signature = file.found.signature
         if time.time_ns() - signature.changed_ns in range(_TICK_NS):
             signature = signature._replace(changed_ns=0)
         self._ledger.update_place(file.found.path, signature=signature)
 
+    def _is_correctable(self, number: int | None) -> bool:
+        """Whether a new version of it may be read, after which the join takes the old one back."""
+        if number is None or not self._reader.takes_corrections:
+            return False
+        return self._ledger.contents[number].can_be_taken_back
+
+    def _replaced(self, found: Found) -> Replaced | None:
+        new = self._ledger.content_at(found.path)
+        if new is None or new.replaces is None or new.is_forgotten or not self._is_correctable(new.replaces):
+            return None
+        versions = (self._ledger.contents[new.replaces], new)
+        return Replaced(found.origin, *(tuple(source for source, _ in each.sources) for each in versions))
+
+    def _rewritten(self, found: Found, number: int) -> Rewritten:
+        return Rewritten(found.origin, may_forget=self._ledger.contents[number].can_be_taken_back)
+
+    def _is_rival(self, number: int) -> bool:
+        """Whether its rows would count twice, if a new file had them."""
+        return not (self._ledger.contents[number].is_forgotten or self._is_correctable(number))
+
     def _batches(self, found: Found, decode: Decode | None) -> list[Batch]:
         return with_partition(decode, found.origin, self._reader.wanted) if decode else []
 
-    def _prepared(self, found: Found, parts: Iterable[T]) -> Iterator[tuple[T, list[Prepared]]]:
+    def _prepared(self, found: Found, parts: Iterable[T], source: int) -> Iterator[tuple[T, list[Prepared]]]:
         def prepare(part: T) -> tuple[T, list[Prepared]]:
-            return part, list(map(self._reader.prepare, self._batches(found, part.decode)))
+            batches = self._batches(found, part.decode)
+            for batch in batches:
+                batch.source = source
+            return part, list(map(self._reader.prepare, batches))
 
         return map_after_first(prepare, parts)
+
+    def _written_by(self, found: Found, content: Content) -> tuple[Content, int]:
+        return content.written_by(found.path) if self._reader.keeps_rows else (content, 0)
 
     def rows(self, found: Found, parts: Iterable[T]) -> Iterator[Rows]:
         return (self._reader.rows(batch) for part in parts for batch in self._batches(found, part.decode))
@@ -143,6 +179,13 @@ class FileReader:
         )
         return is_later and unrotated(found.path) == found.path
 
+    def _is_new_version(self, found: Found, number: int, length: int) -> bool:
+        """Of labels: the file has so much of this content, where it used to hold more of it, or another."""
+        before = self._held_before(found.path)
+        if not self._is_correctable(before) or unrotated(found.path) != found.path:
+            return False
+        return number != before or length < self._ledger.places[found.path].held
+
     def _refuse_rewrite(
         self, found: Found, marks: bytes, attempt: Attempt, rows: _Unread, own: int | None
     ) -> None:
@@ -153,15 +196,15 @@ class FileReader:
             # Half written, it might not show its old rows yet.
             if self._is_continuous and found.signature.age_s < _REPLACED_S and attempt.waited_s < SETTLE_S:
                 raise NotYet(0, holds_back=True)
-            if shares_rows(self._ledger.contents[rival].witnesses, rows()):
+            if self._is_rival(rival) and shares_rows(self._ledger.contents[rival].witnesses, rows()):
                 self._ledger.set_rewrite(first, rival)  # It stays one when it is renamed.
-                raise Rewritten(found.origin)
+                raise self._rewritten(found, rival)
 
     def _refuse_old_rows(self, found: Found, content: Content, prepared: list[Prepared]) -> None:
-        if content.replaces is not None and prepared:
+        if content.replaces is not None and prepared and self._is_rival(content.replaces):
             witnesses = self._ledger.contents[content.replaces].witnesses
             if shares_rows(witnesses, (each.rows for each in prepared), is_one_of_many=True):
-                raise Rewritten(found.origin)
+                raise self._rewritten(found, content.replaces)
 
     def _read_table(self, file: OpenFile, attempt: Attempt) -> Iterator[Counted]:
         found, ledger, end = file.found, self._ledger, table_end(file)
@@ -172,7 +215,7 @@ class FileReader:
         before = self._held_before(found.path)
         if before is not None and ledger.contents[before].marks == marks:
             number = before
-        elif number is not None and self._restates(found, number):
+        elif number is not None and (self._restates(found, number) or self._is_new_version(found, number, 0)):
             number = None
         if before not in (None, number):
             yield from attempt.read_rotated()
@@ -180,11 +223,13 @@ class FileReader:
             if attempt.must_continue:
                 return
             self._refuse_rewrite(found, marks, attempt, lambda: self.rows(found, file.parts(wanted)), None)
-        fresh = Content(end, marks, written_ns=found.signature.modified_ns)
+        fresh = Content(end, marks, replaces=before, written_ns=found.signature.modified_ns)
         content = fresh if number is None else ledger.contents[number]
+        is_done = content.is_finished or content.is_forgotten
+        content, source = (content, 0) if is_done else self._written_by(found, content)
         spelling = Spelling(settled=dict(content.settled))
-        parts = () if content.is_finished else file.table_parts(wanted, spelling, content.end.lines)
-        for part, prepared in self._prepared(found, parts):
+        parts = () if is_done else file.table_parts(wanted, spelling, content.end.lines)
+        for part, prepared in self._prepared(found, parts, source):
             content = replace(self._with_rows(content, prepared, spelling), end=end._replace(lines=part.line))
             number = ledger.set_content(number, content)
             ledger.note_holder(found.path, number, found.signature.modified_ns)
@@ -243,8 +288,15 @@ class FileReader:
             known = find()
         if layout is None or (known is None and attempt.must_continue):
             return
-        if known and not attempt.must_continue and self._restates(found, known.number):
+        if known and ledger.contents[known.number].is_forgotten:
+            if attempt.must_continue or _is_all_of(file, ledger.contents[known.number]):
+                ledger.note_holder(found.path, known.number, found.signature.modified_ns)
+                return
             known = None
+        if known and not attempt.must_continue:
+            length = known.length if isinstance(known, Within) else known.stop.length
+            if self._restates(found, known.number) or self._is_new_version(found, known.number, length):
+                known = None
         if isinstance(known, Within):
             self._note_copy(found, known, before)
             return
@@ -276,7 +328,7 @@ class FileReader:
         writer = self._ledger.contents[known.number].writer
         held = self._ledger.places[found.path].held if known.number == before else 0
         if not known.is_proven and known.length < held:
-            raise Rewritten(found.origin)
+            raise self._rewritten(found, known.number)
         is_news = self._ledger.content_at(found.path) is not self._ledger.contents[known.number]
         if is_news and not known.is_proven and unrotated(found.path) != unrotated(writer):
             log.warning("%s is taken for a copy of the start of %s, which was counted", found.origin, writer)
@@ -322,9 +374,12 @@ class FileReader:
             self._save(file.found, cursor, cursor.content)
 
     def _count(self, file: OpenFile, cursor: _Cursor, blocks: Iterable[Block]) -> Iterator[Counted]:
-        for block, prepared in self._prepared(file.found, blocks):
+        written, source = self._written_by(file.found, cursor.content)
+        for block, prepared in self._prepared(file.found, blocks, source):
             self._refuse_old_rows(file.found, cursor.content, prepared)
-            content = self._with_rows(cursor.content, prepared, cursor.layout.spelling)
+            content = self._with_rows(
+                replace(cursor.content, sources=written.sources), prepared, cursor.layout.spelling
+            )
             cursor.trail.add(block, cursor.layout)
             if block.decode:
                 self._save(file.found, cursor, content)

@@ -98,7 +98,7 @@ class Bookmarks:
         del self.by_name[name], self._by_head[mark.head][name]
         self._ledger.drop(PREFIX + name)
         if content.marks:
-            number = self._ledger.set_content(None, content)
+            number = self._ledger.set_content(None, replace(content, sources=((0, ""),)))
             for each in {path, name} if _is_path(name) else {path}:
                 if self._ledger.content_at(each) is None:
                     self._ledger.note_holder(each, number, mark.modified_ns)

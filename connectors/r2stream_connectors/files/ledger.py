@@ -53,6 +53,22 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
     written_ns: int = 0
     # Whether half a row was left after it, whose other half would start the log once it is truncated.
     has_half_row: bool = False
+    # In a join: the `source` of the batches that each path has added to it. 0 is for rows that were given none.
+    sources: tuple[tuple[int, str], ...] = ()
+    # Its rows were taken back. The same bytes stay out, and any others are read from their start.
+    is_forgotten: bool = False
+
+    @property
+    def can_be_taken_back(self) -> bool:
+        return bool(self.sources) and all(source for source, _ in self.sources)
+
+    def written_by(self, path: str) -> tuple["Content", int]:
+        """Ready for rows from this path, and their source."""
+        for source, writer in self.sources:
+            if writer == path:
+                return self, source
+        source = secrets.randbits(55) + 1
+        return replace(self, sources=(*self.sources, (source, path))), source
 
     def digests(self) -> Iterator[int]:
         return (digest for _, digest in MARK.iter_unpack(self.marks))
@@ -64,7 +80,7 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def up_to(self, stop: Stop, tail: bytes) -> "Content":
         marks = b"".join(MARK.pack(*mark) for mark in MARK.iter_unpack(self.marks) if mark[0] <= stop.length)
-        return replace(self, end=stop, marks=marks, stops=(), tail=tail)
+        return replace(self, end=stop, marks=marks, stops=(), tail=tail, sources=(), replaces=None)
 
 
 class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):

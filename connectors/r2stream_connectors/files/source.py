@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from r2stream.errors import InputError, log
-from r2stream.io import Piece, Positions, Reader, Source, Spelling, Wanted
+from r2stream.io import Piece, Positions, Reader, Source, Spelling, TakenBack, Wanted
 from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
@@ -76,6 +76,12 @@ class FileSource(Source):
             yield from self._read_once(reader, stop)
         for path in self._pipe_paths:
             yield from self._read_pipe(path, reader.wanted)
+
+    @classmethod
+    def take_back(cls, url: str, positions: Positions, *, replaced: bool) -> TakenBack | None:
+        from r2stream_connectors.files.forgetting import take_back
+
+        return take_back(url.removeprefix("file://"), positions, replaced=replaced)
 
     def _read_once(self, reader: Reader, stop: threading.Event) -> Iterator[Piece]:
         listed = self._listing.files(_refuse).values()

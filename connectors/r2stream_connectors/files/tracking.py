@@ -150,6 +150,7 @@ class Tracker:
                     backlog={LANE: max(unread - int(min(counted.done, 1) * size * is_own), 1)},
                     troubles=self._troubles,
                     prepared=counted.prepared,
+                    replaced=counted.replaced,
                     floor_us=floor_us and min([floor_us, *floors_us]),
                 )
             if (held := self._held.get(found.path)) and _is_on_its_way(held):

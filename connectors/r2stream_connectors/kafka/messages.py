@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import RECORD_TIME, Batch, Ints, Spelling, Wanted
+from r2stream.io import RECORD_KEY, RECORD_TIME, Batch, Ints, Spelling, Wanted
 from r2stream.text.buffers import gather_text, text_array, to_arrow
 from r2stream_connectors.formats.frames import SCHEMA_HEADER, Envelope, Values
 from r2stream_connectors.formats.values import Decoded, ValueDecoder
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.batches import Records
 
-_KEY, _TOPIC, _PARTITION, _HEADER = "kafka:key", "kafka:topic", "kafka:partition", "kafka:header."
+_TOPIC, _PARTITION, _HEADER = "kafka:topic", "kafka:partition", "kafka:header."
 
 
 def lane_name(topic: str, partition: int) -> str:
@@ -43,7 +43,7 @@ def _envelope_fields(records: Records, messages: Ints | slice, wanted: Wanted) -
 
     partitions = records.partitions
     makers: dict[str, Callable[[], pa.Array]] = {
-        _KEY: lambda: text(wire.KEY),
+        RECORD_KEY: lambda: text(wire.KEY),
         RECORD_TIME: lambda: to_arrow(times_ms := part(wire.TIME), times_ms >= 0, pa.timestamp("ms", "UTC")),
         _TOPIC: lambda: text_array([each.topic for each in partitions]).take(to_arrow(part(wire.BATCH))),
         _PARTITION: lambda: to_arrow(np.array([each.partition for each in partitions])[part(wire.BATCH)]),

@@ -1,0 +1,93 @@
+"""Kernels that bring the rows of some ids into line, when the ids have changed other than by an arrival."""
+
+from r2stream.jit import BytesOut, CodesOut, Ints, IntsOut, inline, kernel
+from r2stream.join.index import (
+    END,
+    are_twins,
+    best_label,
+    classify_label,
+    first_of_id,
+    flags_for,
+    next_of_id,
+    reaches,
+)
+from r2stream.join.row import CORRECTS, LABEL, REPEATED, UNMATCHED, UNTIMED, KeptRows, is_prediction
+
+
+@inline
+def _is_first_label(rows: KeptRows, index: int) -> bool:
+    """Only such a one is counted as waiting, matched or an orphan."""
+    row = rows[index]
+    return bool(row.tag & (LABEL | REPEATED | CORRECTS) == LABEL and row.value == row.value)
+
+
+@inline
+def _meets_prediction(rows: KeptRows, heads: CodesOut, label: int, delay: int) -> bool:
+    index = first_of_id(rows, heads, rows[label])
+    while index != END and not (is_prediction(rows[index]) and reaches(rows[label], rows[index].time, delay)):
+        index = next_of_id(rows, index)
+    return index != END
+
+
+@kernel
+def use_labels(rows: KeptRows, heads: CodesOut, places: Ints, delay: int) -> None:
+    """Mark those of these rows that are labels and have come to reach a prediction."""
+    for place in places:
+        if rows[place].tag & UNMATCHED and _meets_prediction(rows, heads, place, delay):
+            rows[place].tag &= ~UNMATCHED
+
+
+@kernel
+def mark_spent(rows: KeptRows, heads: CodesOut, places: Ints, delay: int, spent: BytesOut) -> None:
+    """Labels whose predictions have expired."""
+    for number, place in enumerate(places):
+        was_matched = _is_first_label(rows, place) and not rows[place].tag & UNMATCHED
+        spent[number] = was_matched and not _meets_prediction(rows, heads, place, delay)
+
+
+@kernel
+def mark_restated(rows: KeptRows, heads: CodesOut, places: Ints, sources: Ints, restated: BytesOut) -> None:
+    """Labels for whose id and time one of `sources` has another."""
+    for number, place in enumerate(places):
+        own, restated[number] = rows[place], False
+        index = first_of_id(rows, heads, own)
+        while index != END:
+            row = rows[index]
+            if row.tag & LABEL and (row.time == own.time or row.tag & UNTIMED):
+                for source in sources:
+                    restated[number] |= row.source == source
+            index = next_of_id(rows, index)
+
+
+@kernel
+def release_labels(rows: KeptRows, heads: CodesOut, predictions: Ints, delay: int) -> None:
+    """These are about to go, so their labels wait again."""
+    for place in predictions:
+        index = first_of_id(rows, heads, rows[place])
+        while index != END:
+            if _is_first_label(rows, index) and reaches(rows[index], rows[place].time, delay):
+                rows[index].tag |= UNMATCHED
+            index = next_of_id(rows, index)
+
+
+@kernel
+def reclassify(rows: KeptRows, _heads: CodesOut, places: Ints, delay: int) -> None:
+    """A repeat or a correction may be one no longer, now that earlier rows have gone. `places` rise."""
+    for place in places:
+        own, index = rows[place], next_of_id(rows, place)
+        if own.tag & LABEL and own.tag & (REPEATED | CORRECTS):
+            outcome = classify_label(rows, index, own, delay)[0]
+            own.tag = own.tag & ~(REPEATED | CORRECTS) | flags_for(outcome)
+        elif own.tag & REPEATED:
+            while index != END and not (is_prediction(rows[index]) and are_twins(rows[index], own)[1]):
+                index = next_of_id(rows, index)
+            own.tag &= ~REPEATED if index == END else ~0
+
+
+@kernel
+def find_label_sources(
+    rows: KeptRows, heads: CodesOut, predictions: Ints, delay: int, sources: IntsOut
+) -> None:
+    for number, place in enumerate(predictions):
+        best = best_label(rows, first_of_id(rows, heads, rows[place]), rows[place].time, delay)
+        sources[number] = 0 if best == END else rows[best].source

@@ -1,0 +1,66 @@
+"""Taking back files that a join has read."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from r2stream.errors import InputError, StateError
+from r2stream.io import TakenBack, load_connector
+from r2stream.join.pairing import Join
+from r2stream.query.history import opened_history
+from r2stream.rows.delta import Delta
+from r2stream.run.job import Job
+from r2stream.store.database import Database, StatePath
+from r2stream.text.times import format_time
+
+
+def _find(job: Job, url: str, *, replaced: bool) -> dict[str, TakenBack]:
+    """By side, since one log may hold both."""
+    connector, positions, found = load_connector("source", url), job.engine.positions(), {}
+    for side in job.reducer.sides:
+        prefix = f"{side}:"
+        own = {key.removeprefix(prefix): at for key, at in positions.items() if key.startswith(prefix)}
+        if taken := connector.take_back(url, own, replaced=replaced):
+            found[side] = taken._replace(positions={prefix + key: at for key, at in taken.positions.items()})
+    return found
+
+
+def _expired(join: Join, sources: Sequence[int]) -> str | None:
+    total, horizon_us = join.sources.total(sources), join.expired_us
+    if total.first_us >= horizon_us:
+        return None
+    span = f"predictions from {format_time(total.first_us)} to {format_time(total.last_us)}"
+    which = "all" if total.last_us < horizon_us else f"those before {format_time(horizon_us)}"
+    return f"its rows are for {span}, and {which} have expired"
+
+
+def _forget(job: Job, url: str, state: str, *, partly: bool, replaced: bool) -> str:
+    join, counts = job.reducer, job.checkpoint.counts
+    assert isinstance(join, Join)
+    if not (found := _find(job, url, replaced=replaced)):
+        raise InputError(f"{state} has not read {url}")
+    sources = [source for taken in found.values() for source in taken.sources]
+    if (expired := _expired(join, sources)) and not partly:
+        raise InputError(f"nothing is taken back of {url}: {expired}. Add --partly to take back the rest")
+    before = {side: counts[side].forgotten for side in found}
+    for taken in found.values():
+        job.engine.apply(Delta(positions=dict(taken.positions)))
+    job.take_steps(join.revisions.forget(sources))
+    taken_back = " and ".join(f"{counts[side].forgotten - before[side]:,} {side}" for side in found)
+    return f"{url}: {taken_back} taken back" + (f"; {expired}, and stay" if expired else "")
+
+
+def forget_files(state: StatePath, files: Sequence[str], *, partly: bool, replaced: bool) -> list[str]:
+    """All are taken back in one transaction, or none is. Returns a sentence for each."""
+    with opened_history(state) as history:
+        settings = history.settings
+        if not settings.id:
+            raise StateError(
+                f"{state} keeps no rows, so none can be taken back: only a run with --labels does"
+            )
+    with closing(Database(state, write=True)) as database, database.transaction(write=True):
+        job = Job(settings, database, browsable=True)
+        said = [_forget(job, url, database.name, partly=partly, replaced=replaced) for url in files]
+        job.commit()
+        while job.reducer.has_chores:
+            job.commit()
+    return said
