@@ -1,4 +1,4 @@
-<!-- Only a list of jars: Apache Kafka's broker, and with -Pspark, Spark's Kafka connector. -->
+<!-- Only a list of jars: Apache Kafka's broker, Kafka Connect with Debezium, or Spark's Kafka connector. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>r2stream</groupId>
@@ -13,6 +13,14 @@
         <dependency><groupId>org.apache.logging.log4j</groupId><artifactId>log4j-core</artifactId><version>2.26.1</version></dependency>
         <dependency><groupId>org.apache.logging.log4j</groupId><artifactId>log4j-api</artifactId><version>2.26.1</version></dependency>
         <dependency><groupId>org.apache.logging.log4j</groupId><artifactId>log4j-slf4j-impl</artifactId><version>2.26.1</version></dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>debezium</id>
+      <dependencies>
+        <dependency><groupId>org.apache.kafka</groupId><artifactId>connect-runtime</artifactId><version>4.4.0</version></dependency>
+        <dependency><groupId>io.debezium</groupId><artifactId>debezium-connector-postgres</artifactId><version>3.7.1.Final</version></dependency>
+        <dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
       </dependencies>
     </profile>
     <profile>
