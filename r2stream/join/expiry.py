@@ -58,6 +58,8 @@ class Expiry:
             if budget > 0 and self._is_due(run):
                 self._sweep(run, counts)
                 budget -= run.header.size
+        # After the sweeps, or rows that are due would be handed back with the rest of their id.
+        for run in self._kept.runs:
             if budget > 0 and self._is_sparse(run):
                 budget -= 2 * run.header.size
                 self._kept.adopt(np.concatenate([ids_of(run.read(slots)) for slots in run.slices()]))

@@ -80,8 +80,10 @@ class Stale:
                 break
         if not count:
             return keys[:0], []
-        self._next_pane, self._saved_rows = int(panes[count - 1]) + 1, 0
-        stop = keys.searchsorted(pane_keys(self._next_pane, 0))
+        next_pane = int(panes[count - 1]) + 1
+        stop = keys.searchsorted(pane_keys(next_pane, 0))
+        self._next_pane = next_pane if count < len(panes) else -MAX_PANE
+        self._saved_rows = 0
         self._parts = [np.concatenate((keys[:start], keys[stop:]))]
         return keys[start:stop], [run for first, run in needs if first < count]
 
