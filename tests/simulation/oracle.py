@@ -21,6 +21,11 @@ class Scored:
     pane: int
     # A row is its own.
     label: Record | None = None
+    file: int = 0
+    label_file: int = 0
+    # It is only kept in case its twin's file is forgotten.
+    is_repeat: bool = False
+    is_forgotten: bool = False
 
 
 @dataclass
@@ -29,6 +34,12 @@ class Label:
     # For one with no time, when it was read.
     time_us: int
     counter: str
+    file: int = 0
+    erases: bool = False
+
+    @property
+    def y(self):
+        return None if self.record.is_void else self.record.y
 
 
 class Sums(NamedTuple):
@@ -42,6 +53,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, scored):
+        if scored.is_forgotten:
+            return cls()
         if scored.record.flaw or not scored.label:
             return cls(1, int(bool(scored.record.flaw)))
         w, y, p = (int(value / GRAIN) for value in (scored.record.w, scored.label.y, scored.record.p))
@@ -66,6 +79,10 @@ class Sums(NamedTuple):
         }
 
 
+def _identity(record):
+    return record.segment, record.time_us, "NaN" if record.flaw in ("null", "nan") else record.p, record.w
+
+
 class Oracle:
     def __init__(self, world):
         self.world, self.delay_us = world, world.delay_us
@@ -77,23 +94,26 @@ class Oracle:
         self.kept_predictions, self.kept_labels = defaultdict(list), defaultdict(list)
         # By segment.
         self.newest_panes, self._row_counts = {}, Counter()
-        self._duplicates = Counter()
+        # Of rows that are in none of the lists above.
+        self._others = Counter()
+        self.files, self.revised_ids = [], set()
         self._latest_us = LONG_AGO
 
-    def count(self, side, indices, crowded, now_us):
+    def count(self, side, indices, crowded, now_us, file=0):
         records = self.world.sides[side].records
+        self.files += [file] if file and file not in self.files else []
         for index in indices:
             record = records[index]
             if record.flaw in UNPLACED:
                 cause = record.flaw
             elif side == "labels":
-                cause = record.flaw or self._add_label(record, now_us)
+                cause = record.flaw or self._add_label(record, now_us, file)
             elif index in crowded:
                 cause = "too_many_segments"
             elif record.time_us < max(self.expired_us, self.first_pane * self.world.step_us):
                 cause = "too_old"
             else:
-                cause = self._add_scored(record)
+                cause = self._add_scored(record, file)
             self.read[side][index] = cause
 
     def _pane_of(self, record):
@@ -102,16 +122,14 @@ class Oracle:
             return (self._row_counts[record.segment] - 1) // self.world.step_rows
         return record.time_us // self.world.step_us if self.world.axis == "time" else 0
 
-    def _add_scored(self, record):
-        def identity(each):
-            return each.segment, each.time_us, "NaN" if each.flaw in ("null", "nan") else each.p, each.w
-
-        if any(
-            identity(other.record) == identity(record) for other in self.kept_predictions.get(record.id, ())
-        ):
-            self._duplicates["predictions.duplicates"] += 1
+    def _add_scored(self, record, file):
+        kept = self.kept_predictions.get(record.id, ())
+        if twins := [other for other in kept if _identity(other.record) == _identity(record)]:
+            self._others["predictions.duplicates"] += 1
+            if not any(twin.file in (0, file) for twin in twins):
+                kept.append(Scored(record, twins[0].pane, file=file, is_repeat=True))
             return None
-        scored = Scored(record, self._pane_of(record), None if self.world.is_join else record)
+        scored = Scored(record, self._pane_of(record), None if self.world.is_join else record, file)
         self.scored.append(scored)
         self.newest_panes[record.segment] = max(self.newest_panes.get(record.segment, LONG_AGO), scored.pane)
         if self.world.is_join:
@@ -119,34 +137,112 @@ class Oracle:
             self._match(record.id)
         return record.flaw
 
-    def _in_reach(self, id_, time_us):
-        """The id's labels, with the one that wins last."""
-        labels = self.kept_labels[id_]
-        if self.world.has_untimed_labels:
-            return labels
-        near = [label for label in labels if abs(label.time_us - time_us) <= self.delay_us]
+    def _reaches(self, label, time_us):
+        return self.world.has_untimed_labels or abs(label.time_us - time_us) <= self.delay_us
+
+    def _in_reach(self, labels, time_us):
+        """Those that no withdrawal has erased, with the one that wins last."""
+        start = max((number + 1 for number, label in enumerate(labels) if label.erases), default=0)
+        near = [label for label in labels[start:] if self._reaches(label, time_us)]
         return sorted(near, key=lambda label: label.time_us)
 
-    def _add_label(self, record, now_us):
+    def _counter_of(self, label, earlier):
+        """And the label that it repeats, if it has its very time."""
+        rivals = self._in_reach(earlier, label.time_us)
+        twins = [each for each in rivals if each.record.time_us == label.record.time_us]
+        if twins and twins[-1].y == label.y:
+            return "duplicates", twins[-1]
+        if rivals and rivals[-1].y == label.y:
+            return "duplicates", None
+        return "withdrawals" if label.y is None else "corrections" if rivals else "waiting", None
+
+    def _add_label(self, record, now_us, file):
         self._latest_us = max(self._latest_us, now_us)
-        rivals = self._in_reach(record.id, record.time_us)
-        twins = [label for label in rivals if label.record.time_us == record.time_us]
-        if twins and twins[-1].record.y == record.y:
-            self._duplicates["labels.duplicates"] += 1
-            return
-        counter = (
-            "waiting" if not rivals else "duplicates" if rivals[-1].record.y == record.y else "corrections"
+        kept = self.kept_labels[record.id]
+        label = Label(
+            record, record.time_us or self._latest_us, "", file, record.is_void and not record.time_us
         )
-        label = Label(record, record.time_us or self._latest_us, counter)
+        self.revised_ids |= {record.id} if record.is_void else set()
+        if label.erases and not kept:
+            self._others["labels.withdrawals"] += 1
+            return
+        if label.erases:
+            label.time_us = max(each.time_us for each in kept)
+            label.counter = "duplicates" if kept[-1].y is None else "withdrawals"
+            twin = kept[-1] if kept[-1].erases else None
+        else:
+            label.counter, twin = self._counter_of(label, kept)
+        if twin and twin.file in (0, file):
+            self._others["labels.duplicates"] += 1
+            return
         self.labels.append(label)
-        self.kept_labels[record.id].append(label)
+        kept.append(label)
         self._match(record.id)
 
+    def _predictions(self, id_):
+        return [each for each in self.kept_predictions[id_] if not each.is_repeat]
+
     def _match(self, id_):
-        for prediction in self.kept_predictions[id_]:
-            for label in self._in_reach(id_, prediction.record.time_us):
-                prediction.label = label.record
-                label.counter = "matched" if label.counter == "waiting" else label.counter
+        labels = self.kept_labels[id_]
+        for prediction in self._predictions(id_):
+            *_, best = None, *self._in_reach(labels, prediction.record.time_us)
+            prediction.label = best.record if best and best.y is not None else None
+            prediction.label_file = best.file if best else 0
+            for label in labels:
+                if label.counter == "waiting" and self._reaches(label, prediction.record.time_us):
+                    label.counter = "matched"
+
+    def has_expired(self, file):
+        """Whether it is why an expired prediction counts, or has its label."""
+        old = [
+            each for each in self.scored if each.record.time_us < self.expired_us and not each.is_forgotten
+        ]
+        labelled = [
+            each.label for each in old if each.label and each.label_file == file and not each.record.flaw
+        ]
+        others = {(label.record.id, label.y) for label in self.labels if label.file != file}
+        return any(each.file == file for each in old) or any(
+            (each.id, each.y) not in others for each in labelled
+        )
+
+    def forget(self, file):
+        for id_ in {*self.kept_predictions, *self.kept_labels}:
+            predictions, labels = self.kept_predictions[id_], self.kept_labels[id_]
+            if any(each.file == file for each in (*predictions, *labels)):
+                self.revised_ids.add(id_)
+                self._forget_labels(id_, file)
+                self._forget_predictions(id_, file)
+                for number, label in enumerate(labels):
+                    if label.counter in ("duplicates", "corrections"):
+                        label.counter = self._counter_of(label, labels[:number])[0]
+                self._match(id_)
+
+    def _forget_labels(self, id_, file):
+        """One whose prediction has expired stays."""
+        times_us = [each.record.time_us for each in self._predictions(id_)]
+        for label in self.kept_labels[id_]:
+            is_spent = label.counter == "matched" and not any(self._reaches(label, each) for each in times_us)
+            if label.file == file and not is_spent:
+                label.counter = "forgotten"
+        self.kept_labels[id_][:] = [each for each in self.kept_labels[id_] if each.counter != "forgotten"]
+
+    def _forget_predictions(self, id_, file):
+        kept, seen = self.kept_predictions[id_], set()
+        for gone in [each for each in kept if each.file == file]:
+            gone.is_forgotten = True
+            self._others["predictions.duplicates"] -= gone.is_repeat
+            self._others["predictions.forgotten"] += gone.is_repeat or not gone.record.flaw
+            for label in () if gone.is_repeat else self.kept_labels[id_]:
+                if label.counter == "matched" and self._reaches(label, gone.record.time_us):
+                    label.counter = "waiting"
+        kept[:] = [each for each in kept if not each.is_forgotten]
+        for each in kept:
+            if each.is_repeat and _identity(each.record) not in seen:
+                each.is_repeat = False
+                self.scored.append(each)
+                self._others["predictions.duplicates"] -= 1
+                self._others["predictions.forgotten"] += bool(each.record.flaw)
+            seen.add(_identity(each.record))
 
     def raise_delay(self, delay_us):
         self.delay_us = delay_us
@@ -180,12 +276,12 @@ class Oracle:
 
     def counters(self):
         """Those that are not zero."""
-        found = self._duplicates + Counter(f"labels.{label.counter}" for label in self.labels)
+        found = self._others + Counter(f"labels.{label.counter}" for label in self.labels)
         for side, causes in self.read.items():
             found[f"{side}.read"] = len(causes)
             found.update(f"{side}.rejected.{cause}" for cause in causes.values() if cause)
         for scored in self.scored:
-            if not scored.record.flaw:
+            if not (scored.record.flaw or scored.is_forgotten):
                 unpaired = "expired" if scored.record.time_us < self.expired_us else "waiting"
                 outcome = "paired" if scored.label else unpaired
                 found[f"predictions.{outcome}" if self.world.is_join else "rows.counted"] += 1

@@ -56,6 +56,7 @@ def check_state(history, oracle):
     extent = history.panes.extent()
     require(not extent or extent[0] >= oracle.first_pane, "the state file still has pruned panes")
     found, expected = by_window(world, list(history.query(history.settings.window))), oracle.windows()
+    expected = {key: figures for key, figures in expected.items() if figures["predictions"]}
     check_windows("the state file", found, expected)
     require(
         found.keys() == expected.keys(), "the state file has stray windows:", found.keys() - expected.keys()

@@ -88,6 +88,8 @@ class NotTooSoon:
         world, labels = self._world, defaultdict(list)
         for index in oracle.read["labels"]:
             label = world.sides["labels"].records[index]
+            if label.id in oracle.revised_ids:
+                continue
             if not label.flaw and (world.has_untimed_labels or index in self._orderly["labels"]):
                 labels[label.id].append(label)
         paired = {(each.record.id, each.record.time_us): each.label for each in oracle.scored}

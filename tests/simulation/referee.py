@@ -49,9 +49,9 @@ class Referee:
     def _tell(self, what, value):
         getattr(self.oracle, what)(value)
 
-    def _count(self, side, indices, crowded, now_us):
+    def _count(self, side, indices, crowded, now_us, file):
         records = [self._world.sides[side].records[index] for index in indices]
-        self.oracle.count(side, indices, crowded, now_us)
+        self.oracle.count(side, indices, crowded, now_us, file)
         self._reached[side].see(records, now_us)
         self._offsets.update((side, record.lane) for record in records)
 
@@ -73,11 +73,17 @@ class Referee:
         causes = [(int(reject.place), reject.cause) for each in rejects for reject in each.spell_out()]
         crowded = {index for index, cause in causes if cause == "too_many_segments"}
         self._bounds.check_crowding(self.oracle, side, set(indices), crowded)
-        self._do(self._count, side, indices, crowded, self._now_us)
+        self._do(self._count, side, indices, crowded, self._now_us, batch.source)
         expected = [(index, cause) for index in sorted(indices) if (cause := self.oracle.read[side][index])]
         require(
             sorted(causes) == expected, f"the wrong {side} were rejected:", sorted(causes), "for", expected
         )
+
+    def forgot(self, file, *, is_refused):
+        require(
+            is_refused or not self.oracle.has_expired(file), "a file with expired rows would be forgotten"
+        )
+        self._do(self._tell, "forget", file)
 
     def committed_on_opening(self):
         self._committed = len(self._journal)
@@ -132,7 +138,8 @@ class Referee:
 
     def check_end(self, windows):
         world = self._world
-        for key in self._upserts.check(self.oracle, self._now_us):
+        # A window whose predictions were all forgotten is sent as empty, and leaves the file.
+        for key in self._upserts.check(self.oracle, self._now_us) & windows.keys():
             is_same = self._upserts.rows[key].get("provisional") == windows[key].get("provisional")
             require(is_same, "the sink and the state file differ on whether this is provisional:", key)
         if world.is_join:

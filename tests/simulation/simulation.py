@@ -35,20 +35,23 @@ _FUSES = [
 ]
 
 
-def _source(clock, name, side, piece_rows):
+def _source(clock, name, side, world):
     def column(field, kind):
         return pa.array([getattr(record, field) for record in side.records], kind)
 
     columns = {"id": column("id", pa.int64()), "ts": column("time_us", pa.timestamp("us", "UTC"))}
     columns |= {"model": column("segment", pa.string()), "w": column("w", pa.float64())}
     columns |= {"y_true": column("y", pa.float64()), "y_pred": column("p", pa.float64())}
+    columns |= {"void": column("is_void", pa.bool_())}
     source = ScriptedSource(
         *(clock, name, columns, [record.arrival_us for record in side.records]),
         lanes=[record.lane for record in side.records],
         mishaps=side.mishaps,
         malformed=[index for index, record in enumerate(side.records) if record.flaw == "malformed"],
-        piece_rows=piece_rows,
+        piece_rows=world.piece_rows,
     )
+    if world.has_files:  # Every fifth is no file.
+        source.file_of = lambda first: (first // 15 + 1000 * len(name)) * bool(first // 15 % 5)
     if side.tells_floor and side.records[-1].time_us:
         source.times_us = np.array([record.time_us or 2**62 for record in side.records])
     return source
@@ -67,12 +70,11 @@ class Simulation:
         self.state = folder / f"{seed}.db"
         self._clock = clock = ScriptedClock(world.stops_us, seed=seed, lingers=self._random.random() < 0.25)
         self._sink = ScriptedSink(clock, world.outages)
-        self._sources = {
-            name: _source(clock, name, side, world.piece_rows) for name, side in world.sides.items()
-        }
+        self._sources = {name: _source(clock, name, side, world) for name, side in world.sides.items()}
         self._referee = Referee(world, clock, self._sink)
         clock.on_take = self._took
         self._is_over, self._spills = False, 0
+        self._whims = Random(f"forgetting {seed}")
         # So few that most rows are on disk, in most worlds.
         self._spill_rows = Random(f"spills {seed}").choice([16, 40, 100, kept.SPILL_ROWS])
         # What it has been through.
@@ -142,6 +144,8 @@ class Simulation:
                 self._referee.turned(job, has_sent_all=has_sent_all, looks_at_sink=random.random() < 0.15)
                 self.tally["turns"] += 1
                 self._spills = job.checkpoint.join.spills if world.is_join else 0
+                if world.has_files and clock.true_us < world.calm_us and self._whims.random() < 0.1:
+                    self._forget(job)
                 yield
                 clock.error_us = world.clock_error_us(clock.true_us)
                 if clock.true_us >= world.calm_us:
@@ -150,6 +154,19 @@ class Simulation:
                 self._is_over = has_sent_all and self._referee.has_read_all
                 if self._is_over or (ending == "stop" and random.random() < 0.3):
                     feeds.stop()
+
+    def _forget(self, job):
+        """As `r2stream forget --partly` does. It is one transaction, however many rows it spills."""
+        files = self._referee.oracle.files
+        if not files:
+            return
+        file, join = self._whims.choice(files[-self._whims.choice([3, 1000]) :]), job.reducer
+        self._say(self._clock.true_us, "forgets", file)
+        with job.database.transaction(write=True):
+            self._referee.forgot(file, is_refused=join.sources.total([file]).first_us < join.expired_us)
+            job.take_steps(join.revisions.forget([file]))
+            job.commit()
+        self.tally["files forgotten"] += 1
 
     @contextmanager
     def _job(self, delay_us):

@@ -54,6 +54,8 @@ class ScriptedSource:
         # Each record's time, if the source is to look ahead as a folder does, and tell its floor.
         self.times_us = None
         self.acknowledged = {}
+        # If given, it numbers each batch, from its first record, as if it came from a file.
+        self.file_of = None
 
     def lane_name(self, lane):
         return f"{self.name}[{lane}]"
@@ -123,6 +125,7 @@ class ScriptedSource:
             faults={"malformed": is_malformed.nonzero()[0]} if is_malformed.any() else {},
             spelling=spelling,
             lanes=list(zip(map(self.lane_name, runs), accumulate(map(len, runs.values())), strict=True)),
+            source=self.file_of(int(records[0])) if self.file_of else 0,
         )
         return [batch]
 

@@ -15,8 +15,14 @@ _GROUP = 80
 # What any group of seeds must have met, or the worlds have grown too tame to prove anything.
 _MET = [
     *(f"crashes at: {step}" for step in ("sql in a write", "just committed", "sink, half sent", "source")),
-    *(f"predictions.{name}" for name in ("paired", "expired", "duplicates", "rejected.malformed")),
-    *(f"labels.{name}" for name in ("orphans", "corrections", "duplicates", "waiting")),
+    *(
+        f"predictions.{name}"
+        for name in ("paired", "expired", "duplicates", "forgotten", "rejected.malformed")
+    ),
+    *(
+        f"labels.{name}"
+        for name in ("orphans", "corrections", "duplicates", "waiting", "withdrawals", "forgotten")
+    ),
     "rows.rejected.too_old",
     "spills",
 ]

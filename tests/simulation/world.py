@@ -36,6 +36,8 @@ class Record:
     flaw: str | None = None
     # Its time is years off, and says nothing of how far its stream has come.
     is_wild: bool = False
+    # Of a label: it is a withdrawal.
+    is_void: bool = False
 
 
 @dataclass
@@ -72,6 +74,7 @@ class World:
         for side in self.sides.values():
             side.records.sort(key=lambda record: record.arrival_us)
         self._spoil_records()
+        self._write_withdrawals()
         self._choose_mishaps()
 
     def _chance(self, share):
@@ -111,6 +114,7 @@ class World:
         if self.is_join:
             given |= {
                 "id": "id",
+                "label_delete": "void=true",
                 "max_delay": _text(delay_us),
                 "label_time": not self.has_untimed_labels and "ts",
             }
@@ -245,6 +249,22 @@ class World:
             if labels := self.sides.get("labels"):
                 time_us = None if self.has_untimed_labels else stop_us + labels.skews_us[0]
                 labels.records.append(Record(stop_us, 0, time_us, number, y=record.y))
+
+    def _write_withdrawals(self):
+        """Some follow their label in its lane, with a time or without. Others come as they may."""
+        random, labels = Random(f"withdrawals {self.seed}"), self.sides.get("labels", Side([])).records
+        # Whether pieces are as files, which can be forgotten.
+        self.has_files = self.is_join and random.random() < 0.5
+        share = random.choice([0, 0.05, 0.3])
+        for label in [each for each in labels if not each.flaw and random.random() < share]:
+            later_us = int(random.random() * random.choice([0.1, 1, 3]) * self.disorder_us)
+            time_us = label.time_us and random.choice([None, label.time_us, label.time_us + later_us])
+            y = random.choice([None, label.y])
+            void = replace(label, arrival_us=label.arrival_us + later_us, time_us=time_us, y=y, is_void=True)
+            again = replace(label, arrival_us=void.arrival_us + 1)
+            fresh = random.choice([[void], [void], [void, replace(void)], [void, again]])
+            labels += fresh if again.arrival_us < self.calm_us else []
+        labels.sort(key=lambda record: record.arrival_us)
 
     def _spoil_records(self):
         for name, side in self.sides.items():
