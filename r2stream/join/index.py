@@ -16,6 +16,7 @@ from r2stream.join.row import (
     OTHER_KEY,
     OWN,
     REPEATED,
+    SUPERSEDES,
     TOMBSTONE,
     UNMATCHED,
     UNTIMED,
@@ -31,7 +32,8 @@ MAX_ROWS_PER_ID = 10_000
 # What became of an arriving row.
 DUPLICATE, CROWDED, WAITING, MATCHED, CORRECTION, OUT_OF_REACH, WITHDRAWAL, STRAY = range(8)
 # What happened to a kept row. One that clashes differs from another, and no time tells them apart.
-PAIRED, RELABELLED, RECOUNT, LABEL_USED, CLASH, UNPAIRED = range(6)
+# One that is implied is a withdrawal that makes way for a label with an earlier time.
+PAIRED, RELABELLED, RECOUNT, LABEL_USED, CLASH, UNPAIRED, IMPLIED = range(7)
 REPEAT, POOLED_REPEAT = 1, 2
 END = -1
 _AHEAD = 8
@@ -256,7 +258,16 @@ def classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[in
 
 
 @inline
-def _classify_eraser(rows: KeptRows, index: int, new: Any) -> tuple[int, bool]:
+def _has_newer_label(rows: KeptRows, index: int, time: int) -> bool:
+    while index != END and not rows[index].tag & ERASES:
+        if rows[index].tag & LABEL and rows[index].time > time:
+            return True
+        index = next_of_id(rows, index)
+    return False
+
+
+@inline
+def _classify_eraser(rows: KeptRows, index: int, new: Any, supersedes: bool) -> tuple[int, bool]:
     """Its outcome, and whether to keep it. It takes the time of the labels that it undoes, so as to outlast them."""
     newest, labels = END, 0
     new.tag &= ~UNTIMED
@@ -268,7 +279,7 @@ def _classify_eraser(rows: KeptRows, index: int, new: Any) -> tuple[int, bool]:
             newest = newest if labels else index
             labels += 1
         index = next_of_id(rows, index)
-    if new.tag & TOMBSTONE and (newest == END or rows[newest].tag & OTHER_KEY):
+    if new.tag & TOMBSTONE and (not supersedes if newest == END else rows[newest].tag & OTHER_KEY != 0):
         return STRAY, False
     new.tag &= ~TOMBSTONE
     if newest == END:
@@ -304,28 +315,28 @@ def insert_labels(
     outcomes: BytesOut,
     events: IntsOut,
 ) -> tuple[int, int, int]:
-    """Returns as `insert_predictions` does."""
-    noted = 0
-    for arriving in range(start, len(times)):
+    """Returns as `insert_predictions` does. A label that supersedes may need room for two rows."""
+    noted, arriving = 0, start
+    while arriving < len(times):
         if 3 * (noted + 2 * MAX_ROWS_PER_ID) > len(events):
             return arriving, count, noted
         look_ahead(rows, heads, ids, arriving)
         new = rows[count]
-        new.id0, new.id1, new.time, new.tag = (
-            ids[arriving, 0],
-            ids[arriving, 1],
-            times[arriving],
-            tags[arriving],
-        )
+        new.id0, new.id1 = ids[arriving, 0], ids[arriving, 1]
+        new.time, new.tag = times[arriving], tags[arriving] & ~SUPERSEDES
         new.value, new.weight = values[arriving], 0.0
         new.source, new.home = source, OWN
         index = first = first_of_id(rows, heads, new)
+        supersedes = tags[arriving] & SUPERSEDES != 0
+        makes_way = supersedes and not new.tag & ERASES and _has_newer_label(rows, first, new.time)
+        if makes_way:
+            new.tag, new.value = new.tag | ERASES, np.nan
         erases = new.tag & ERASES != 0
         if erases:
-            outcome, keep = _classify_eraser(rows, first, new)
+            outcome, keep = _classify_eraser(rows, first, new, supersedes)
         else:
             outcome, keep, clashes = classify_label(rows, first, new, delay)
-            if clashes:
+            if clashes and not supersedes:
                 noted = _note(events, noted, CLASH, count, arriving)
         while keep and index != END:
             row = rows[index]
@@ -339,11 +350,15 @@ def insert_labels(
                     kind = PAIRED if y != y else RELABELLED if new.value == new.value else UNPAIRED
                     noted = _note(events, noted, kind, index, arriving)
             index = next_of_id(rows, index)
+        if makes_way and keep:
+            outcome, noted = WITHDRAWAL, _note(events, noted, IMPLIED, count, arriving)
+        else:
+            outcomes[arriving] = outcome
+            arriving += 1
         if keep:
             new.tag |= flags_for(outcome)
             _link(rows, heads, count)
             count += 1
-        outcomes[arriving] = outcome
     return len(times), count, noted
 
 

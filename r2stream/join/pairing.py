@@ -15,7 +15,7 @@ from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
 from r2stream.join.overdue import Limits
 from r2stream.join.revisions import Revisions
-from r2stream.join.row import ERASES, LABEL, OTHER_KEY, TOMBSTONE, UNTIMED
+from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SUPERSEDES, TOMBSTONE, UNTIMED
 from r2stream.join.shelf import Shelf
 from r2stream.join.sources import Sources
 from r2stream.join.stale import Stale, pair_panes
@@ -193,7 +193,8 @@ class Join(Reducer):
         if self.notes.heard_us == NO_TIME and len(times):
             self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), read_us)
         tag = LABEL | (UNTIMED if rows.times is None else 0)
-        y, tags = rows.values.y, np.full(len(times), tag | OTHER_KEY * rows.has_other_keys, np.int32)
+        flags = OTHER_KEY * rows.has_other_keys | SUPERSEDES * rows.are_changes
+        y, tags = rows.values.y, np.full(len(times), tag | flags, np.int32)
         if rows.withdrawals is not None:
             y, tags = np.where(rows.withdrawals, np.nan, y), tags | _TAGS[rows.withdrawals]
         arrival = self._table.add_labels(rows.ids.prints, times, y, tags, rows.batch.source)
@@ -207,7 +208,9 @@ class Join(Reducer):
         delta.counts[LABELS].matched += outcomes[index.MATCHED]
         delta.counts[LABELS].waiting += outcomes[index.WAITING] + outcomes[index.OUT_OF_REACH]
         delta.counts[LABELS].corrections += outcomes[index.CORRECTION]
-        delta.counts[LABELS].withdrawals += outcomes[index.WITHDRAWAL]
+        implied = len(arrival.of_kind(index.IMPLIED)[0]) if rows.are_changes else 0
+        delta.counts[LABELS].read += implied
+        delta.counts[LABELS].withdrawals += outcomes[index.WITHDRAWAL] + implied
         paired = self._pair(rows, arrival, delta)
         if rows.times is None:
             self._note_answered(paired.times)

@@ -48,8 +48,8 @@ CORRECTS = 1 << 29
 ERASES = 1 << 30
 # Its record's key is not its id, so no tombstone is meant for it.
 OTHER_KEY = 1 << 21
-# Only on an arriving row: it comes from a tombstone.
-TOMBSTONE = 1
+# Only on an arriving row: it comes from a tombstone, or is a table's latest word on its id, whatever its time.
+TOMBSTONE, SUPERSEDES = 1, 2
 
 # The home of a row that is in no run.
 OWN = 0

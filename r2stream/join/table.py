@@ -9,7 +9,7 @@ from r2stream.jit import Bytes, Codes, Floats, Ints
 from r2stream.jit.threads import map_ranges
 from r2stream.join import index, scans, search
 from r2stream.join.blocks import Blocks
-from r2stream.join.row import LABEL, REPEATED, UNMATCHED, UNTIMED, KeptRows, empty_rows
+from r2stream.join.row import LABEL, REPEATED, SUPERSEDES, UNMATCHED, UNTIMED, KeptRows, empty_rows
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import Values
 from r2stream.text.buffers import Mask
@@ -128,6 +128,7 @@ class Table:
         return self._insert(index.insert_predictions, len(times), *columns, self.delay_us, self._window_us)
 
     def add_labels(self, ids: Prints, times: Ints, y: Floats, tags: Codes, source: int) -> Arrival:
+        self._make_room(len(times) + int(np.count_nonzero(tags & SUPERSEDES)))
         return self._insert(index.insert_labels, len(times), ids, times, y, tags, source, self.delay_us)
 
     def mark_changed(self, places: Ints) -> None:

@@ -58,6 +58,8 @@ class Rows:
     withdrawals: Bytes | None = None
     # Whether these records' keys are something other than their ids.
     has_other_keys: bool = False
+    # Whether they are changes to a table, of which the last stands.
+    are_changes: bool = False
 
     @property
     def times_or_zero(self) -> Ints:
@@ -214,6 +216,7 @@ class Fields:
             rows.values = Values(y, y)
         if self._withdrawals and ids:
             rows.has_other_keys = self._withdrawals.has_other_keys(chosen, ids)
+            rows.are_changes = self._withdrawals.are_changes(batch)
         rows.types = {path: column.type for path, column in by.items()}
         if self._by and chosen.size and segments.min() < 0:
             if batch.spelling.is_local and NOT_TEXT in segments:

@@ -36,9 +36,18 @@ class Withdrawals:
     def __init__(self, settings: Settings, ids: Sequence[Key], *, has_keys: bool) -> None:
         self._settings, self._ids, self._has_keys = settings, ids, has_keys and bool(ids)
         self._conditions = by_field(settings.label_delete + settings.also_label_delete)
-        if not self._conditions and (event := _CHANGE_EVENT.match(settings.y_true)):
-            self._conditions = {f"{event[1]}op": ("d",)}
-        self.paths = [*self._conditions, *[RECORD_KEY] * self._has_keys]
+        event = _CHANGE_EVENT.match(settings.y_true)
+        self._op = [f"{event[1]}op"] if event else []
+        self.paths = [*self._conditions, *self._op, *[RECORD_KEY] * self._has_keys]
+
+    def _ops(self, batch: Batch) -> pa.Array | None:
+        ops = column_at(batch, self._op[0]) if self._op else None
+        return ops if ops is not None and ops.null_count < batch.size else None
+
+    def are_changes(self, batch: Batch) -> bool:
+        """A batch may hold nothing but the tombstone that follows a delete."""
+        are_tombstones = len(batch.faults.get("tombstone", ())) == batch.size
+        return bool(self._op) and (are_tombstones or self._ops(batch) is not None)
 
     def _id_in(self, key: bytes | None) -> list[str | None]:
         """A key is the id, or a JSON object with a member for each of its fields, perhaps beside its schema."""
@@ -60,7 +69,8 @@ class Withdrawals:
         """If the batch has any, add their column, blank their lists, and give tombstones the ids in their keys."""
         batch, tombstones = chosen.batch, chosen.batch.faults.get("tombstone", ())
         has_tombstones = len(tombstones) > 0 and RECORD_KEY in batch.columns
-        if not (self._conditions or has_tombstones):
+        ops = self._ops(batch)
+        if not (self._conditions or has_tombstones or ops is not None):
             return
         is_deleted = np.full(batch.size, bool(self._conditions))
         for path, texts in self._conditions.items():
@@ -74,7 +84,10 @@ class Withdrawals:
                     f'no field "{path}" in {batch.origin}; it has: {found}. Check --label-delete'
                 )
             is_deleted &= matches(pa.nulls(batch.size) if column is None else column, path, texts)
-        kinds = is_deleted.astype(np.uint8) * np.uint8(TIMED if self._settings.label_time else ERASING)
+        if ops is not None:
+            is_deleted |= matches(ops, self._op[0], ("d",))
+        is_timed = self._settings.label_time and ops is None
+        kinds = is_deleted.astype(np.uint8) * np.uint8(TIMED if is_timed else ERASING)
         if has_tombstones:
             kinds[tombstones] = TOMBSTONE
             is_tombstone = kinds == TOMBSTONE

@@ -41,6 +41,9 @@ CHANGES = [
     ("INSERT INTO orders VALUES (4, 50.01, now() - interval '29 days 1 hour')", ["c"]),
     ("UPDATE orders SET paid = NULL WHERE id = 5", ["u"]),
     ("UPDATE orders SET paid = NULL, paid_at = NULL WHERE id = 6", ["u"]),
+    ("UPDATE orders SET paid = 77.7, paid_at = paid_at - interval '2 hours' WHERE id = 8", ["u"]),
+    ("INSERT INTO orders (id) VALUES (13)", ["c"]),
+    ("DELETE FROM orders WHERE id = 13", ["d", None]),
     ("UPDATE orders SET id = 12 WHERE id = 7", ["d", None, "c"]),
 ]
 OPS = SNAPSHOT + [op for _, ops in CHANGES for op in ops]
@@ -194,5 +197,6 @@ def test_a_snapshot_is_too_late_for_old_predictions(shop, recipe):
 def test_the_tables_own_time_pairs_a_snapshot_with_old_predictions(shop, recipe):
     flag = re.search(r"`(--label-time [^`]+)`", section())[1].split()
     done = r2stream(*recipe("shop.past.orders", age_s=30 * DAY_S), *flag, "--drain")
+    assert "differ" not in done.stderr
     assert_scores(done, *shop.expected("past"))
     assert "skipped" not in done.stderr
