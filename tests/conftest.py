@@ -25,6 +25,12 @@ def state(tmp_path):
     return tmp_path / "state.db"
 
 
+@pytest.fixture
+def spill_at(monkeypatch):
+    """Call it with the number of kept rows that are to go to disk at once."""
+    return lambda rows: monkeypatch.setattr("r2stream.join.kept.SPILL_ROWS", rows)
+
+
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("R2STREAM_")]:

@@ -7,7 +7,7 @@ import pytest
 
 from r2stream import DecayedR2, OnlineR2, RollingR2
 from r2stream.stats.figures import FIGURES
-from tests.support.command import ROOT, counts, r2stream, write_lines
+from tests.support.command import COMMAND, ROOT, counts, r2stream, spilling, write_lines
 from tests.support.oracle import assert_windows, windows_of
 
 FOLDERS = sorted((ROOT / "tests/stored").iterdir())
@@ -25,7 +25,8 @@ def rows_of(folder):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_a_state_file_resumes_whole(folder, tmp_path, state):
+@pytest.mark.parametrize("program", [(COMMAND,), spilling(16)], ids=["in memory", "on disk"])
+def test_a_state_file_resumes_whole(folder, tmp_path, state, program):
     """It has read the predictions of the first 40 rows, and the labels of the last 40."""
     rows = rows_of(folder)
     state.write_bytes(gzip.decompress((folder / "state.db.gz").read_bytes()))
@@ -33,7 +34,7 @@ def test_a_state_file_resumes_whole(folder, tmp_path, state):
     predictions = write_lines(tmp_path / "predictions.jsonl", rows)
     labels = write_lines(tmp_path / "labels.jsonl", rows[20:] + rows[:20])
     flags = ["--id", "id", "--time", "ts", "--label-time", "ts", "--by", "model", "--alert", "r2<0.5"]
-    done = r2stream("run", predictions, "--labels", labels, *flags, "--state", state)
+    done = r2stream("run", predictions, "--labels", labels, *flags, "--state", state, program=program)
     assert_windows(done.results, windows_of(rows, 300, 60))
     assert counts(state)["predictions.read"] == counts(state)["labels.read"] == 60
 

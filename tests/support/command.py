@@ -18,9 +18,15 @@ _EXAMPLE_FLAGS = "--time ts --by city --window 1d --step 6h"
 EXAMPLE_JOB = ["run", ROOT / "examples/deliveries.csv", *_EXAMPLE_FLAGS.split()]
 
 
-def r2stream(*arguments, status=0, stdin=b"", env=None, **options):
+def spilling(rows):
+    """A `program` that is the command, but whose join moves so many rows to disk at a time."""
+    code = f"from r2stream import cli; from r2stream.join import kept; kept.SPILL_ROWS = {rows}; cli.main()"
+    return sys.executable, "-c", code
+
+
+def r2stream(*arguments, status=0, stdin=b"", env=None, program=(COMMAND,), **options):
     done = subprocess.run(
-        [COMMAND, *map(str, arguments)],
+        [*program, *map(str, arguments)],
         input=stdin,
         capture_output=True,
         timeout=200,
@@ -66,10 +72,10 @@ def write_lines(path, records, mode="w"):
 class Running:
     """The command in the background, with its output collected as it comes."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, program=(COMMAND,)):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.process = subprocess.Popen(
-            [COMMAND, *map(str, arguments)], env=os.environ | (env or {}), **pipes
+            [*program, *map(str, arguments)], env=os.environ | (env or {}), **pipes
         )
         self._out, self._errors = [], []
         self._readers = [
