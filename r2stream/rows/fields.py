@@ -173,20 +173,24 @@ class Fields:
     def _pick(self, batch: Batch, may_overflow: bool = False) -> tuple[Selection, Rows]:
         # The mark of a CSV may be settled only by these very rows.
         numbers = Use(is_number=True, fixed_points=self._settings.decimal == "," or batch.spelling.is_local)
-        columns, absent = {}, set()
+        columns, absent, lacking = {}, set(), []
         for key in self._keys:
             if key.kind == "time":
                 column = time_column_at(batch, key.path)
             else:
                 column = column_at(batch, key.path, numbers if key.kind == "number" else Use())
             if column is None and batch.has_schema:
-                raise self.missing(key.path, batch.origin, batch.names())
+                lacking.append(key)
             if column is None or (column.null_count == batch.size and not batch.has_schema):
                 absent.add(key.path)
             columns[key] = pa.nulls(batch.size) if column is None else column
         chosen = Selection(batch, columns)
         if self._withdrawals:
             self._withdrawals.mark(chosen, self._y)
+        if WITHDRAWAL in columns and values_of(columns[WITHDRAWAL], np.uint8).all():
+            lacking = [key for key in lacking if key in self._ids]
+        if lacking:
+            raise self.missing(lacking[0].path, batch.origin, batch.names())
         self._filter(chosen)
         places = self._lists.spread(chosen, numbers)
         if self._outputs and places is not None:
