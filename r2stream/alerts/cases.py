@@ -17,6 +17,21 @@ from r2stream.store.checkpoint import Case, Event
 _TOLD_STRETCHES = 8
 _MAX_AGES = 50
 
+_Stretches = list[tuple[int, int]]
+
+
+def _with(stretches: _Stretches, low: int, high: int) -> _Stretches:
+    touching = [(start, stop) for start, stop in stretches if low <= stop and high >= start]
+    merged = (min([low, *(start for start, _ in touching)]), max([high, *(stop for _, stop in touching)]))
+    return [*(each for each in stretches if each not in touching), merged][-_TOLD_STRETCHES:]
+
+
+def _without(stretches: _Stretches, low: int, high: int) -> _Stretches:
+    parts = (
+        part for start, stop in stretches for part in ((start, min(stop, low)), (max(start, high), stop))
+    )
+    return [(start, stop) for start, stop in parts if start < stop]
+
 
 class Cases:
     def __init__(
@@ -69,6 +84,16 @@ class Cases:
                     continue
                 case.low = low
                 ledger.resolve(case, recovery(number))
+            elif (
+                case.is_open
+                and case.causes
+                and verdict.clears[number]
+                and windows.is_revised
+                and not windows.is_pooled
+            ):
+                case.told, case.causes = _without(case.told, low, high), _without(case.causes, low, high)
+                if not case.causes:
+                    ledger.resolve(case, f"its rows were revised, and {recovery(number)}")
             if fires[number] and windows.is_revised:
                 has_say = not any(low <= stop and high >= start for start, stop in case.told)
             fires[number] &= has_say and not case.is_open
@@ -92,9 +117,8 @@ class Cases:
         if not windows.may_clear:  # Newer windows may yet be revised as this one was.
             case.age = max(case.age, self.history.newest_end - high + 2 * self.history.length)
         case.low = max(case.low, low)
-        touching = [(start, stop) for start, stop in case.told if low <= stop and high >= start]
-        merged = (min([low, *(start for start, _ in touching)]), max([high, *(stop for _, stop in touching)]))
-        case.told = [*(each for each in case.told if each not in touching), merged][-_TOLD_STRETCHES:]
+        case.told = _with(case.told, low, high)
+        case.causes = _with(case.causes, *(windows.last or windows).period(case.number)[:2])
 
     @property
     def gaps(self) -> Ints:

@@ -87,7 +87,7 @@ class Watch:
         self._flow.judge_troubles(inflow, output_trouble)
         self._note_moves(history, now_us, inflow)
         rows = history.checkpoint.counts.read
-        has_rows = rows != self._judged_rows or inflow.is_final
+        has_rows = rows != self._judged_rows or bool(changed) or inflow.is_final
         if self._replayed_rows is None and not inflow.is_behind:
             self._replayed_rows, has_rows = rows, True
             self._past.forget()

@@ -52,6 +52,8 @@ class Case(msgspec.Struct, array_like=True):
     told: list[tuple[int, int]] = []
     # In panes: how old a window must be to end it, after one was revised at about that age.
     age: int = 0
+    # The stretches that it has fired for since it opened, less those that a revision has mended.
+    causes: list[tuple[int, int]] = []
 
 
 class AlertNotes(msgspec.Struct):
