@@ -33,9 +33,9 @@ class TooManySegments(InputError):
     """The limit on segments is reached, which is no one record's fault."""
 
 
-# Quoted text is the user's, and stays as it is.
+# Quoted text is the user's, and stays as it is. So does a whole command.
 _FLAG = re.compile(
-    r'"[^"\n]*"|(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?: ("[^"\n]*"|[.,](?= |$)|[^\s"]*[^\s".,;:)]))?'
+    r'"[^"\n]*"|`r2stream [^`\n]*`|(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?: ("[^"\n]*"|[.,](?= |$)|[^\s"]*[^\s".,;:)]))?'
 )
 _PROSE = re.compile(
     r"--.*|an?|and|are|as|at|by|can|cannot|does|for|from|go|has|if|in|is|it|keeps|matches|may|must|names|needs?"

@@ -77,6 +77,8 @@ class Batch:
     lanes: Sequence[tuple[str, int]] = ()
     # A number below 2**56, by which a join can take these rows back; or 0.
     source: int = 0
+    # Whether that file has taken the place of another.
+    is_new_version: bool = False
 
 
 @lru_cache(64)

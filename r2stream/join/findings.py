@@ -53,12 +53,12 @@ class Findings:
         examples = {side: each.stored() for side, each in self._examples.items()}
         return msgspec.msgpack.encode(_Stored(examples, self._clashes))
 
-    def see(self, ids: Ids, times_us: Ints, tag: int, arrival: Arrival) -> None:
+    def see(self, ids: Ids, times_us: Ints, tag: int, arrival: Arrival, *, may_differ: bool = False) -> None:
         side = LABELS if tag & LABEL else PREDICTIONS
         waiting = (arrival.outcomes == index.WAITING) | (arrival.outcomes == index.OUT_OF_REACH)
         self._examples[side].offer(ids, times_us, tag, np.flatnonzero(waiting))
         clashing = arrival.of_kind(index.CLASH)[1]
-        if len(clashing):
+        if len(clashing) and not may_differ:
             row = int(clashing[times_us[clashing].argmax()])
             if side not in self._clashes or times_us[row] > self._clashes[side].time_us:
                 self._clashes[side] = _Clash(ids.text(row), int(times_us[row]))
@@ -73,7 +73,8 @@ class Findings:
         if clash := self._clashes.get(PREDICTIONS):
             found["predictions_differ"] = (
                 f'some predictions share an id, a time and a segment but differ, as for id "{clash.id}". All of '
-                "them count. If a field such as a horizon or a model tells them apart, give it to --by"
+                "them count. If a field such as a horizon or a model tells them apart, give it to --by. "
+                "If a file was corrected in place, use `r2stream forget --replaced`"
             )
         if clash := self._clashes.get(LABELS):
             found["labels_conflict"] = (

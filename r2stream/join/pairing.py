@@ -203,7 +203,7 @@ class Join(Reducer):
                 np.isin(arrival.events[:, 0], (index.PAIRED, index.RELABELLED, index.UNPAIRED)), 1
             ]
             self.sources.see(rows, arrival, self._table.rows["time"][changed])
-        self._findings.see(rows.ids, times, tag, arrival)
+        self._findings.see(rows.ids, times, tag, arrival, may_differ=rows.batch.is_new_version)
         outcomes = self._tally(LABELS, rows, arrival, delta)
         delta.counts[LABELS].matched += outcomes[index.MATCHED]
         delta.counts[LABELS].waiting += outcomes[index.WAITING] + outcomes[index.OUT_OF_REACH]

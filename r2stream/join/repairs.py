@@ -59,6 +59,32 @@ def mark_restated(rows: KeptRows, heads: CodesOut, places: Ints, sources: Ints, 
             index = next_of_id(rows, index)
 
 
+@inline
+def _only_label(rows: KeptRows, index: int, sources: Ints) -> int:
+    """Of an id's labels, the one from `sources`, or `END` if there are none or several."""
+    found, count = END, 0
+    while index != END:
+        for source in sources:
+            if rows[index].tag & LABEL and rows[index].source == source:
+                found, count = index, count + 1
+        index = next_of_id(rows, index)
+    return found if count == 1 else END
+
+
+@kernel
+def keep_unedited(rows: KeptRows, heads: CodesOut, places: Ints, old: Ints, new: Ints) -> None:
+    """A label that both versions of a file have keeps its first arrival, so it overrules nothing that came since."""
+    for place in places:
+        own, first = rows[place], first_of_id(rows, heads, rows[place])
+        heir = _only_label(rows, first, new) if _only_label(rows, first, old) == place else END
+        if (
+            heir > place
+            and rows[heir].value == own.value
+            and (rows[heir].time == own.time or own.tag & UNTIMED)
+        ):
+            own.source, rows[heir].source = rows[heir].source, own.source
+
+
 @kernel
 def release_labels(rows: KeptRows, heads: CodesOut, predictions: Ints, delay: int) -> None:
     """These are about to go, so their labels wait again."""

@@ -1,6 +1,7 @@
 """Changes to rows that were counted already: a longer delay, ids that are respelt, and files that are taken back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from r2stream.errors import log
 from r2stream.io.connectors import Replaced
 from r2stream.jit import Ints
 from r2stream.join import repairs, search
+from r2stream.join.index import END
 from r2stream.join.kept import Kept
 from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
@@ -21,6 +23,27 @@ from r2stream.text.fingerprints import Prints
 
 # Fewer missing labels than this are an edit, even beside as many new ones.
 _FEW = 10
+
+
+@dataclass
+class _Ages:
+    """Of some labels' predictions, in seconds."""
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    def add(self, ages_us: Ints) -> None:
+        ages = ages_us / 1e6
+        self.count += len(ages)
+        self.total += float(ages.sum())
+        self.squares += float((ages * ages).sum())
+
+    def are_above(self, others: "_Ages") -> bool:
+        """By more than three times what chance would give a sample of the others."""
+        mean = others.total / others.count
+        variance = max(others.squares / others.count - mean**2, 0.0)
+        return bool(self.total / self.count - mean > 3 * (variance / self.count) ** 0.5 + 1)
 
 
 def _has_moved_on(restated: int, missing: int, added: int, lost_ends: Sequence[bool]) -> bool:
@@ -113,16 +136,20 @@ class Revisions:
         self._table.apply(mark, places, *given, marks)
         return marks.view(np.bool_)
 
-    def forget(self, sources: Sequence[int], if_restated_by: Sequence[int] = ()) -> Iterator[Delta]:
+    def forget(
+        self, sources: Sequence[int], successors: Sequence[int] = (), *, only_restated: bool = False
+    ) -> Iterator[Delta]:
         """Remove these files' rows. A label whose prediction has expired stays, as its effect does."""
-        table = self._table
+        table, old, new = self._table, np.array(sources, np.int64), np.array(successors, np.int64)
         for places in self._rows_of(sources):
             kin, delta = np.sort(self._kept.adopt(ids_of(table.rows.take(places)))), Delta()
-            going = kin[np.isin(table.rows["source"][kin], sources)]
-            going = going[~self._marked(repairs.mark_spent, going, table.delay_us)]
-            if if_restated_by:
-                going = going[self._marked(repairs.mark_restated, going, np.array(if_restated_by))]
             self._count(kin, delta, -1)
+            if successors:
+                table.apply(repairs.keep_unedited, kin, old, new)
+            going = kin[np.isin(table.rows["source"][kin], old)]
+            going = going[~self._marked(repairs.mark_spent, going, table.delay_us)]
+            if only_restated:
+                going = going[self._marked(repairs.mark_restated, going, new)]
             table.apply(repairs.release_labels, table.predictions_among(going), table.delay_us)
             gone = np.zeros(table.count, np.uint8)
             gone[going] = 1
@@ -148,25 +175,29 @@ class Revisions:
         if not (old.rows and is_related and new.restating > 0 and new.restating >= 2 * latest.judged):
             return
         earlier, latest.judged = latest.judged, new.restating
-        restated = missing = 0
+        restated, missing = _Ages(), _Ages()
         for places in self._rows_of(replaced.old):
             is_restated = self._marked(repairs.mark_restated, places, np.array(replaced.new))
             is_spent = self._marked(repairs.mark_spent, places, self._table.delay_us)
-            restated += int(is_restated.sum())
-            missing += int((~is_restated & ~is_spent).sum())
+            partners, times_us = self._table.partners(self._table.rows.take(places))
+            ages_us = np.where(partners == END, 0, old.last_us - times_us)
+            restated.add(ages_us[is_restated])
+            missing.add(ages_us[~is_restated & ~is_spent])
             yield Delta()
-        if not restated:
+        if not restated.count:
             return
-        restated += earlier  # Those went when the new version was half written.
-        lost_ends = self._lost_ends(old, replaced.new)
-        if missing and _has_moved_on(restated, missing, max(new.rows - restated, 0), lost_ends):
+        same = restated.count + earlier  # Those went when the new version was half written.
+        added, lost_ends = max(new.rows - same, 0), self._lost_ends(old, replaced.new)
+        if missing.count and (
+            missing.are_above(restated) or _has_moved_on(same, missing.count, added, lost_ends)
+        ):
             log.warning(
                 "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
                 "If they were wrong, use `r2stream forget --replaced`",
-                *(replaced.name, f"{missing:,}"),
+                *(replaced.name, f"{missing.count:,}"),
             )
-            yield from self.forget(replaced.old, replaced.new)
+            yield from self.forget(replaced.old, replaced.new, only_restated=True)
             return
         late = "; windows whose rows have expired stay as they were" * (old.first_us < self._notes.horizon_us)
         log.warning("%s was corrected, so its old labels are taken back%s", replaced.name, late)
-        yield from self.forget(replaced.old)
+        yield from self.forget(replaced.old, replaced.new)

@@ -150,11 +150,13 @@ class FileReader:
     def _batches(self, found: Found, decode: Decode | None) -> list[Batch]:
         return with_partition(decode, found.origin, self._reader.wanted) if decode else []
 
-    def _prepared(self, found: Found, parts: Iterable[T], source: int) -> Iterator[tuple[T, list[Prepared]]]:
+    def _prepared(
+        self, found: Found, parts: Iterable[T], content: Content, source: int
+    ) -> Iterator[tuple[T, list[Prepared]]]:
         def prepare(part: T) -> tuple[T, list[Prepared]]:
             batches = self._batches(found, part.decode)
             for batch in batches:
-                batch.source = source
+                batch.source, batch.is_new_version = source, content.replaces is not None
             return part, list(map(self._reader.prepare, batches))
 
         return map_after_first(prepare, parts)
@@ -229,7 +231,7 @@ class FileReader:
         content, source = (content, 0) if is_done else self._written_by(found, content)
         spelling = Spelling(settled=dict(content.settled))
         parts = () if is_done else file.table_parts(wanted, spelling, content.end.lines)
-        for part, prepared in self._prepared(found, parts, source):
+        for part, prepared in self._prepared(found, parts, content, source):
             content = replace(self._with_rows(content, prepared, spelling), end=end._replace(lines=part.line))
             number = ledger.set_content(number, content)
             ledger.note_holder(found.path, number, found.signature.modified_ns)
@@ -375,7 +377,7 @@ class FileReader:
 
     def _count(self, file: OpenFile, cursor: _Cursor, blocks: Iterable[Block]) -> Iterator[Counted]:
         written, source = self._written_by(file.found, cursor.content)
-        for block, prepared in self._prepared(file.found, blocks, source):
+        for block, prepared in self._prepared(file.found, blocks, written, source):
             self._refuse_old_rows(file.found, cursor.content, prepared)
             content = self._with_rows(
                 replace(cursor.content, sources=written.sources), prepared, cursor.layout.spelling
