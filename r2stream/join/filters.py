@@ -53,9 +53,13 @@ def _shape_for(capacity: int, seed: int) -> Shape:
 
 @inline
 def _slots_of(hashed: int, shape: Shape) -> tuple[Any, Any, Any, Any]:
-    """And the check bits. The first slot rises with the hash, so sorted hashes walk through memory."""
+    """And the check bits. With seed 0 the first slot rises with the hash, so sorted hashes walk through memory.
+
+    That fails for hashes that are bunched, as are those of rows taken from part of a run. Other seeds scatter them.
+    """
     more = mix(np.uint64(hashed + (shape.seed + 1 << HASH_BITS)))
-    first = (hashed >> HASH_BITS - 31) * shape.starts >> 31
+    spread = np.int64(mix(more) >> np.uint64(33)) if shape.seed else hashed >> HASH_BITS - 31
+    first = spread * shape.starts >> 31
     second = (first + shape.stretch) ^ np.int64(more >> np.uint64(16)) & shape.stretch - 1
     third = (first + 2 * shape.stretch) ^ np.int64(more >> np.uint64(40)) & shape.stretch - 1
     return first, second, third, more & np.uint64(0xFFFC)

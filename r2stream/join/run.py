@@ -98,15 +98,14 @@ def _spans_of(times: Ints) -> Ints:
 @kernel
 def _cells_for(fences: Fences, hashes: Ints, cells: IntsOut, firsts: IntsOut, stops: IntsOut) -> int:
     """The distinct cells that may hold these rising hashes, and each one's range among those."""
-    count = 0
+    count = first = 0
     for row in range(len(hashes)):
         fence = hashes[row] >> _FENCE_SHIFT
-        # Hashes are even, so its place is near its share of the cells.
-        first = fence * len(fences) >> 32
-        while first > 0 and fences[first] >= fence:
-            first -= 1
-        while first + 1 < len(fences) and fences[first + 1] < fence:
-            first += 1
+        step = 1
+        while step:  # Gallop on to the last cell that starts below it.
+            is_below = first + step < len(fences) and fences[first + step] < fence
+            first += step * is_below
+            step = 2 * step if is_below else step // 2
         stop = first + 1
         while stop < len(fences) and fences[stop] <= fence:
             stop += 1

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from r2stream.jit import Bytes, BytesOut, Floats, Ints, IntsOut, kernel
+from r2stream.jit import Bytes, BytesOut, Floats, Ints, IntsOut, inline, kernel
 from r2stream.jit.threads import map_ranges, pool
 from r2stream.join.filters import HASH_BITS, ROW_BITS, Filters, build_filter
 from r2stream.join.row import LABEL, SLOT_BITS, KeptRows, split_home
@@ -21,18 +22,24 @@ MAX_SORTED = 1 << _LOW_BITS - 1
 _READ_COST = 200
 
 
+@inline
+def _hash_of(id0: Any, id1: Any) -> Any:
+    """Not the one that tables use, or the rows of a slice of a run would crowd into one corner of them."""
+    return np.int64(hash_print(id1, id0) >> np.uint64(64 - HASH_BITS))
+
+
 @kernel
 def _keys_of_rows(rows: KeptRows, places: Ints, keys: IntsOut) -> None:
     for number in range(len(places)):
         row = rows[places[number]]
-        hashed = np.int64(hash_print(row.id0, row.id1) >> np.uint64(64 - HASH_BITS))
+        hashed = _hash_of(row.id0, row.id1)
         keys[number] = (hashed << _LOW_BITS) + 2 * number + (row.tag & LABEL != 0)
 
 
 @kernel
 def _keys_of_ids(ids: Prints, keys: IntsOut) -> None:
     for number in range(len(ids)):
-        hashed = np.int64(hash_print(ids[number, 0], ids[number, 1]) >> np.uint64(64 - HASH_BITS))
+        hashed = _hash_of(ids[number, 0], ids[number, 1])
         keys[number] = (hashed << _LOW_BITS) + 2 * number
 
 

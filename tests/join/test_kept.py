@@ -26,9 +26,10 @@ def stretch(start, stop, value, bias=0.0):
     return {"id": ids, "ts": START_S + ids, value: ids % 89 + bias}
 
 
-def test_filters_miss_no_id_and_name_few_others():
+@pytest.mark.parametrize("bits", [HASH_BITS, HASH_BITS - 8], ids=["even", "bunched"])
+def test_filters_miss_no_id_and_name_few_others(bits):
     rng, filters, expected = np.random.default_rng(0), Filters(), set()
-    hashes = np.unique(rng.integers(1 << HASH_BITS, size=60_000))
+    hashes = np.unique(rng.integers(1 << bits, size=60_000))
     spills = rng.integers(1, 80, len(hashes))
     # More than fit in one group, and of several shapes. Those past 50 are in no filter.
     for spill in range(1, 51):
