@@ -117,7 +117,6 @@ def main(folder):
             ["run", paths[0], "--labels", paths[1], "--id", "id", *WINDOWS],
             *paths,
             peers=["DuckDB"],
-            target=0.5,
         )
     if selected("small files"):
         print("\n" + "; ".join([small_files(count, folder) for count in (1000, 100_000)]))

@@ -1,7 +1,8 @@
 """The README's join on two topics, with many rows kept: memory, speed, restart, stalls and disk.
 
 Arguments are millions of rows. The state is filled with 14 days of predictions. Each run then reads new predictions,
-and labels for old ones that are spread evenly over all 14 days.
+and labels for old ones that are spread evenly over all 14 days. It is set beside an empty state that is given the same
+work, whose predictions cover the 14 days, and beside one that gets prompt labels.
 """
 
 import json
@@ -84,10 +85,12 @@ class Runs:
         assert done.returncode == 0, done.stderr[-3000:]
         return json.loads(done.stdout) | {"seconds": time.perf_counter() - started}
 
-    def topics_for(self, labels=None):
+    def topics_for(self, labels=None, *, is_spread=False):
         """New predictions, and these labels or their own."""
-        rows = rows_of(next(self._seeds), PAIRS, END_MS, 600_000)
-        labels = rows.select("id", "y_true") if labels is None else labels
+        span = (START_S * 1000, SPAN_MS) if is_spread else (END_MS, 600_000)
+        rows = rows_of(next(self._seeds), PAIRS, *span)
+        if labels is None:
+            labels = rows.select("id", "y_true").sample(fraction=1, shuffle=is_spread, seed=0)
         labels = labels.with_columns(at=END_MS + pl.int_range(len(labels)) * 600_000 // len(labels))
         return [send(self._topics, lines(side), side["id"]) for side in (rows.drop("y_true"), labels)]
 
@@ -107,11 +110,16 @@ def measure(topics, size):
     folder, runs = Path(topics.broker.folder), Runs(topics)
     if shutil.disk_usage(folder).free < 64 * size + 10**10:
         sys.exit(f"{size:,} rows need {64 * size / 1e9 + 10:.0f} GB of free disk")
-    full, empty = folder / f"{size}.db", folder / f"none of {size}.db"
+    full = folder / f"{size}.db"
     labels = fill(full, size)
-    names = runs.topics_for()
     start_s = min(runs.run(folder / f"{size} idle {each}.db")["seconds"] for each in range(2))
-    base_s = min(runs.run(empty.with_suffix(f".{each}"), names)["seconds"] for each in range(2)) - start_s
+
+    def empty_s(is_spread):
+        names = runs.topics_for(is_spread=is_spread)
+        states = (folder / f"{size} empty {is_spread} {each}.db" for each in range(2))
+        return min(runs.run(state, names)["seconds"] for state in states) - start_s
+
+    spread_s, prompt_s = empty_s(True), empty_s(False)
     restart_s = min(runs.run(full)["seconds"] for _ in range(2))
     warm = [runs.run(full, runs.topics_for(labels.slice(each * PAIRS, PAIRS))) for each in range(2)]
     warm_s = min(each["seconds"] for each in warm) - restart_s
@@ -131,7 +139,8 @@ def measure(topics, size):
     cells = [
         f"{size / 1e6:g}M",
         f"{max(each['megabytes'] for each in every):,.0f} MB",
-        f"{rate(PAIRS, warm_s)}, {base_s / warm_s:.2f} of {rate(PAIRS, base_s)}",
+        rate(PAIRS, warm_s),
+        f"{spread_s / warm_s:.2f}; {prompt_s / warm_s:.2f}",
         rate(PAIRS, cold["seconds"] - cold_restart_s),
         rate(PAIRS, fixed["seconds"] - restart_s),
         f"{restart_s:.1f} s; {cold_restart_s:.1f} s",
@@ -143,8 +152,11 @@ def measure(topics, size):
 
 
 if __name__ == "__main__":
-    print("| Rows kept | Private memory | Pairs, beside an empty state | Cold | With 1% corrections ", end="")
-    print("| Restart; cold | Longest commit; cold | Disk for a row |\n" + "|---" * 8 + "|")
+    print(
+        "| Rows kept | Private memory | Pairs | Of an empty state's: spread; prompt | Cold | With 1% corrections ",
+        end="",
+    )
+    print("| Restart; cold | Longest commit; cold | Disk for a row |\n" + "|---" * 9 + "|")
     with running_broker() as running:
         for millions in sys.argv[1:] or (20, 200):
             measure(running, int(millions) * 10**6)
