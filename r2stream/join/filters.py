@@ -2,7 +2,7 @@
 
 Each spill has a binary fuse filter (Graf and Lemire, 2022): three slots chosen by an id's hash combine, by
 exclusive or, to 14 bits of that hash and a bit for each side that has the id. Filters of one shape lie side by
-side, so that three reads of memory ask 32 of them.
+side, so that three reads of memory ask up to 32 of them.
 """
 
 import math
@@ -25,7 +25,6 @@ SlotsOut = Annotated[NDArray[np.uint16], array_type("u2", writable=True)]
 HASH_BITS = 42
 ROW_BITS = 32
 _LANES = 32
-_LANE_WORDS = _LANES // 4
 _ONES = np.uint64(0x0001_0001_0001_0001)
 _CHECK_BITS = np.uint64(0xFFFC_FFFC_FFFC_FFFC)
 _TOP_BITS = np.uint64(0x8000_8000_8000_8000)
@@ -106,8 +105,7 @@ def _solve(
 @inline
 def _combined(words: Words, first: int, second: int, third: int, check: Any, word: int) -> Any:
     """Four lanes. One that has the id is left with only its sides."""
-    lanes = check * _ONES ^ at(words, first * _LANE_WORDS + word)
-    return lanes ^ at(words, second * _LANE_WORDS + word) ^ at(words, third * _LANE_WORDS + word)
+    return check * _ONES ^ at(words, first + word) ^ at(words, second + word) ^ at(words, third + word)
 
 
 @inline
@@ -122,17 +120,18 @@ def _probe(
     words: Words, shape: Shape, spills: Ints, hashes: Ints, start: int, hits: IntsOut
 ) -> tuple[int, int]:
     """Returns the next hash, which is early if `hits` filled up, and the count of hits."""
-    found = 0
+    found, width = 0, len(spills) // 4
     for row in range(start, len(hashes)):
         if found + 2 * _LANES > len(hits):
             return row, found
         for slot in _slots_of(hashes[min(row + _AHEAD, len(hashes) - 1)], shape)[:3]:
-            prefetch(words, slot * _LANE_WORDS)
+            prefetch(words, slot * width)
         first, second, third, check = _slots_of(hashes[row], shape)
+        first, second, third = first * width, second * width, third * width
         matches = np.uint64(0)
-        for word in range(_LANE_WORDS):  # With no branch, so that it is vectorised.
+        for word in range(width):  # With no branch, so that it is vectorised.
             matches |= _matches(_combined(words, first, second, third, check, word))
-        for word in range(_LANE_WORDS if matches else 0):
+        for word in range(width if matches else 0):
             lanes = _combined(words, first, second, third, check, word)
             if _matches(lanes):
                 for lane in range(4):
@@ -159,8 +158,23 @@ def build_filter(hashes: Ints, sides: Bytes, most: int) -> bytes:
 
 class _Group:
     def __init__(self, shape: Shape) -> None:
-        self.shape, self.spills = shape, np.full(_LANES, _FREE)
-        self.slots = aligned(shape.slots * _LANES, np.dtype("<u2")).reshape(-1, _LANES)
+        self.shape, self.spills = shape, np.empty(0, np.int64)
+        self.slots = np.empty((shape.slots, 0), "<u2")
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.spills) < _LANES or _FREE in self.spills
+
+    def add(self, spill: int, slots: memoryview) -> None:
+        """It widens as it fills, so that a rare shape costs little."""
+        if _FREE not in self.spills:
+            narrow, used = self.slots, len(self.spills)
+            self.spills = np.append(self.spills, np.full(max(used, 4), _FREE))
+            self.slots = aligned(len(narrow) * len(self.spills), narrow.dtype).reshape(len(narrow), -1)
+            self.slots[:, :used] = narrow
+        lane = self.spills.argmin()
+        self.spills[lane] = spill
+        self.slots[:, lane] = np.frombuffer(slots, "<u2")
 
 
 class Filters:
@@ -169,12 +183,10 @@ class Filters:
 
     def add(self, spill: int, stored: bytes) -> None:
         shape, slots = msgspec.msgpack.decode(stored, type=tuple[Shape, memoryview])
-        group = next((each for each in self._groups if each.shape == shape and _FREE in each.spills), None)
+        group = next((each for each in self._groups if each.shape == shape and each.has_room), None)
         if group is None:
             self._groups.append(group := _Group(shape))
-        lane = group.spills.argmin()
-        group.spills[lane] = spill
-        group.slots[:, lane] = np.frombuffer(slots, "<u2")
+        group.add(spill, slots)
 
     def remove(self, spill: int) -> None:
         for group in self._groups:
