@@ -8,7 +8,7 @@ from functools import cache
 from itertools import chain, islice
 from typing import TypeVar
 
-import numpy as np
+from r2stream.jit.allocator import reuse_large_blocks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,9 +21,7 @@ _MIN_ROWS_PER_WORKER = 100_000
 
 @cache
 def pool() -> ThreadPoolExecutor:
-    # Freeing one large block raises glibc's thresholds, so that it reuses each batch's temporary arrays
-    # and does not fault them in again.
-    np.empty(30 << 20, np.uint8)
+    reuse_large_blocks()
     return ThreadPoolExecutor(WORKERS, thread_name_prefix="r2stream")
 
 

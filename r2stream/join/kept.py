@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from r2stream.jit import Bytes, Ints
+from r2stream.jit.allocator import return_large_blocks
 from r2stream.join.notes import JoinNotes
 from r2stream.join.row import AS_WRITTEN, CHANGED, OWN, ROW, KeptRows, ids_of, split_home
 from r2stream.join.run import Run
@@ -20,6 +21,8 @@ from r2stream.text.fingerprints import Prints
 
 # Fewer would mean more filters to ask, and more would take more memory.
 SPILL_ROWS = 600_000
+# From here on, a join is run for its memory rather than for the last tenth of its speed.
+_MANY_ROWS = 12_000_000
 _FORMAT_1_ROW = np.dtype(ROW.descr[:7])
 
 Choice = Callable[[KeptRows], Mask]
@@ -35,9 +38,14 @@ class Kept:
 
     def load(self) -> None:
         self.runs.load()
+        self._mind_memory()
         for rows in self.table.blocks.load(self.shelf):
             self.table.append(rows)
         self.table.rows["tag"][self.table.own()] |= CHANGED
+
+    def _mind_memory(self) -> None:
+        if self.count > _MANY_ROWS:
+            return_large_blocks()
 
     def load_format_1(self) -> Iterator[None]:
         """Yields after each block, so that the table can spill."""
@@ -160,6 +168,7 @@ class Kept:
 
     def save(self) -> ShelfChanges:
         """They must be committed before any row is fetched."""
+        self._mind_memory()
         while self.is_full:
             self._spill()
         self.runs.save(self.changes)
