@@ -128,9 +128,10 @@ def merge(inputs: tuple[str, ...], state: str) -> None:
         click.Argument(["files"], nargs=-1, required=True, metavar="FILE..."),
         flag("--partly", "", "If some of its rows have expired, take back the rest.", is_flag=True),
         flag("--replaced", "", "Take back what is left of the version that it replaced.", is_flag=True),
+        flag("--every-version", "", "Take back all that was ever read under its name.", is_flag=True),
     ]
 )
-def forget(state: Path, files: tuple[str, ...], partly: bool, replaced: bool) -> None:
+def forget(state: Path, files: tuple[str, ...], partly: bool, replaced: bool, every_version: bool) -> None:
     """Take back a file of labels or predictions that a join has read.
 
     Earlier labels apply again. The next run sends the windows that changed.
@@ -138,7 +139,8 @@ def forget(state: Path, files: tuple[str, ...], partly: bool, replaced: bool) ->
     from r2stream.cli.console import say
     from r2stream.run.forget import forget_files
 
-    for line in forget_files(state, files, partly=partly, replaced=replaced):
+    versions = slice(int(replaced), None if every_version else 1 + replaced)
+    for line in forget_files(state, files, versions, partly=partly):
         say(line)
 
 

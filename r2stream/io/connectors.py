@@ -91,8 +91,8 @@ class Source(Protocol):
         """Go on from `positions`, which is None if no state is kept, until the end or `stop`."""
 
     @classmethod
-    def take_back(cls, url: str, positions: Positions, *, replaced: bool) -> TakenBack | None:
-        """For `r2stream forget`. None if these positions have never read it. `replaced` asks for its last version."""
+    def take_back(cls, url: str, positions: Positions) -> list[TakenBack]:
+        """For `r2stream forget`: each version of it that these positions have read, newest first."""
         raise InputError(f"{url} cannot be taken back: only a file can")
 
     def committed(self, positions: Positions) -> None:

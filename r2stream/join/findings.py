@@ -68,6 +68,9 @@ class Findings:
             examples.unmatched()
         self._clashes = {side: clash for side, clash in self._clashes.items() if clash.time_us >= horizon_us}
 
+    def forget_clashes(self) -> None:
+        self._clashes = {}
+
     def clashes(self) -> dict[str, str]:
         found = {}
         if clash := self._clashes.get(PREDICTIONS):

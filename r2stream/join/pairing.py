@@ -1,6 +1,6 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -98,6 +98,10 @@ class Join(Reducer):
 
     def replace(self, replaced: Replaced) -> Iterator[Delta]:
         return self.revisions.replace(replaced)
+
+    def forget(self, sources: Sequence[int]) -> Iterator[Delta]:
+        self._findings.forget_clashes()
+        return self.revisions.forget(sources)
 
     def _observe(self, rows: Rows, side: str, now_us: int) -> None:
         """Labels with a wrong field expire nothing, since they will be read again once it is mended."""

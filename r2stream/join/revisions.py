@@ -32,10 +32,12 @@ class _Ages:
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
+    greatest: float = 0.0
 
     def add(self, ages_us: Ints) -> None:
         ages = ages_us / 1e6
         self.count += len(ages)
+        self.greatest = float(ages.max(initial=self.greatest))
         self.total += float(ages.sum())
         self.squares += float((ages * ages).sum())
 
@@ -46,12 +48,16 @@ class _Ages:
         return bool(self.total / self.count - mean > 3 * (variance / self.count) ** 0.5 + 1)
 
 
-def _has_moved_on(restated: int, missing: int, added: int, lost_ends: Sequence[bool]) -> bool:
+def _has_moved_on(restated: _Ages, missing: _Ages, same: int, added: int, lost_ends: Sequence[bool]) -> bool:
     """Whether a file's new version may lack labels because it holds others now, as a rolling export does."""
     lost_first, lost_last = lost_ends
-    if missing < _FEW:
-        return restated < missing or (added > 0 and (lost_first or lost_last))
-    return restated < missing or lost_first or 4 * added >= missing
+    are_older = missing.are_above(restated)
+    if same < missing.count:
+        return True
+    if missing.count < _FEW:
+        return added > 0 and (lost_first or lost_last or are_older)
+    has_lost_oldest = are_older and (added > 0 or missing.greatest >= restated.greatest)
+    return lost_first or has_lost_oldest or 4 * added >= missing.count
 
 
 class Revisions:
@@ -131,6 +137,9 @@ class Revisions:
             lambda run: not set(sources).isdisjoint(run.header.sources),
         )
 
+    def has_rows_of(self, sources: Sequence[int]) -> bool:
+        return any(map(len, self._rows_of(sources)))
+
     def _marked(self, mark: Callable[..., None], places: Ints, *given: object) -> Mask:
         marks = np.empty(len(places), np.uint8)
         self._table.apply(mark, places, *given, marks)
@@ -188,9 +197,7 @@ class Revisions:
             return
         same = restated.count + earlier  # Those went when the new version was half written.
         added, lost_ends = max(new.rows - same, 0), self._lost_ends(old, replaced.new)
-        if missing.count and (
-            missing.are_above(restated) or _has_moved_on(same, missing.count, added, lost_ends)
-        ):
+        if missing.count and _has_moved_on(restated, missing, same, added, lost_ends):
             log.warning(
                 "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
                 "If they were wrong, use `r2stream forget --replaced`",

@@ -13,14 +13,17 @@ from r2stream.store.database import Database, StatePath
 from r2stream.text.times import format_time
 
 
-def _find(job: Job, url: str, *, replaced: bool) -> dict[str, TakenBack]:
-    """By side, since one log may hold both."""
+def _find(job: Job, url: str) -> dict[str, list[TakenBack]]:
+    """Its versions, by side, since one log may hold both."""
     connector, positions, found = load_connector("source", url), job.engine.positions(), {}
     for side in job.reducer.sides:
         prefix = f"{side}:"
         own = {key.removeprefix(prefix): at for key, at in positions.items() if key.startswith(prefix)}
-        if taken := connector.take_back(url, own, replaced=replaced):
-            found[side] = taken._replace(positions={prefix + key: at for key, at in taken.positions.items()})
+        if versions := connector.take_back(url, own):
+            found[side] = [
+                each._replace(positions={prefix + key: at for key, at in each.positions.items()})
+                for each in versions
+            ]
     return found
 
 
@@ -33,24 +36,32 @@ def _expired(join: Join, sources: Sequence[int]) -> str | None:
     return f"its rows are for {span}, and {which} have expired"
 
 
-def _forget(job: Job, url: str, state: str, *, partly: bool, replaced: bool) -> str:
+def _forget(job: Job, url: str, state: str, versions: slice, *, partly: bool) -> str:
     join, counts = job.reducer, job.checkpoint.counts
     assert isinstance(join, Join)
-    if not (found := _find(job, url, replaced=replaced)):
+    if not (found := _find(job, url)):
         raise InputError(f"{state} has not read {url}")
-    sources = [source for taken in found.values() for source in taken.sources]
+    if not (chosen := [each for own in found.values() for each in own[versions]]):
+        raise InputError(f"{url} has not replaced another file of its name")
+    sources = [source for each in chosen for source in each.sources]
     if (expired := _expired(join, sources)) and not partly:
         raise InputError(f"nothing is taken back of {url}: {expired}. Add --partly to take back the rest")
     before = {side: counts[side].forgotten for side in found}
-    for taken in found.values():
+    for taken in chosen:
         job.engine.apply(Delta(positions=dict(taken.positions)))
-    job.take_steps(join.revisions.forget(sources))
+    job.take_steps(join.forget(sources))
     taken_back = " and ".join(f"{counts[side].forgotten - before[side]:,} {side}" for side in found)
-    return f"{url}: {taken_back} taken back" + (f"; {expired}, and stay" if expired else "")
+    said = f"{url}: {taken_back} taken back" + (f"; {expired}, and stay" if expired else "")
+    older = [each for own in found.values() for each in own[versions.stop or len(own) :]]
+    if join.revisions.has_rows_of([source for each in older for source in each.sources]):
+        said += ". Rows of its earlier versions still count: --every-version takes those back too"
+    elif older and not versions.start:
+        said += ". The versions that it replaced are not kept: to go back to one, put that file back"
+    return said
 
 
-def forget_files(state: StatePath, files: Sequence[str], *, partly: bool, replaced: bool) -> list[str]:
-    """All are taken back in one transaction, or none is. Returns a sentence for each."""
+def forget_files(state: StatePath, files: Sequence[str], versions: slice, *, partly: bool) -> list[str]:
+    """`versions` count from the newest. All are taken back in one transaction, or none. Returns a line for each."""
     with opened_history(state) as history:
         settings = history.settings
         if not settings.id:
@@ -59,7 +70,7 @@ def forget_files(state: StatePath, files: Sequence[str], *, partly: bool, replac
             )
     with closing(Database(state, write=True)) as database, database.transaction(write=True):
         job = Job(settings, database, browsable=True)
-        said = [_forget(job, url, database.name, partly=partly, replaced=replaced) for url in files]
+        said = [_forget(job, url, database.name, versions, partly=partly) for url in files]
         job.commit()
         while job.reducer.has_chores:
             job.commit()

@@ -43,9 +43,8 @@ class Shop:
         with Monitor(state=self.state, **self.settings) as monitor:
             return list(monitor.consume(str(self.folder / "p"), str(self.folder / "l")))
 
-    def forget(self, *names, partly=False, replaced=False):
-        paths = [str(self.folder / name) for name in names]
-        return forget_files(self.state, paths, partly=partly, replaced=replaced)
+    def forget(self, *names, partly=False, versions=slice(0, 1)):
+        return forget_files(self.state, [str(self.folder / name) for name in names], versions, partly=partly)
 
     def check(self, labels, predicted=PREDICTED):
         with Monitor(state=self.state, **self.settings) as monitor:
@@ -125,8 +124,10 @@ def test_predictions_whose_every_value_is_new_count_twice_until_the_old_are_forg
     shop.write("p/all.csv", better := {order: value + 0.25 for order, value in RIGHT.items()})
     shop.run()
     assert "forget --replaced" in caplog.text
-    shop.forget("p/all.csv", replaced=True)
+    r2stream("forget", shop.state, shop.folder / "p/all.csv", "--replaced")
+    caplog.clear()
     shop.check(RIGHT, better)
+    assert "differ" not in caplog.text
 
 
 def test_a_blank_line_undoes_it(shop):
@@ -179,7 +180,7 @@ def test_expired_rows_are_named_and_stay(shop):
 
 def test_a_state_that_cannot_forget_says_why(shop, state):
     with pytest.raises(StateError, match="keeps no rows"):
-        forget_files(unpack("west", state), ["x.csv"], partly=False, replaced=False)
+        forget_files(unpack("west", state), ["x.csv"], slice(0, 1), partly=False)
     shop.write("l/wrong.csv", WRONG)
     shop.run()
     with Monitor(state=shop.state, **shop.settings):
@@ -208,7 +209,8 @@ def test_a_file_that_is_corrected_in_place_replaces_its_old_version(shop, suffix
     shop.settings |= {"label_time": "ts"} if is_timed else {}
     shop.write("l/earlier.csv", earlier := {7: RIGHT[7]})
     first = RIGHT | WRONG
-    for version in (first, RIGHT, without(RIGHT, [7, 90, 91]), dict(reversed(RIGHT.items())), first):
+    shorter = [without(RIGHT, range(20, 35)), without(RIGHT, [7, 90, 91])]
+    for version in (first, RIGHT, *shorter, dict(reversed(RIGHT.items())), first):
         shop.write(f"l/labels.{suffix}", version)
         shop.run()
         shop.check(earlier | version)
@@ -242,8 +244,12 @@ def test_an_export_that_moves_on_loses_no_label(shop, caplog):
         shop.run()
     shop.check(RIGHT)
     assert "may only have moved on" in caplog.text
-    shop.forget("l/last_week.csv", replaced=True)
+    assert "--every-version" in shop.forget("l/last_week.csv", versions=slice(1, 2))[0]
     shop.check(without(RIGHT, range(75, 100)))
+    shop.write("l/other.csv", other := {1: 1.0, 2: 3.0})
+    shop.run()
+    r2stream("forget", shop.state, shop.folder / "l/last_week.csv", "--every-version")
+    shop.check(other)
 
 
 def test_a_correction_is_followed_live(shop):

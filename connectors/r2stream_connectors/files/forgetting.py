@@ -30,7 +30,7 @@ def _starts_with(found: Found, content: Content) -> bool:
         return Hashing(file).digest_at(content.end.length) == content.end.digest
 
 
-def take_back(name: str, positions: Positions, *, replaced: bool) -> TakenBack | None:
+def take_back(name: str, positions: Positions) -> list[TakenBack]:
     """A file is known by its path, so it may have been changed or deleted since; or else by its bytes."""
     if os.path.isdir(name):
         raise InputError(f"{name} is a folder. Name the files to take back")
@@ -40,21 +40,23 @@ def take_back(name: str, positions: Positions, *, replaced: bool) -> TakenBack |
     if number is None:
         if PREFIX + path in positions:
             raise InputError(f"{name} {_UNMARKED}")
-        return None
-    if replaced and (number := ledger.contents[number].replaces) is None:
-        raise InputError(f"{name} has not replaced another file of its name")
+        return []
     content = ledger.contents[number]
     if not content.can_be_taken_back:
         raise InputError(f"{name} {_UNMARKED}")
     # What it only shares with a file that is still there is that file's.
     others = {each for each in ledger.paths_of(number) if each != path and os.path.exists(each)}
-    if replaced or place is None:
+    if place is None:
         others.clear()
     sources = tuple(source for source, writer in content.sources if writer not in others)
     if not sources:
         raise InputError(f"{name} is a copy, whose rows were counted from {content.sources[0][1]}. Name that")
     ledger.set_content(number, replace(content, is_forgotten=True))
     # If the run stopped in the midst of it, the rest must not pass for a change.
-    if found and place and not (replaced or place.signature.inode) and _starts_with(found, content):
+    if found and place and not place.signature.inode and _starts_with(found, content):
         ledger.update_place(path, signature=found.signature)
-    return TakenBack(sources, ledger.take_unsaved())
+    versions = [TakenBack(sources, ledger.take_unsaved())]
+    while (number := content.replaces) is not None and (content := ledger.contents[number]).can_be_taken_back:
+        ledger.set_content(number, replace(content, is_forgotten=True))
+        versions.append(TakenBack(tuple(source for source, _ in content.sources), ledger.take_unsaved()))
+    return versions

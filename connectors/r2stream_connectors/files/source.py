@@ -78,10 +78,10 @@ class FileSource(Source):
             yield from self._read_pipe(path, reader.wanted)
 
     @classmethod
-    def take_back(cls, url: str, positions: Positions, *, replaced: bool) -> TakenBack | None:
+    def take_back(cls, url: str, positions: Positions) -> list[TakenBack]:
         from r2stream_connectors.files.forgetting import take_back
 
-        return take_back(url.removeprefix("file://"), positions, replaced=replaced)
+        return take_back(url.removeprefix("file://"), positions)
 
     def _read_once(self, reader: Reader, stop: threading.Event) -> Iterator[Piece]:
         listed = self._listing.files(_refuse).values()
