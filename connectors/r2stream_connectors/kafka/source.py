@@ -24,8 +24,8 @@ from r2stream_connectors.kafka.troubles import Troubles
 
 _DEFAULTS = {
     "metadata_max_age_ms": 5000,
-    "max_partition_fetch_bytes": PIECE_BYTES,
-    "fetch_max_bytes": PIECE_BYTES,
+    "max_partition_fetch_bytes": 8 << 20,
+    "fetch_max_bytes": 8 << 20,
     "receive_buffer_bytes": 4 << 20,
 }
 # Exactly-once counting rests on these.
