@@ -103,7 +103,9 @@ def evict(path):
 
 def bytes_kept(state):
     with closing(connect(state)) as sql:
-        return sql.execute("SELECT pgsize FROM dbstat('main', 1) WHERE name = 'kept'").fetchone()[0]
+        # Its own total of bytes overflows at 4 GB.
+        query = "SELECT pageno * page_size FROM dbstat('main', 1), pragma_page_size WHERE name = 'kept'"
+        return sql.execute(query).fetchone()[0]
 
 
 def measure(topics, size):
