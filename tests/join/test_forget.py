@@ -263,6 +263,7 @@ def test_a_correction_is_followed_live(shop):
     assert_r2(run.results[-1]["r2"], exact_r2([(y, PREDICTED[order]) for order, y in right.items()]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("follows", [False, True])
 def test_alerts_follow_what_is_taken_back(shop, follows):
     command = ["run", shop.folder / "p", "--labels", shop.folder / "l", "--state", shop.state]

@@ -119,6 +119,7 @@ def test_damage_is_an_error_and_never_a_lost_pair(state, spill_at, kind, harm):
         monitor.add_labels(stretch(0, 2000, "y_true"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_kept_row(tmp_path, state):
     predictions, labels = traffic(1, 4000)
     first = write_lines(tmp_path / "p.jsonl", predictions[:300])

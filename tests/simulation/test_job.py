@@ -28,7 +28,7 @@ _MET = [
 ]
 
 
-@pytest.mark.parametrize("first", range(0, 240, _GROUP))
+@pytest.mark.parametrize("first", [0, _GROUP, pytest.param(2 * _GROUP, marks=pytest.mark.slow)])
 def test_every_row_is_counted_once_and_every_window_is_exact(tmp_path, first):
     tally = Counter()
     for seed in range(first, first + _GROUP):
