@@ -152,7 +152,7 @@ def link_from(rows: KeptRows, start: int, count: int, heads: CodesOut) -> None:
 def _classify_prediction(rows: KeptRows, index: int, new: Any) -> tuple[int, bool, bool]:
     """Its outcome if no label is in reach, whether to keep it, and whether it clashes."""
     siblings = 1
-    has_label = clashes = is_repeat = is_full = False
+    has_label = clashes = is_repeat = False
     while index != END:
         row = rows[index]
         if row.tag & LABEL:
@@ -161,14 +161,15 @@ def _classify_prediction(rows: KeptRows, index: int, new: Any) -> tuple[int, boo
             is_twin, is_equal = are_twins(row, new)
             if is_equal and _stands_for(row, new):
                 return DUPLICATE, False, False
+            if row.tag & FULL:
+                return DUPLICATE if is_equal else CROWDED, False, False
             siblings += 1
             clashes |= is_twin
             is_repeat |= is_equal
-            is_full |= row.tag & FULL != 0
         index = next_of_id(rows, index)
     new.tag |= (FULL if siblings >= MAX_ROWS_PER_ID else 0) | (REPEATED if is_repeat else 0)
-    if is_repeat or is_full:
-        return DUPLICATE if is_repeat else CROWDED, not is_full, False
+    if is_repeat:
+        return DUPLICATE, True, False
     return OUT_OF_REACH if has_label else WAITING, True, clashes
 
 
@@ -232,7 +233,7 @@ def classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[in
     best = twin = END
     labels = 1
     is_erased = is_full = False
-    while index != END:
+    while index != END and not is_full:
         row = rows[index]
         if row.tag & LABEL:
             is_erased |= row.tag & ERASES != 0
@@ -240,13 +241,15 @@ def classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[in
             labels += 1
             if twin == END and not is_erased and (row.time == new.time or row.tag & new.tag & UNTIMED):
                 twin = index
+                if _is_same(row.value, new.value) and _stands_for(row, new):
+                    return DUPLICATE, False, False
             is_near = new.tag & UNTIMED != 0 or reaches(row, new.time, delay)
             if is_near and not is_erased and (best == END or row.time > rows[best].time):
                 best = index
         index = next_of_id(rows, index)
     new.tag |= FULL if labels >= MAX_ROWS_PER_ID else 0
     if twin != END and _is_same(rows[twin].value, new.value):
-        return DUPLICATE, not (is_full or _stands_for(rows[twin], new)), False
+        return DUPLICATE, not is_full, False
     if is_full:
         return CROWDED, False, False
     if best != END and _is_same(rows[best].value, new.value):
@@ -259,7 +262,7 @@ def classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[in
 
 @inline
 def _has_newer_label(rows: KeptRows, index: int, time: int) -> bool:
-    while index != END and not rows[index].tag & ERASES:
+    while index != END and not rows[index].tag & (ERASES | FULL):
         if rows[index].tag & LABEL and rows[index].time > time:
             return True
         index = next_of_id(rows, index)
@@ -274,6 +277,8 @@ def _classify_eraser(rows: KeptRows, index: int, new: Any, supersedes: bool) -> 
     while index != END:
         row = rows[index]
         if row.tag & LABEL:
+            if not labels and row.tag & ERASES and _stands_for(row, new):
+                return DUPLICATE, False
             new.time = max(new.time, row.time) if labels else row.time
             new.tag |= row.tag & UNTIMED
             newest = newest if labels else index
@@ -285,8 +290,6 @@ def _classify_eraser(rows: KeptRows, index: int, new: Any, supersedes: bool) -> 
     if newest == END:
         return WITHDRAWAL, False
     last = rows[newest]
-    if last.tag & ERASES and _stands_for(last, new):
-        return DUPLICATE, False
     if labels > MAX_ROWS_PER_ID:
         return CROWDED, False
     return WITHDRAWAL if last.value == last.value else DUPLICATE, True
