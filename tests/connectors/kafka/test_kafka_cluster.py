@@ -276,7 +276,8 @@ def test_a_broker_that_is_down_is_waited_for(cluster, topics, state, short_grace
             writing.until(lambda: "FIRING not sending" in writing.stderr)
             writing.terminate()
             run.until(lambda: f"no leader for {labels}[2]" in run.stderr)
-            assert f"{labels}[2]" in str(checkpoint(state).health.warnings)
+            # It is logged before the commit, which may first have kernels to compile.
+            run.until(lambda: f"{labels}[2]" in str(checkpoint(state).health.warnings))
             assert not counts(state).get("predictions.expired")
             assert not draining.has_ended
         run.until(lambda: "is back" in run.stderr)
