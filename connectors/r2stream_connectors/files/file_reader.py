@@ -186,7 +186,11 @@ class FileReader:
         before = self._held_before(found.path)
         if not self._is_correctable(before) or unrotated(found.path) != found.path:
             return False
-        return number != before or length < self._ledger.places[found.path].held
+        if number == before:
+            return length < self._ledger.places[found.path].held
+        # A log whose old rows were rotated away, and whose new rows were first met in a copy, is only going on.
+        is_own = any(writer == found.path for _, writer in self._ledger.contents[number].sources)
+        return is_own or before is None or self._ledger.paths_of(before) == [found.path]
 
     def _refuse_rewrite(
         self, found: Found, marks: bytes, attempt: Attempt, rows: _Unread, own: int | None
