@@ -159,6 +159,9 @@ class Kept:
             table.set_homes(
                 spilled, self.runs.write(notes.spills, table.rows, spilled, arrived, SPILL_ROWS, self.changes)
             )
+            # As in the table, a label that came after its time has until the horizon next moves.
+            for run in (run for run in self.runs if run.number // 2 == notes.spills):
+                run.marks.swept_us = notes.horizon_us
         matched, answered = table.take_changed()
         self.runs.mark_used(homes[matched])
         y, _, repeats = table.labels_of(answered)
