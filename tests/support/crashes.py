@@ -30,6 +30,6 @@ def crash_repeatedly(topics, command, state, messages, between=lambda: None, **o
                     time.sleep(0.012)
                 if number == kill_at:
                     run.process.kill()
+        producer.flush()
         between()
-    producer.flush()
     r2stream(*command, "--drain", **options)
