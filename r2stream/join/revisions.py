@@ -1,7 +1,6 @@
 """Changes to rows that were counted already: a longer delay, ids that are respelt, and files that are taken back."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from r2stream.errors import log
 from r2stream.io.connectors import Replaced
 from r2stream.jit import Ints
 from r2stream.join import repairs, search
+from r2stream.join.exports import Ages, has_moved_on
 from r2stream.join.index import END
 from r2stream.join.kept import Kept
 from r2stream.join.maturity import Maturity
@@ -20,44 +20,6 @@ from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.delta import Delta
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints
-
-# Fewer missing labels than this are an edit, even beside as many new ones.
-_FEW = 10
-
-
-@dataclass
-class _Ages:
-    """Of some labels' predictions, in seconds."""
-
-    count: int = 0
-    total: float = 0.0
-    squares: float = 0.0
-    greatest: float = 0.0
-
-    def add(self, ages_us: Ints) -> None:
-        ages = ages_us / 1e6
-        self.count += len(ages)
-        self.greatest = float(ages.max(initial=self.greatest))
-        self.total += float(ages.sum())
-        self.squares += float((ages * ages).sum())
-
-    def are_above(self, others: "_Ages") -> bool:
-        """By more than three times what chance would give a sample of the others."""
-        mean = others.total / others.count
-        variance = max(others.squares / others.count - mean**2, 0.0)
-        return bool(self.total / self.count - mean > 3 * (variance / self.count) ** 0.5 + 1)
-
-
-def _has_moved_on(restated: _Ages, missing: _Ages, same: int, added: int, lost_ends: Sequence[bool]) -> bool:
-    """Whether a file's new version may lack labels because it holds others now, as a rolling export does."""
-    lost_first, lost_last = lost_ends
-    are_older = missing.are_above(restated)
-    if same < missing.count:
-        return True
-    if missing.count < _FEW:
-        return added > 0 and (lost_first or lost_last or are_older)
-    has_lost_oldest = are_older and (added > 0 or missing.greatest >= restated.greatest)
-    return lost_first or has_lost_oldest or 4 * added >= missing.count
 
 
 class Revisions:
@@ -184,7 +146,7 @@ class Revisions:
         if not (old.rows and is_related and new.restating > 0 and new.restating >= 2 * latest.judged):
             return
         earlier, latest.judged = latest.judged, new.restating
-        restated, missing = _Ages(), _Ages()
+        restated, missing = Ages(), Ages()
         for places in self._rows_of(replaced.old):
             is_restated = self._marked(repairs.mark_restated, places, np.array(replaced.new))
             is_spent = self._marked(repairs.mark_spent, places, self._table.delay_us)
@@ -197,7 +159,7 @@ class Revisions:
             return
         same = restated.count + earlier  # Those went when the new version was half written.
         added, lost_ends = max(new.rows - same, 0), self._lost_ends(old, replaced.new)
-        if missing.count and _has_moved_on(restated, missing, same, added, lost_ends):
+        if missing.count and has_moved_on(restated, missing, same, added, lost_ends):
             log.warning(
                 "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
                 "If they were wrong, use `r2stream forget --replaced`",
