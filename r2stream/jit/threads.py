@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain, islice
 from typing import TypeVar
@@ -52,4 +52,7 @@ def map_ranges(work: Callable[[int, int], R], count: int, rows_each: int = 1) ->
         return [work(0, count)]
     edges = [count * share // shares for share in range(shares + 1)]
     others = [pool().submit(work, edges[share], edges[share + 1]) for share in range(1, shares)]
-    return [work(0, edges[1]), *(other.result() for other in others)]
+    try:
+        return [work(0, edges[1]), *(other.result() for other in others)]
+    finally:
+        wait(others)  # After an error the caller closes what they read.

@@ -252,7 +252,9 @@ class Database:
         self.sql.executemany("INSERT OR REPLACE INTO segments VALUES (?, ?)", rows)
 
     def close(self) -> None:
-        for sql in (*self._spare, self.sql):  # The writer last, so that it folds the log into the file.
-            sql.close()
+        with self._sharing:  # Closing a connection under a thread that uses it crashes the process.
+            while self._spare:
+                self._spare.pop().close()
+            self.sql.close()  # Last, so that it folds the log into the file.
         if self._lock:
             self._lock.release()
