@@ -76,6 +76,8 @@ class Source(Protocol):
     is_endless: bool = False
     # What its pieces' backlog counts: "records" or "bytes".
     backlog_unit: str = "records"
+    # What it reads, under names that hold from run to run and have no secret. A join waits for one that is left out.
+    names: tuple[str, ...] = ()
 
     @property
     def continuous(self) -> bool:

@@ -1,5 +1,6 @@
 """What the state file remembers of a join, beside its rows."""
 
+from r2stream.join.inlets import Inlet
 from r2stream.rows.delta import Reading
 from r2stream.stats.keys import MAX_PANE
 from r2stream.text.times import MAX_TIME_US, NO_TIME
@@ -41,6 +42,8 @@ class JoinNotes(Reading, kw_only=True):
     # Whether any label has been an element of a list, and whether any has come from a file.
     has_lists: bool = False
     has_label_files: bool = False
+    # By side, and by name.
+    inlets: dict[str, dict[str, Inlet]] = {}
     spills: int = 0
     spilled_rows: int = 0
     # The keys of the panes that wait to be rebuilt.

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from r2stream.io.connectors import Replaced
+from r2stream.io.connectors import Replaced, Source
 from r2stream.jit import Ints
 from r2stream.join import index
 from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
+from r2stream.join.inlets import PATIENCE_DAYS, Inlets
 from r2stream.join.kept import Kept
 from r2stream.join.lists import with_whole_lists
 from r2stream.join.maturity import Maturity
@@ -86,6 +87,7 @@ class Join(Reducer):
         self._pairs: list[Predictions] = []
         self.sources = Sources(self.kept)
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
+        self._inlets = Inlets(notes.inlets)
         self._untimed_us = NO_TIME
         self._has_new_labels = False
         self._has_refused = False
@@ -96,6 +98,12 @@ class Join(Reducer):
             yield from (Delta() for _ in self.kept.load_format_1())
             yield from self.revisions.follow_delay()
 
+    def expect(self, side: str, source: Source) -> None:
+        self._inlets.name(side, source.names, is_stream=source.is_endless or source.continuous)
+
+    def hear(self, side: str, source: Source) -> None:
+        self._inlets.hear(side, source.names)
+
     def replace(self, replaced: Replaced) -> Iterator[Delta]:
         return self.revisions.replace(replaced)
 
@@ -105,6 +113,7 @@ class Join(Reducer):
 
     def _observe(self, rows: Rows, side: str, now_us: int) -> None:
         """Labels with a wrong field expire nothing, since they will be read again once it is mended."""
+        self._inlets.wait(now_us)
         if side == LABELS and not self.notes.has_labels:
             self.notes.has_labels = len(unusable(rows)[0]) < rows.values.size
         if side != LABELS or self.notes.has_labels:
@@ -320,10 +329,15 @@ class Join(Reducer):
 
     @property
     def has_rows_due(self) -> bool:
-        return min(each.reached_us for each in self.progress.values()) > self.notes.first_us + self._delay_us
+        return self._reached_us > self.notes.first_us + self._delay_us
+
+    @property
+    def _reached_us(self) -> int:
+        return min(progress.reached_us for progress in self.progress.values())
 
     def _expire(self, delta: Delta) -> None:
-        reached_us = min(progress.reached_us for progress in self.progress.values())
+        self._inlets.follow(self.progress)
+        reached_us = min(self._reached_us, self._inlets.slowest_missing[0])
         # Without a window there is one pane, which must stay whole in case it has to be rebuilt.
         if self._max_delay_us is None or reached_us == NO_TIME or not self.axis.is_time:
             return
@@ -341,6 +355,12 @@ class Join(Reducer):
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         has_ended, continuous = inflow.has_ended, inflow.continuous
         found = self._silences(counts) if continuous else {}
+        missed_us, name = self._inlets.slowest_missing
+        if name and self._max_delay_us and self._reached_us > missed_us + self._max_delay_us:
+            found["source_left_out"] = (
+                f"earlier runs read {name}, and this one does not. Its unread rows may need their partners, "
+                f"so those are kept until it is read again, or for {PATIENCE_DAYS} days"
+            )
         if (
             has_ended
             or not inflow.is_starting

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from r2stream.errors import InputError
 from r2stream.io.batch import BATCH_ROWS, Batch, Spelling, TableReader
-from r2stream.io.connectors import Replaced
+from r2stream.io.connectors import Replaced, Source
 from r2stream.jit import Ints
 from r2stream.jit.threads import map_in_order
 from r2stream.rows.counts import LABELS, ROWS, Counts, rejected_name
@@ -229,6 +229,12 @@ class Reducer:
     def resume(self) -> Iterator[Delta]:
         """What settings that have changed since the last run do to the stored rows, a step at a time."""
         return iter(())
+
+    def expect(self, _side: str, _source: Source) -> None:
+        """It is about to be read."""
+
+    def hear(self, _side: str, _source: Source) -> None:
+        """It has brought records."""
 
     def replace(self, _replaced: Replaced) -> Iterator[Delta]:
         """What a new version of a file takes back of the old one, a step at a time."""

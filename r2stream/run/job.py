@@ -246,6 +246,8 @@ class Job:
         may_overflow = any(each.source.continuous for each in feeds)
         batches = self.reducer.make_room(batches, self.engine.used_segments, may_overflow=may_overflow)
         deltas = [(prepared, self.count(prepared)) for prepared in batches]
+        if batches:
+            self.reducer.hear(feed.side, feed.source)
         self.engine.apply(Delta(positions=feed.advance()))
         if self.database and feed.last.replaced:
             with self.database.transaction():

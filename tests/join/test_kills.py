@@ -28,8 +28,6 @@ def test_at_random_moments_among_withdrawals_and_forgetting(topics, state, tmp_p
     def read_a_wrong_file_and_forget_it():
         if rng.random() < 0.7:
             return
-        # A run without the topics would not know of their backlog, and would let its predictions expire.
-        r2stream(*command, "--drain", program=spilling(100))
         read = counts(state)["predictions.read"]
         recent = predictions[max(read - 20, 0) : read]
         wrong = [{"id": str(row["id"]), "at": row["ts"] + 1, "y_true": 1e6 + read} for row in recent]
