@@ -33,7 +33,7 @@ class Options:
 
 
 class Replaced(NamedTuple):
-    """A file of labels has been written anew, and read. Both versions are given by their batches' `source`."""
+    """A file has been written anew, and read. Both versions are given by their batches' `source`."""
 
     name: str
     old: tuple[int, ...]

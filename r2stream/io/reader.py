@@ -32,7 +32,8 @@ class Reader(Protocol):
     # Of labels with no time, or the same time, the last to be read wins.
     wants_written_order: bool
     last_row_wins: bool
-    # Whether rows are kept, and so can be taken back by their batch's `source`; and whether `Piece.replaced` does so.
+    # Whether rows are kept, and so can be taken back by their batch's `source`; and whether a file may be read
+    # again although it has rows of its old version.
     keeps_rows: bool
     takes_corrections: bool
     # Whether the times of these rows make kept rows expire, or old panes go.

@@ -1,7 +1,6 @@
-"""Telling a rolling export of labels from a file that was corrected."""
+"""Telling a file that has moved on, as a rolling export or a nightly forecast does, from one that was corrected."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from r2stream.jit import Ints
 
@@ -11,7 +10,7 @@ _FEW = 10
 
 @dataclass
 class Ages:
-    """Of some labels' predictions, in seconds."""
+    """Of some rows' predictions, in seconds before the newest of their file."""
 
     count: int = 0
     total: float = 0.0
@@ -26,19 +25,41 @@ class Ages:
         self.squares += float((ages * ages).sum())
 
     def are_above(self, others: "Ages") -> bool:
-        """By more than three times what chance would give a sample of the others."""
+        """By the others' standard deviation, or by three times what chance would give a sample of them."""
         mean = others.total / others.count
-        variance = max(others.squares / others.count - mean**2, 0.0)
-        return bool(self.total / self.count - mean > 3 * (variance / self.count) ** 0.5 + 1)
+        deviation = max(others.squares / others.count - mean**2, 0.0) ** 0.5
+        return bool(self.total / self.count - mean > deviation * min(3 / self.count**0.5, 1) + 1)
 
 
-def has_moved_on(restated: Ages, missing: Ages, same: int, added: int, lost_ends: Sequence[bool]) -> bool:
-    """Whether a file's new version may lack labels because it holds others now, as a rolling export does."""
-    lost_first, lost_last = lost_ends
-    are_older = missing.are_above(restated)
-    if same < missing.count:
-        return True
-    if missing.count < _FEW:
-        return added > 0 and (lost_first or lost_last or are_older)
-    has_lost_oldest = are_older and (added > 0 or missing.greatest >= restated.greatest)
-    return lost_first or has_lost_oldest or 4 * added >= missing.count
+@dataclass
+class Difference:
+    """Between a file's old version and its new one."""
+
+    # How many rows both have, whatever their values, and how many only the new one.
+    shared: int = 0
+    added: int = 0
+    # Of the old rows.
+    restated: Ages = field(default_factory=Ages)
+    missing: Ages = field(default_factory=Ages)
+    has_lost_first: bool = False
+    has_lost_last: bool = False
+
+    @property
+    def _has_lost_oldest(self) -> bool:
+        return self.missing.greatest >= self.restated.greatest
+
+    def have_predictions_moved_on(self) -> bool:
+        """A forecast drops the days that have passed, or gains others in place of some."""
+        is_mostly_other = self.shared < self.missing.count
+        return self.missing.count > 0 and (self.added > 0 or self._has_lost_oldest or is_mostly_other)
+
+    def have_labels_moved_on(self, *, as_before: bool) -> bool:
+        """In doubt they have, since a label that is kept can still be taken back."""
+        missing, is_moving = self.missing, as_before or self.added > 0
+        if not missing.count or self.shared < missing.count:
+            return missing.count > 0 or (as_before and self.added > 0)
+        if missing.count < _FEW:
+            may_have_aged = self.has_lost_first or self.has_lost_last or missing.are_above(self.restated)
+            return (is_moving and may_have_aged) or (as_before and self.added > 0)
+        have_aged = missing.are_above(self.restated) and (is_moving or self._has_lost_oldest)
+        return self.has_lost_first or have_aged or 4 * self.added >= missing.count

@@ -101,7 +101,7 @@ def value_of(rows: KeptRows, label: int) -> float:
 
 
 @inline
-def _is_same(one: float, other: float) -> bool:
+def is_same(one: float, other: float) -> bool:
     return one == other or (one != one and other != other)
 
 
@@ -109,7 +109,7 @@ def _is_same(one: float, other: float) -> bool:
 def are_twins(one: Any, other: Any) -> tuple[bool, bool]:
     """Of two predictions with one id: whether they share a time and a segment, and whether they share all."""
     is_twin = one.time == other.time and (one.tag ^ other.tag) & SEGMENT_MASK == 0
-    return is_twin, is_twin and _is_same(one.value, other.value) and _is_same(one.weight, other.weight)
+    return is_twin, is_twin and is_same(one.value, other.value) and is_same(one.weight, other.weight)
 
 
 @inline
@@ -241,18 +241,18 @@ def classify_label(rows: KeptRows, index: int, new: Any, delay: int) -> tuple[in
             labels += 1
             if twin == END and not is_erased and (row.time == new.time or row.tag & new.tag & UNTIMED):
                 twin = index
-                if _is_same(row.value, new.value) and _stands_for(row, new):
+                if is_same(row.value, new.value) and _stands_for(row, new):
                     return DUPLICATE, False, False
             is_near = new.tag & UNTIMED != 0 or reaches(row, new.time, delay)
             if is_near and not is_erased and (best == END or row.time > rows[best].time):
                 best = index
         index = next_of_id(rows, index)
     new.tag |= FULL if labels >= MAX_ROWS_PER_ID else 0
-    if twin != END and _is_same(rows[twin].value, new.value):
+    if twin != END and is_same(rows[twin].value, new.value):
         return DUPLICATE, not is_full, False
     if is_full:
         return CROWDED, False, False
-    if best != END and _is_same(rows[best].value, new.value):
+    if best != END and is_same(rows[best].value, new.value):
         return DUPLICATE, True, False
     if new.value != new.value:
         return WITHDRAWAL, True, False
@@ -349,7 +349,7 @@ def insert_labels(
                 outcome = MATCHED if outcome == WAITING or outcome == OUT_OF_REACH else outcome
                 old = best_label(rows, first, row.time, delay)
                 wins, y = erases or old == END or rows[old].time <= new.time, value_of(rows, old)
-                if wins and not _is_same(y, new.value) and is_usable(0.0, row.value, row.weight):
+                if wins and not is_same(y, new.value) and is_usable(0.0, row.value, row.weight):
                     kind = PAIRED if y != y else RELABELLED if new.value == new.value else UNPAIRED
                     noted = _note(events, noted, kind, index, arriving)
             index = next_of_id(rows, index)

@@ -4,7 +4,7 @@ Before an id is used, its rows are fetched into the table as guests. When the ta
 rows become runs, and its guests leave, once their runs have been told what changed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -131,6 +131,12 @@ class Kept:
                 rows = run.read(slots) if run.marks.live else np.empty(0, ROW)
                 if len(rows := rows.compress(choose(rows))):
                     yield self.fetch_rows(rows)
+
+    def rows_of(self, sources: Sequence[int]) -> Iterator[Ints]:
+        return self.visit(
+            lambda rows: np.isin(rows["source"], sources),
+            lambda run: not set(sources).isdisjoint(run.header.sources),
+        )
 
     def arrivals(self, places: Ints) -> Ints:
         """About how many rows were kept before each. A run does not know the order of its own."""

@@ -1,5 +1,7 @@
 """What the state file remembers of a join, beside its rows."""
 
+from msgspec import field
+
 from r2stream.join.inlets import Inlet
 from r2stream.rows.delta import Reading
 from r2stream.stats.keys import MAX_PANE
@@ -43,7 +45,7 @@ class JoinNotes(Reading, kw_only=True):
     has_lists: bool = False
     has_label_files: bool = False
     # By side, and by name.
-    inlets: dict[str, dict[str, Inlet]] = {}
+    inlets: dict[str, dict[str, Inlet]] = field(default_factory=dict)
     spills: int = 0
     spilled_rows: int = 0
     # The keys of the panes that wait to be rebuilt.

@@ -16,6 +16,7 @@ from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
 from r2stream.join.overdue import Limits
 from r2stream.join.revisions import Revisions
+from r2stream.join.rewrites import Rewrites
 from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SUPERSEDES, TOMBSTONE, UNTIMED
 from r2stream.join.shelf import Shelf
 from r2stream.join.sources import Sources
@@ -87,6 +88,7 @@ class Join(Reducer):
         self._pairs: list[Predictions] = []
         self.sources = Sources(self.kept)
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
+        self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions)
         self._inlets = Inlets(notes.inlets)
         self._untimed_us = NO_TIME
         self._has_new_labels = False
@@ -104,12 +106,17 @@ class Join(Reducer):
     def hear(self, side: str, source: Source) -> None:
         self._inlets.hear(side, source.names)
 
-    def replace(self, replaced: Replaced) -> Iterator[Delta]:
-        return self.revisions.replace(replaced)
+    def replace(self, side: str, replaced: Replaced) -> Iterator[Delta]:
+        forgotten = 0
+        for delta in self._rewrites.replace(side, replaced):
+            forgotten += delta.counts[PREDICTIONS].forgotten
+            yield delta
+        if forgotten:
+            self._findings.forget_clashes()
 
-    def forget(self, sources: Sequence[int]) -> Iterator[Delta]:
+    def forget(self, sources: Sequence[int], earlier: int = 0) -> Iterator[Delta]:
         self._findings.forget_clashes()
-        return self.revisions.forget(sources)
+        return self.revisions.forget(sources, earlier)
 
     def _observe(self, rows: Rows, side: str, now_us: int) -> None:
         """Labels with a wrong field expire nothing, since they will be read again once it is mended."""

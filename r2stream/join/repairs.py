@@ -1,5 +1,7 @@
 """Kernels that bring the rows of some ids into line, when the ids have changed other than by an arrival."""
 
+from typing import Any
+
 from r2stream.jit import BytesOut, CodesOut, Ints, IntsOut, inline, kernel
 from r2stream.join.index import (
     END,
@@ -8,10 +10,20 @@ from r2stream.join.index import (
     classify_label,
     first_of_id,
     flags_for,
+    is_same,
     next_of_id,
     reaches,
 )
-from r2stream.join.row import CORRECTS, LABEL, REPEATED, UNMATCHED, UNTIMED, KeptRows, is_prediction
+from r2stream.join.row import (
+    CORRECTS,
+    INHERITED,
+    LABEL,
+    REPEATED,
+    UNMATCHED,
+    UNTIMED,
+    KeptRows,
+    is_prediction,
+)
 
 
 @inline
@@ -45,18 +57,40 @@ def mark_spent(rows: KeptRows, heads: CodesOut, places: Ints, delay: int, spent:
         spent[number] = was_matched and not _meets_prediction(rows, heads, place, delay)
 
 
+@inline
+def _next_restating(rows: KeptRows, index: int, own: Any, sources: Ints) -> int:
+    """From `index` on: a row of one of `sources` with the side and time of `own`, and a prediction's segment."""
+    while index != END:
+        row = rows[index]
+        if own.tag & LABEL:
+            restates = row.tag & LABEL != 0 and (row.time == own.time or row.tag & UNTIMED != 0)
+        else:
+            restates = row.tag & LABEL == 0 and are_twins(row, own)[0]
+        for source in sources:
+            if restates and row.source == source:
+                return index
+        index = next_of_id(rows, index)
+    return END
+
+
 @kernel
 def mark_restated(rows: KeptRows, heads: CodesOut, places: Ints, sources: Ints, restated: BytesOut) -> None:
-    """Labels for whose id and time one of `sources` has another."""
     for number, place in enumerate(places):
-        own, restated[number] = rows[place], False
-        index = first_of_id(rows, heads, own)
-        while index != END:
-            row = rows[index]
-            if row.tag & LABEL and (row.time == own.time or row.tag & UNTIMED):
-                for source in sources:
-                    restated[number] |= row.source == source
-            index = next_of_id(rows, index)
+        own = rows[place]
+        restated[number] = _next_restating(rows, first_of_id(rows, heads, own), own, sources) != END
+
+
+@kernel
+def mark_inherited(rows: KeptRows, heads: CodesOut, places: Ints, heirs: Ints, inherited: BytesOut) -> None:
+    """Labels that one of `heirs` has too, whose row then stands for both."""
+    for number, place in enumerate(places):
+        own = rows[place]
+        index = _next_restating(rows, first_of_id(rows, heads, own), own, heirs)
+        while index != END and not is_same(rows[index].value, own.value):
+            index = _next_restating(rows, next_of_id(rows, index), own, heirs)
+        inherited[number] = index != END
+        if index != END:
+            rows[index].tag |= INHERITED
 
 
 @inline
@@ -83,6 +117,7 @@ def keep_unedited(rows: KeptRows, heads: CodesOut, places: Ints, old: Ints, new:
             and (rows[heir].time == own.time or own.tag & UNTIMED)
         ):
             own.source, rows[heir].source = rows[heir].source, own.source
+            own.tag &= ~INHERITED
 
 
 @kernel

@@ -4,21 +4,25 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from r2stream.errors import log
-from r2stream.io.connectors import Replaced
 from r2stream.jit import Ints
 from r2stream.join import repairs, search
-from r2stream.join.exports import Ages, has_moved_on
-from r2stream.join.index import END
 from r2stream.join.kept import Kept
 from r2stream.join.maturity import Maturity
 from r2stream.join.notes import JoinNotes
-from r2stream.join.row import AS_WRITTEN, CORRECTS, LABEL, REPEATED, UNMATCHED, are_predictions, ids_of
-from r2stream.join.sources import Sources, Summary
+from r2stream.join.row import (
+    AS_WRITTEN,
+    CORRECTS,
+    INHERITED,
+    LABEL,
+    REPEATED,
+    UNMATCHED,
+    are_predictions,
+    ids_of,
+)
+from r2stream.join.sources import Sources
 from r2stream.join.stale import Stale
 from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.delta import Delta
-from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints
 
 
@@ -93,34 +97,43 @@ class Revisions:
             self._table.apply(search.rename, written[wanted], by_value[wanted])
             self._count_in(places, delta)
 
-    def _rows_of(self, sources: Sequence[int]) -> Iterator[Ints]:
-        return self._kept.visit(
-            lambda rows: np.isin(rows["source"], sources),
-            lambda run: not set(sources).isdisjoint(run.header.sources),
-        )
-
     def has_rows_of(self, sources: Sequence[int]) -> bool:
-        return any(map(len, self._rows_of(sources)))
+        return any(map(len, self._kept.rows_of(sources)))
 
-    def _marked(self, mark: Callable[..., None], places: Ints, *given: object) -> Mask:
-        marks = np.empty(len(places), np.uint8)
-        self._table.apply(mark, places, *given, marks)
-        return marks.view(np.bool_)
+    def forget(self, sources: Sequence[int], earlier: int = 0) -> Iterator[Delta]:
+        """What they only inherited goes back to their `earlier` version, if it is given."""
 
-    def forget(
-        self, sources: Sequence[int], successors: Sequence[int] = (), *, only_restated: bool = False
-    ) -> Iterator[Delta]:
-        """Remove these files' rows. A label whose prediction has expired stays, as its effect does."""
-        table, old, new = self._table, np.array(sources, np.int64), np.array(successors, np.int64)
-        for places in self._rows_of(sources):
+        def not_inherited(kin: Ints) -> Ints:
+            going, rows = self._from(sources, kin), self._table.rows
+            stays = self._table.have(going, LABEL | INHERITED) & bool(earlier)
+            rows["source"][going[stays]] = earlier
+            rows["tag"][going[stays]] &= ~INHERITED
+            return going[~stays]
+
+        return self._remove(sources, not_inherited)
+
+    def supersede(self, old: Sequence[int], new: Sequence[int], *, only_repeated: bool) -> Iterator[Delta]:
+        """Remove a file's old version, or only those of its labels that the new one has too."""
+        heirs = np.array(new, np.int64)
+
+        def superseded(kin: Ints) -> Ints:
+            self._table.apply(repairs.keep_unedited, kin, np.array(old, np.int64), heirs)
+            going = self._from(old, kin)
+            return going[self._table.marked(repairs.mark_inherited, going, heirs)] if only_repeated else going
+
+        return self._remove(old, superseded)
+
+    def _from(self, sources: Sequence[int], places: Ints) -> Ints:
+        return places[np.isin(self._table.rows["source"][places], sources)]
+
+    def _remove(self, sources: Sequence[int], choose: Callable[[Ints], Ints]) -> Iterator[Delta]:
+        """`choose` gets all the rows of their ids. A label whose prediction has expired stays, as its effect does."""
+        table = self._table
+        for places in self._kept.rows_of(sources):
             kin, delta = np.sort(self._kept.adopt(ids_of(table.rows.take(places)))), Delta()
             self._count(kin, delta, -1)
-            if successors:
-                table.apply(repairs.keep_unedited, kin, old, new)
-            going = kin[np.isin(table.rows["source"][kin], old)]
-            going = going[~self._marked(repairs.mark_spent, going, table.delay_us)]
-            if only_restated:
-                going = going[self._marked(repairs.mark_restated, going, new)]
+            going = choose(kin)
+            going = going[~self._table.marked(repairs.mark_spent, going, table.delay_us)]
             table.apply(repairs.release_labels, table.predictions_among(going), table.delay_us)
             gone = np.zeros(table.count, np.uint8)
             gone[going] = 1
@@ -131,42 +144,3 @@ class Revisions:
             table.blocks.changed(kin)
             self._count_in(kin, delta)
             yield delta
-
-    def _lost_ends(self, old: Summary, new: Sequence[int]) -> list[bool]:
-        ids = np.array(old.ends, np.uint64)
-        self._kept.fetch(ids)
-        places = (self._table.find(ids[end : end + 1])[0] for end in range(2))
-        return [not np.isin(self._table.rows["source"][each], new).any() for each in places]
-
-    def replace(self, replaced: Replaced) -> Iterator[Delta]:
-        """The new version has been read. A correction removes the old one, and any other only what it restates."""
-        old, new = self._sources.total(replaced.old), self._sources.total(replaced.new)
-        is_related = 2 * new.restating >= min(old.rows, new.rows) or old.first_us < self._notes.horizon_us
-        latest = self._sources[replaced.new[-1]]
-        if not (old.rows and is_related and new.restating > 0 and new.restating >= 2 * latest.judged):
-            return
-        earlier, latest.judged = latest.judged, new.restating
-        restated, missing = Ages(), Ages()
-        for places in self._rows_of(replaced.old):
-            is_restated = self._marked(repairs.mark_restated, places, np.array(replaced.new))
-            is_spent = self._marked(repairs.mark_spent, places, self._table.delay_us)
-            partners, times_us = self._table.partners(self._table.rows.take(places))
-            ages_us = np.where(partners == END, 0, old.last_us - times_us)
-            restated.add(ages_us[is_restated])
-            missing.add(ages_us[~is_restated & ~is_spent])
-            yield Delta()
-        if not restated.count:
-            return
-        same = restated.count + earlier  # Those went when the new version was half written.
-        added, lost_ends = max(new.rows - same, 0), self._lost_ends(old, replaced.new)
-        if missing.count and has_moved_on(restated, missing, same, added, lost_ends):
-            log.warning(
-                "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
-                "If they were wrong, use `r2stream forget --replaced`",
-                *(replaced.name, f"{missing.count:,}"),
-            )
-            yield from self.forget(replaced.old, replaced.new, only_restated=True)
-            return
-        late = "; windows whose rows have expired stay as they were" * (old.first_us < self._notes.horizon_us)
-        log.warning("%s was corrected, so its old labels are taken back%s", replaced.name, late)
-        yield from self.forget(replaced.old, replaced.new)

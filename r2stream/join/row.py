@@ -48,6 +48,8 @@ CORRECTS = 1 << 29
 ERASES = 1 << 30
 # Its record's key is not its id, so no tombstone is meant for it.
 OTHER_KEY = 1 << 21
+# Of a label: the earlier version of its file had it too, and has it again if this one is forgotten.
+INHERITED = 1 << 20
 # Only on an arriving row: it comes from a tombstone, or is a table's latest word on its id, whatever its time.
 TOMBSTONE, SUPERSEDES = 1, 2
 

@@ -24,6 +24,8 @@ class Summary(msgspec.Struct, array_like=True):
     last_us: int = -MAX_TIME_US
     # The ids of its first and last rows.
     ends: list[tuple[int, int]] = []
+    # Whether it was taken for a rolling export, when it replaced an old version.
+    has_moved_on: bool = False
 
     def cover(self, times_us: Ints) -> None:
         self.first_us = int(times_us.min(initial=self.first_us))
@@ -48,6 +50,7 @@ class Sources:
         for each in map(self.__getitem__, sources):
             total.rows += each.rows
             total.restating += each.restating
+            total.has_moved_on |= each.has_moved_on
             total.first_us = min(total.first_us, each.first_us)
             total.last_us = max(total.last_us, each.last_us)
             total.ends = total.ends[:1] + each.ends[len(total.ends[:1]) :] if each.ends else total.ends
@@ -58,7 +61,9 @@ class Sources:
         if rows.batch.source and rows.ids and len(arrival.outcomes):
             summary, (first, last) = self[rows.batch.source], map(tuple, rows.ids.prints[[0, -1]].tolist())
             summary.rows += len(arrival.outcomes)
-            summary.restating += int(np.isin(arrival.outcomes, (index.DUPLICATE, index.CORRECTION)).sum())
+            restates = (arrival.outcomes == index.DUPLICATE) | (arrival.outcomes == index.CORRECTION)
+            restates[arrival.of_kind(index.CLASH)[1]] = True
+            summary.restating += int(np.count_nonzero(restates))
             summary.ends = [summary.ends[0] if summary.ends else first, last]
             summary.cover(times_us)
 

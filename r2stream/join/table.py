@@ -220,3 +220,9 @@ class Table:
     def apply(self, revise: Callable[..., R], *given: object) -> R:
         """Call a kernel that takes the rows and their chains first."""
         return revise(self._rows, self._heads, *given)
+
+    def marked(self, mark: Callable[..., None], places: Ints, *given: object) -> Mask:
+        """Call such a kernel that gives a mark for each place."""
+        marks = np.empty(len(places), np.uint8)
+        self.apply(mark, places, *given, marks)
+        return marks.view(np.bool_)

@@ -236,7 +236,7 @@ class Reducer:
     def hear(self, _side: str, _source: Source) -> None:
         """It has brought records."""
 
-    def replace(self, _replaced: Replaced) -> Iterator[Delta]:
+    def replace(self, _side: str, _replaced: Replaced) -> Iterator[Delta]:
         """What a new version of a file takes back of the old one, a step at a time."""
         return iter(())
 

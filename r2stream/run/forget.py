@@ -7,10 +7,13 @@ from r2stream.errors import InputError, StateError
 from r2stream.io import TakenBack, load_connector
 from r2stream.join.pairing import Join
 from r2stream.query.history import opened_history
+from r2stream.rows.counts import LABELS
 from r2stream.rows.delta import Delta
 from r2stream.run.job import Job
 from r2stream.store.database import Database, StatePath
 from r2stream.text.times import format_time
+
+NEWEST = slice(0, 1)
 
 
 def _find(job: Job, url: str) -> dict[str, list[TakenBack]]:
@@ -49,7 +52,9 @@ def _forget(job: Job, url: str, state: str, versions: slice, *, partly: bool) ->
     before = {side: counts[side].forgotten for side in found}
     for taken in chosen:
         job.engine.apply(Delta(positions=dict(taken.positions)))
-    job.take_steps(join.forget(sources))
+    # What the newest version of an export only repeated stays with the one before it.
+    earlier = [each for each in found.get(LABELS, [])[1:] if versions == NEWEST and each.sources]
+    job.take_steps(join.forget(sources, earlier[0].sources[-1] if earlier else 0))
     taken_back = " and ".join(f"{counts[side].forgotten - before[side]:,} {side}" for side in found)
     said = f"{url}: {taken_back} taken back" + (f"; {expired}, and stay" if expired else "")
     older = [each for own in found.values() for each in own[versions.stop or len(own) :]]

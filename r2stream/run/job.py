@@ -251,7 +251,7 @@ class Job:
         self.engine.apply(Delta(positions=feed.advance()))
         if self.database and feed.last.replaced:
             with self.database.transaction():
-                self.take_steps(self.reducer.replace(feed.last.replaced))
+                self.take_steps(self.reducer.replace(feed.side, feed.last.replaced))
         feeds.note_backlog(feed.side)
         return deltas
 

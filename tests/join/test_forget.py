@@ -118,16 +118,30 @@ def test_predictions_are_replaced_by_forgetting_their_file(shop):
     shop.check(RIGHT, better)
 
 
-def test_predictions_whose_every_value_is_new_count_twice_until_the_old_are_forgotten(shop, caplog):
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_predictions_whose_every_value_is_new_replace_the_old(shop, caplog, suffix):
+    (shop.folder / "p/all.csv").unlink()
+    shop.write("l/all.csv", RIGHT)
+    for step, gone in enumerate(([], [], [70, 199]), 1):
+        shop.write(
+            f"p/all.{suffix}", new := {order: RIGHT[order] + step / 4 for order in without(RIGHT, gone)}
+        )
+        shop.run()
+        shop.check(RIGHT, new)
+    assert "old predictions are taken back, with 2 that" in caplog.text
+    assert "differ" not in caplog.text
+
+
+@pytest.mark.parametrize("orders", [range(24, 224), range(24, 200)])
+def test_a_forecast_that_moves_on_keeps_the_earlier_one(shop, caplog, orders):
     shop.write("l/all.csv", RIGHT)
     shop.run()
-    shop.write("p/all.csv", better := {order: value + 0.25 for order, value in RIGHT.items()})
+    shop.write("p/all.csv", newer := {order: order + 0.125 for order in orders})
     shop.run()
+    assert counts(shop.state)["predictions.paired"] == 200 + 176
     assert "forget --replaced" in caplog.text
     r2stream("forget", shop.state, shop.folder / "p/all.csv", "--replaced")
-    caplog.clear()
-    shop.check(RIGHT, better)
-    assert "differ" not in caplog.text
+    shop.check(RIGHT, newer)
 
 
 def test_a_blank_line_undoes_it(shop):
@@ -250,6 +264,42 @@ def test_an_export_that_moves_on_loses_no_label(shop, caplog):
     shop.run()
     r2stream("forget", shop.state, shop.folder / "l/last_week.csv", "--every-version")
     shop.check(other)
+
+
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_forgetting_one_night_of_an_export_brings_back_the_night_before(shop, is_timed):
+    shop.settings |= {"label_time": "ts"} if is_timed else {}
+    for first, changes in ((0, {}), (25, {}), (50, WRONG)):
+        shop.write("l/last_week.csv", {order: RIGHT[order] for order in range(first, first + 100)} | changes)
+        shop.run()
+    shop.check(without(RIGHT, range(150, 200)) | WRONG)
+    shop.forget("l/last_week.csv")
+    shop.check(without(RIGHT, range(125, 200)))
+    shop.write("l/last_week.csv", {order: RIGHT[order] for order in range(75, 175)})
+    shop.run()
+    shop.check(without(RIGHT, range(175, 200)))
+    assert counts(shop.state)["labels.duplicates"] == 0
+
+
+def test_an_export_that_is_written_often_loses_none_of_the_few_that_leave_it(shop):
+    """It has the labels that came last, which are not quite those of the last orders."""
+    arrived = sorted(RIGHT, key=lambda order: order + order * 37 % 23)
+    for first, stop in ((0, 100), *((first, 100 + first) for first in range(1, 12)), (14, 111)):
+        shop.write("l/recent.csv", {order: RIGHT[order] for order in sorted(arrived[first:stop], key=str)})
+        shop.run()
+    shop.check({order: RIGHT[order] for order in arrived[:111]})
+
+
+@pytest.mark.parametrize("names", [("monday", "tuesday"), ("tuesday", "monday")])
+def test_a_label_that_two_cumulative_files_share_goes_with_the_second_correction(shop, names):
+    files = {"monday": without(RIGHT, range(100, 200)), "tuesday": RIGHT}
+    for name, values in files.items():
+        shop.write(f"l/{name}.csv", values)
+        shop.run()
+    for name, expected in zip(names, (RIGHT, without(RIGHT, [50])), strict=True):
+        shop.write(f"l/{name}.csv", without(files[name], [50]))
+        shop.run()
+        shop.check(expected)
 
 
 def test_a_correction_is_followed_live(shop):

@@ -134,11 +134,13 @@ class FileReader:
         return self._ledger.contents[number].can_be_taken_back
 
     def _replaced(self, found: Found) -> Replaced | None:
-        new = self._ledger.content_at(found.path)
-        if new is None or new.replaces is None or new.is_forgotten or not self._is_correctable(new.replaces):
+        ledger = self._ledger
+        new = ledger.content_at(found.path)
+        if new is None or new.is_forgotten or (number := ledger.version_before(new)) is None:
             return None
-        versions = (self._ledger.contents[new.replaces], new)
-        return Replaced(found.origin, *(tuple(source for source, _ in each.sources) for each in versions))
+        old = ledger.sources_only_in(number, found.path) if ledger.contents[number].can_be_taken_back else ()
+        own = tuple(source for source, _ in new.sources)
+        return Replaced(found.origin, old, own) if old and own else None
 
     def _rewritten(self, found: Found, number: int) -> Rewritten:
         return Rewritten(found.origin, may_forget=self._ledger.contents[number].can_be_taken_back)

@@ -222,6 +222,21 @@ class Ledger:
         """Where the content was last seen, fullest first."""
         return sorted(self._paths[number], key=lambda path: -self.places[path].held)
 
+    def version_before(self, content: Content) -> int | None:
+        """The newest that has not been forgotten."""
+        number = content.replaces
+        while number is not None and self.contents[number].is_forgotten:
+            number = self.contents[number].replaces
+        return number
+
+    def sources_only_in(self, number: int, path: str) -> tuple[int, ...]:
+        """Those of the content's rows that no file but the one at `path` still holds."""
+        content = self.contents[number]
+        others = [each for each in self.paths_of(number) if each != path and os.path.exists(each)]
+        if any(self.places[each].held == content.end.length for each in others):
+            return ()
+        return tuple(source for source, writer in content.sources if writer not in others)
+
     def drop(self, key: str) -> None:
         self._unsaved[key] = None
 

@@ -1,0 +1,84 @@
+"""What becomes of a file's old rows, once a new version of it has been read."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from r2stream.errors import log
+from r2stream.io.connectors import Replaced
+from r2stream.join import repairs
+from r2stream.join.exports import Difference
+from r2stream.join.index import END
+from r2stream.join.kept import Kept
+from r2stream.join.notes import JoinNotes
+from r2stream.join.revisions import Revisions
+from r2stream.join.sources import Sources, Summary
+from r2stream.rows.counts import LABELS
+from r2stream.rows.delta import Delta
+
+
+class Rewrites:
+    def __init__(self, kept: Kept, notes: JoinNotes, sources: Sources, revisions: Revisions) -> None:
+        self._kept, self._table, self._notes = kept, kept.table, notes
+        self._sources, self._revisions = sources, revisions
+
+    def _is_due(self, old: Summary, new: Summary, judged: int) -> bool:
+        """A file that is still being written is compared again each time that the overlap doubles, or is whole."""
+        is_related = 2 * new.restating >= min(old.rows, new.rows) or old.first_us < self._notes.horizon_us
+        has_grown = new.restating >= max(2 * judged, 1) or new.restating >= old.rows > judged
+        return old.rows > 0 and is_related and has_grown
+
+    def _lost_ends(self, old: Summary, new: Sequence[int]) -> list[bool]:
+        ids = np.array(old.ends, np.uint64)
+        self._kept.fetch(ids)
+        places = (self._table.find(ids[end : end + 1])[0] for end in range(2))
+        return [not np.isin(self._table.rows["source"][each], new).any() for each in places]
+
+    def _compare(self, side: str, replaced: Replaced, last_us: int, found: Difference) -> Iterator[Delta]:
+        table = self._table
+        for places in self._kept.rows_of(replaced.old):
+            is_restated = table.marked(repairs.mark_restated, places, np.array(replaced.new))
+            is_spent = table.marked(repairs.mark_spent, places, table.delay_us)
+            ages_us = last_us - table.rows["time"][places]
+            if side == LABELS:
+                partners, times_us = table.partners(table.rows.take(places))
+                ages_us = np.where(partners == END, 0, last_us - times_us)
+            found.restated.add(ages_us[is_restated])
+            found.missing.add(ages_us[~is_restated & ~is_spent])
+            yield Delta()
+
+    def replace(self, side: str, replaced: Replaced) -> Iterator[Delta]:
+        """A correction removes the old version. Otherwise both stay, and a label that both have is kept once."""
+        old, new = self._sources.total(replaced.old), self._sources.total(replaced.new)
+        judged, found = self._sources[replaced.new[-1]].judged, Difference()
+        if not self._is_due(old, new, judged):
+            return
+        self._sources[replaced.new[-1]].judged = new.restating
+        yield from self._compare(side, replaced, old.last_us, found)
+        if not found.restated.count:
+            return
+        # Some went when the new version was half written.
+        found.shared = min(found.restated.count + judged, new.restating)
+        found.added = new.rows - new.restating
+        found.has_lost_first, found.has_lost_last = self._lost_ends(old, replaced.new)
+        if side == LABELS:
+            has_moved_on = found.have_labels_moved_on(as_before=old.has_moved_on)
+        elif has_moved_on := found.have_predictions_moved_on():
+            return
+        self._sources[replaced.new[-1]].has_moved_on = has_moved_on
+        self._say(side, replaced.name, old, found.missing.count, has_moved_on=has_moved_on)
+        yield from self._revisions.supersede(replaced.old, replaced.new, only_repeated=has_moved_on)
+
+    def _say(self, side: str, name: str, old: Summary, missing: int, *, has_moved_on: bool) -> None:
+        if not has_moved_on:
+            lost = f", with {missing:,} that it no longer has" * (missing > 0)
+            late = "; windows whose rows have expired stay as they were" * (
+                old.first_us < self._notes.horizon_us
+            )
+            log.warning("%s was corrected, so its old %s are taken back%s%s", name, side, lost, late)
+        elif missing:
+            log.warning(
+                "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
+                "If they were wrong, use `r2stream forget --replaced`",
+                *(name, f"{missing:,}"),
+            )
