@@ -39,6 +39,8 @@ class Reader(Protocol):
     # Whether the times of these rows make kept rows expire, or old panes go.
     expires_rows: bool
     prunes_panes: bool
+    # The folder of a join's state file.
+    home: str | None
 
     @property
     def reached_us(self) -> int:
@@ -63,6 +65,7 @@ class PlainReader:
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
     keeps_rows = takes_corrections = False
     reached_us = 0
+    home = None
 
     def __init__(self, wanted: Wanted) -> None:
         self.wanted = self.wanted_for_times = wanted

@@ -31,9 +31,9 @@ def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings
 
 
 class Feed:
-    def __init__(self, reducer: Reducer, side: str, source: Source, counts: Counts) -> None:
+    def __init__(self, reducer: Reducer, side: str, source: Source, counts: Counts, home: str | None) -> None:
         self.side, self.source = side, source
-        self.reader = SideReader(reducer, side, is_timed=source.is_timed)
+        self.reader = SideReader(reducer, side, is_timed=source.is_timed, home=home)
         self.look = FirstLook(self.reader.fields, resumed=counts[side].usable > 0)
         self.last = _STARTING
         self.is_done = False

@@ -193,7 +193,8 @@ class Job:
                 "a continuous join needs --max-delay, such as 14d, to know how long to keep rows"
             )
         sides = zip(self.reducer.sides, (sources, labels), strict=False)
-        each = [Feed(self.reducer, side, one, self.checkpoint.counts) for side, own in sides for one in own]
+        counts, home = self.checkpoint.counts, self.database and self.database.folder
+        each = [Feed(self.reducer, side, one, counts, home) for side, own in sides for one in own]
         positions = self.engine.positions() if self.database and self.database.is_durable else None
         with closing(Feeds(self.reducer, self.clock, each, positions)) as feeds:
             yield feeds

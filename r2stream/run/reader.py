@@ -9,7 +9,7 @@ from r2stream.rows.reducer import Prepared, Reducer
 
 
 class SideReader:
-    def __init__(self, reducer: Reducer, side: str, *, is_timed: bool) -> None:
+    def __init__(self, reducer: Reducer, side: str, *, is_timed: bool, home: str | None = None) -> None:
         self._reducer, settings = reducer, reducer.settings
         self.fields = reducer.fields(side, is_timed=is_timed)
         self._unsegmented = reducer.unsegmented_fields(side, is_timed=is_timed)
@@ -18,6 +18,7 @@ class SideReader:
         self.wants_written_order = self.takes_corrections = side == LABELS
         self.keeps_rows = side != ROWS
         has_times = bool(settings.label_time if side == LABELS else settings.time)
+        self.home = home if self.keeps_rows else None
         self.last_row_wins = side == LABELS and not has_times
         self.expires_rows = has_times and reducer.axis.is_time and bool(settings.max_delay)
         self.prunes_panes = bool(settings.retain) and side != LABELS and has_times

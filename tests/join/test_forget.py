@@ -302,6 +302,30 @@ def test_a_label_that_two_cumulative_files_share_goes_with_the_second_correction
         shop.check(expected)
 
 
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_file_is_still_itself_when_it_moves_with_the_state(shop, tmp_path_factory, move):
+    shop.write("l/labels.csv", RIGHT | WRONG)
+    shop.run()
+    move(shop.folder, there := tmp_path_factory.mktemp("elsewhere") / "shop")
+    shop.folder, shop.state = there, there / "shop.db"
+    shop.write("l/labels.csv", right := without(RIGHT, [50]))
+    shop.run()
+    shop.check(right)
+    shop.forget("l/labels.csv")
+    assert counts(shop.state)["predictions.paired"] == 0
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_file_that_is_emptied_says_that_its_labels_stay(shop, caplog, suffix):
+    shop.write(name := f"l/labels.{suffix}", RIGHT)
+    shop.run()
+    shop.write(name, {})
+    shop.run()
+    assert "has no rows now" in caplog.text
+    shop.check(RIGHT)
+    assert "200 labels taken back" in shop.forget(name)[0]
+
+
 def test_a_correction_is_followed_live(shop):
     shop.write("l/labels.csv", RIGHT | WRONG)
     flags = ["--id", "id", "--time", "ts", "--window", "3650d", "--max-delay", "30d", "--follow"]

@@ -242,7 +242,9 @@ class FileReader:
             number = ledger.set_content(number, content)
             ledger.note_holder(found.path, number, found.signature.modified_ns)
             yield Counted(found.path, prepared, part.line, part.done)
-        if number is not None:
+        if number is None:
+            self._note_emptied(found, before)
+        else:
             ledger.set_content(number, replace(content, is_finished=True))
             ledger.note_holder(found.path, number, found.signature.modified_ns)
 
@@ -294,6 +296,8 @@ class FileReader:
         if before is not None and not (isinstance(known, Continues) and known.number == before):
             yield from attempt.read_rotated()
             known = find()
+        if not (marks or attempt.must_continue):
+            self._note_emptied(found, before)
         if layout is None or (known is None and attempt.must_continue):
             return
         if known and ledger.contents[known.number].is_forgotten:
@@ -331,6 +335,16 @@ class FileReader:
             layout.starts_mid_row = ledger.contents[before].has_half_row
         cursor = _Cursor(file, self._layout_at(file, base, layout), trail, number, base)
         yield from self._read_on(file, cursor, attempt)
+
+    def _note_emptied(self, found: Found, before: int | None) -> None:
+        """It may be an export of a quiet week, or a log whose copy went elsewhere, so nothing is taken back."""
+        if before is None or not self._is_correctable(before) or self._ledger.contents[before].is_forgotten:
+            return
+        if self._ledger.sources_only_in(before, found.path):
+            if self._is_continuous and found.signature.age_s < SETTLE_S:
+                raise NotYet(SETTLE_S - found.signature.age_s)
+            advice = "If they were wrong, use `r2stream forget`"
+            log.warning("%s has no rows now. The labels that it had still count. %s", found.origin, advice)
 
     def _note_copy(self, found: Found, known: Within, before: int | None) -> None:
         writer = self._ledger.contents[known.number].writer

@@ -6,7 +6,7 @@ Contents outlive their files, so one counts once under any name, packed or not, 
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from struct import Struct
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from r2stream_connectors.files.listing import Found, Signature, partition_values
 
 MARK = Struct("<QQ")
 TAIL_BYTES = 32
+# The position that has the folder of the state file.
+HOME = "home"
 _MAX_STOPS = 16
 _BUCKET_CONTENTS = 8
 # The records after which a content's digest is kept: the first eight, and then four in each doubling.
@@ -221,6 +223,28 @@ class Ledger:
     def paths_of(self, number: int) -> list[str]:
         """Where the content was last seen, fullest first."""
         return sorted(self._paths[number], key=lambda path: -self.places[path].held)
+
+    def follow_home(self, old: str | None, new: str, listed: Callable[[], Container[str]]) -> None:
+        """If the state file has changed folders, files may have been moved or copied with it."""
+        if old != new:
+            self._unsaved[HOME] = new
+        if old in (None, new):
+            return
+        named, moved = listed(), {}
+        for path in self.places:
+            there = os.path.normpath(os.path.join(new, os.path.relpath(path, old)))
+            has_left = there in named or (os.path.isfile(there) and not os.path.exists(path))
+            if has_left and there not in self.places:
+                moved[path] = there
+        for path, there in moved.items():
+            self.set_place(there, place := self.places.pop(path))
+            del self._paths[place.content][path]
+            self.drop(f"place:{path}")
+        for number, content in list(self.contents.items()) if moved else ():
+            sources = tuple((source, moved.get(path, path)) for source, path in content.sources)
+            self.set_content(
+                number, replace(content, sources=sources, writer=moved.get(content.writer, content.writer))
+            )
 
     def version_before(self, content: Content) -> int | None:
         """The newest that has not been forgotten."""

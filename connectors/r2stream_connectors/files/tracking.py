@@ -16,7 +16,7 @@ from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader, NotYet, Rewritten
 from r2stream_connectors.files.format1 import Bookmarks
 from r2stream_connectors.files.layouts import NEVER
-from r2stream_connectors.files.ledger import Ledger
+from r2stream_connectors.files.ledger import HOME, Ledger
 from r2stream_connectors.files.listing import Found, Listing, Neighbours, Signature, unrotated
 from r2stream_connectors.files.opened import UNREADABLE, Changed, OpenFile, explaining
 from r2stream_connectors.files.survey import Survey
@@ -54,6 +54,8 @@ class Tracker:
     ) -> None:
         self._listing, self._reader, self._encoding = listing, reader, encoding
         self._goes_on, self._ledger = goes_on, Ledger(stored)
+        if reader.home:
+            self._ledger.follow_home(stored.get(HOME), reader.home, lambda: listing.files(lambda *_: None))
         self._files = FileReader(reader, self._ledger, is_continuous=goes_on)
         self._bookmarks = Bookmarks(stored, self._ledger, self._files, reader.wanted)
         self._held: dict[str, _Held] = {}
