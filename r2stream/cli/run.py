@@ -13,6 +13,7 @@ from r2stream.cli.reporting import progress_bar, summary
 from r2stream.cli.request import Request
 from r2stream.errors import InputError, R2StreamError
 from r2stream.io import Sink, open_sides, open_sink
+from r2stream.join.pairing import NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.delivery import ToSinks
 from r2stream.run.feeds import with_default_time
@@ -118,8 +119,11 @@ def run_monitor(request: Request) -> None:
         outputs.close()
         if request.serve and not feeds.was_stopped:
             wait_for_stop_signal()
-    if labels and is_finite and not request.state and not job.checkpoint.counts[PREDICTIONS].paired:
-        raise InputError("no prediction has a label")
+    if labels and is_finite and not request.state:
+        if not job.checkpoint.counts[PREDICTIONS].paired:
+            raise InputError("no prediction has a label")
+        if job.checkpoint.health and NOTHING_TO_DELETE in job.checkpoint.health.warnings:
+            raise InputError("--label-delete found no such field, so void labels may have counted")
     if not request.state and any(job.checkpoint.alerts.unsent.values()):
         raise R2StreamError("some alerts could not be sent")
     if gates and feeds.was_stopped:

@@ -44,6 +44,8 @@ class JoinNotes(Reading, kw_only=True):
     # Whether any label has been an element of a list, and whether any has come from a file.
     has_lists: bool = False
     has_label_files: bool = False
+    # The fields of --label-delete that some label has had.
+    delete_fields: tuple[str, ...] = ()
     # By side, and by name.
     inlets: dict[str, dict[str, Inlet]] = field(default_factory=dict)
     spills: int = 0

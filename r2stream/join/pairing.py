@@ -34,9 +34,11 @@ from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import pane_of
+from r2stream.text.conditions import by_field
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
+NOTHING_TO_DELETE = "nothing_to_delete"
 _UNBOUNDED_US = 2 * MAX_TIME_US
 # Rows outlive --max-delay by this share of it, which is how far out of order a source may be.
 _DISORDER = 0.1
@@ -192,6 +194,8 @@ class Join(Reducer):
             self.sources.note_labels_of(arrival.of_kind(index.PAIRED)[0])
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
+        if rows.values.size:
+            self.notes.delete_fields += tuple(self._unseen_delete_fields - rows.absent_to_delete)
         bad, rejected = unusable(rows)
         delta.rejects += rejected
         if len(bad):
@@ -373,8 +377,14 @@ class Join(Reducer):
             or not inflow.is_starting
             or min(counts[each].read for each in self.sides) > _TELLING_ROWS
         ):
+            for path in self._unseen_delete_fields if counts[LABELS].usable else ():
+                found[NOTHING_TO_DELETE] = f'no label has had the field "{path}". Check --label-delete'
             found |= self._findings.clashes() | self._unmatched(counts, final=has_ended and not continuous)
         return found
+
+    @property
+    def _unseen_delete_fields(self) -> set[str]:
+        return by_field(self.settings.label_delete).keys() - self.notes.delete_fields
 
     def _silences(self, counts: Counts) -> dict[str, str]:
         found = {}

@@ -56,6 +56,8 @@ class Rows:
     types: dict[str, pa.DataType] = field(default_factory=dict)
     # Of labels: each row's kind of withdrawal or 0, if there are any. Such a row's value means nothing.
     withdrawals: Bytes | None = None
+    # The fields of --label-delete that no record has.
+    absent_to_delete: frozenset[str] = frozenset()
     # Whether these records' keys are something other than their ids.
     has_other_keys: bool = False
     # Whether they are changes to a table, of which the last stands.
@@ -185,8 +187,7 @@ class Fields:
                 absent.add(key.path)
             columns[key] = pa.nulls(batch.size) if column is None else column
         chosen = Selection(batch, columns)
-        if self._withdrawals:
-            self._withdrawals.mark(chosen, self._y)
+        unmarked = self._withdrawals.mark(chosen, self._y) if self._withdrawals else set()
         if WITHDRAWAL in columns and values_of(columns[WITHDRAWAL], np.uint8).all():
             lacking = [key for key in lacking if key in self._ids]
         if lacking:
@@ -213,7 +214,7 @@ class Fields:
         # Last, so that rows that are refused use up no segments.
         segments = self._segments.encode(list(by.values()), chosen.size, may_overflow=may_overflow)
         rows = Rows(batch, values, segments, times, chosen.records, chosen.rejected, selected, ids)
-        rows.absent = frozenset(absent)
+        rows.absent, rows.absent_to_delete = frozenset(absent), frozenset(unmarked)
         if WITHDRAWAL in chosen.columns:
             rows.withdrawals = values_of(chosen.columns[WITHDRAWAL], np.uint8)
             y = np.where(rows.withdrawals, 0.0, values.y)

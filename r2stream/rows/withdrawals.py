@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from r2stream.errors import InputError, log
+from r2stream.errors import InputError
 from r2stream.io.batch import RECORD_KEY, Batch
 from r2stream.jit import Ints
 from r2stream.rows.paths import AS_WRITTEN, column_at, first_not_null, may_hold_lists
@@ -37,7 +37,6 @@ class Withdrawals:
     def __init__(self, settings: Settings, ids: Sequence[Key], *, has_keys: bool) -> None:
         self._settings, self._ids, self._has_keys = settings, ids, has_keys and bool(ids)
         self._conditions = by_field(settings.label_delete + settings.also_label_delete)
-        self._missing: set[str] = set()
         event = _CHANGE_EVENT.match(settings.y_true)
         self._op = [f"{event[1]}op"] if event else []
         self.paths = [*self._conditions, *self._op, *[RECORD_KEY] * self._has_keys]
@@ -67,28 +66,31 @@ class Withdrawals:
         keys = raw_values(take(batch.columns[RECORD_KEY], records))
         return [text_array(list(column)) for column in zip(*map(self._id_in, keys), strict=True)]
 
-    def _note_missing(self, batch: Batch, path: str) -> None:
-        """Withdrawals may come in files of their own, so only a name that looks mistyped is an error."""
-        if path in self._missing or not (self._settings.label_delete and batch.size):
-            return
+    def _check_spelling(self, batch: Batch, path: str) -> None:
+        """Withdrawals may come in files of their own, so only a name that looks mistyped is an error at once."""
         names = batch.names()
-        lack = f'no field "{path}" in {batch.origin}; it has: {", ".join(names[:40])}'
-        if difflib.get_close_matches(path.lower(), [name.lower() for name in names], cutoff=0.7):
+        if batch.size and difflib.get_close_matches(
+            path.lower(), [name.lower() for name in names], cutoff=0.7
+        ):
+            lack = f'no field "{path}" in {batch.origin}; it has: {", ".join(names[:40])}'
             raise InputError(f"{lack}. Check --label-delete")
-        self._missing.add(path)
-        log.warning("%s. So --label-delete finds nothing there", lack)
 
-    def mark(self, chosen: Selection, value: Key) -> None:
-        """If the batch has any, add their column, blank their lists, and give tombstones the ids in their keys."""
+    def mark(self, chosen: Selection, value: Key) -> set[str]:
+        """If the batch has any, add their column, blank their lists, and give tombstones the ids in their keys.
+
+        Returns the fields of --label-delete that it lacks.
+        """
         batch, tombstones = chosen.batch, chosen.batch.faults.get("tombstone", ())
         has_tombstones = len(tombstones) > 0 and RECORD_KEY in batch.columns
         ops = self._ops(batch)
         if not (self._conditions or has_tombstones or ops is not None):
-            return
-        is_deleted = np.full(batch.size, bool(self._conditions))
+            return set()
+        is_deleted, absent = np.full(batch.size, bool(self._conditions)), set()
         for path, texts in self._conditions.items():
             if (column := column_at(batch, path)) is None and batch.has_schema:
-                self._note_missing(batch, path)
+                self._check_spelling(batch, path)
+            if column is None or (column.null_count == batch.size and not batch.has_schema):
+                absent.add(path)
             is_deleted &= matches(pa.nulls(batch.size) if column is None else column, path, texts)
         if ops is not None:
             is_deleted |= matches(ops, self._op[0], ("d",))
@@ -107,6 +109,7 @@ class Withdrawals:
                 values = values.cast(pa.large_binary()) if is_text(values.type) else values
                 chosen.columns[value] = values.take(to_arrow(np.arange(batch.size), kinds == 0))
             chosen.columns[WITHDRAWAL] = to_arrow(kinds)
+        return absent
 
     def has_other_keys(self, chosen: Selection, ids: Ids) -> bool:
         """Judged by a few records. On a topic that is keyed by customer, a tombstone is not for that order."""

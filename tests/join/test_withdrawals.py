@@ -94,6 +94,20 @@ def test_a_misspelt_field_is_refused(tmp_path):
         list(monitor.consume(str(tmp_path / "p.csv"), str(tmp_path / "l.csv")))
 
 
+@pytest.mark.parametrize(
+    "labels", ["id,y_true,status\n1,2,void\n", '{"id": 1, "y_true": 2, "status": "void"}\n']
+)
+def test_a_field_that_no_label_has_is_reported_until_one_does(tmp_path, state, labels):
+    (tmp_path / "p.csv").write_text("id,y_pred\n1,2\n")
+    (tmp_path / "l.txt").write_text(labels)
+    command = ["run", tmp_path / "p.csv", "--id", "id", "--label-delete", "kind=void", "--labels"]
+    said = 'no label has had the field "kind"'
+    assert said in r2stream(*command, tmp_path / "l.txt", status=2).stderr
+    assert said in r2stream(*command, tmp_path / "l.txt", "--state", state).stderr
+    (tmp_path / "voids.csv").write_text("id,kind\n1,void\n")
+    assert said not in r2stream(*command, tmp_path / "voids.csv", "--state", state).stderr
+
+
 def test_a_delete_in_a_file_of_change_events():
     folder = shared("faults/inputs/cdc-delete")
     done = r2stream(*shlex.split((folder / "cmd").read_text())[1:], cwd=folder)
