@@ -74,6 +74,9 @@ class Cases:
         """A window that starts before the one that last spoke of a segment has no say, unless it was revised."""
         ledger, segments = self.ledger, self.history.segments
         fires = verdict.fires.copy()
+        # What fired on rows that were taken back need not wait for its window to fill.
+        is_mended = (verdict.clears & windows.is_revised) | (verdict.is_inside & self.evidence.has_lost_rows)
+        is_mended &= not windows.is_pooled
         for number, case in self._of_segments(rule):
             low, high = int(windows.low[number]), int(windows.high[number])
             has_say = low >= case.low
@@ -84,13 +87,7 @@ class Cases:
                     continue
                 case.low = low
                 ledger.resolve(case, recovery(number))
-            elif (
-                case.is_open
-                and case.causes
-                and verdict.clears[number]
-                and windows.is_revised
-                and not windows.is_pooled
-            ):
+            elif case.is_open and case.causes and is_mended[number]:
                 case.told, case.causes = _without(case.told, low, high), _without(case.causes, low, high)
                 if not case.causes:
                     ledger.resolve(case, f"its rows were revised, and {recovery(number)}")

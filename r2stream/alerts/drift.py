@@ -88,7 +88,9 @@ def judge_drift(
         is_judged |= is_new
     is_back = windows["loss"] + np.where(windows.is_complete, 1.0, strict) * windows["loss_above"] <= limit
     clears = is_back & (windows.is_complete | (not windows.is_early))
-    return Verdict(fires, clears, np.where(is_judged | ~np.isnan(limit), loss, np.nan), [new_limit])
+    return Verdict(
+        fires, clears, np.where(is_judged | ~np.isnan(limit), loss, np.nan), [new_limit], loss <= limit
+    )
 
 
 def _of_siblings(evidence: Evidence, end: int, losses: Floats, firing: Collection[int]) -> Floats:

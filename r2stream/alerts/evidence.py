@@ -34,6 +34,7 @@ class Evidence:
         gained: Ints,
         *,
         is_final: bool,
+        has_lost_rows: bool,
     ) -> None:
         """Windows that end by `judged_to` have had their turn. `has_moved` marks the segments that get new panes.
 
@@ -41,6 +42,8 @@ class Evidence:
         panes by which each segment has moved on since then.
         """
         self._changed, self._gained = changed, gained
+        # Whether a file was taken back since then.
+        self.has_lost_rows = has_lost_rows
         self.past, self.history = past, past.history
         self._judged_to, self._has_moved, self._is_final = judged_to, has_moved, is_final
         self._current, self._length = self.history.frontier.current, self.history.length

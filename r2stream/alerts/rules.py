@@ -40,6 +40,8 @@ class Verdict(NamedTuple):
     badness: Floats
     # A row for each number that an alert which fires now must remember, in order to clear.
     limits: Sequence[Floats] = ()
+    # On the right side, however narrowly and in however few rows.
+    is_inside: Mask | bool = False
 
 
 class Threshold(NamedTuple):
@@ -102,7 +104,7 @@ class Threshold(NamedTuple):
             can_tell = np.logical_and(not (windows.is_pooled or windows.is_early), ~np.isnan(beyond))
             fires = can_tell & is_past & (windows.is_complete | (self._sign > 0))
             clears = can_tell & ~is_past & (windows.is_complete | (self._sign < 0))
-            return Verdict(fires, clears, beyond)
+            return Verdict(fires, clears, beyond, is_inside=can_tell & ~is_past & (self._sign > 0))
         rows = windows["n" if self.needs_labels and self.figure != "coverage" else "rows"]
         can_tell = ~np.isnan(beyond + doubt) & (rows >= MIN_ROWS)
         sure: Floats | float = 0.0
@@ -112,7 +114,8 @@ class Threshold(NamedTuple):
         # The first rows of a new window may be lucky, and its first labels too.
         is_far_back = (beyond < -strict * doubt_back) & (doubt_back > 0) & (not windows.is_early)
         clears = can_tell & ~is_past & (is_far_back | (windows.is_complete & (beyond <= -_BACK * doubt_back)))
-        return Verdict(fires, clears, np.where(can_tell, beyond, np.nan))
+        is_inside = ~is_past & ~np.isnan(beyond)
+        return Verdict(fires, clears, np.where(can_tell, beyond, np.nan), is_inside=is_inside)
 
     def _measure(self, windows: Windows) -> tuple[Floats, Floats, Floats, Floats, float]:
         """How far past the line it is, and will at least be; its standard errors; how far inside health lies."""

@@ -59,4 +59,5 @@ def judge_predictions(evidence: Evidence, windows: Windows, limits: list[Floats]
     )
     size = np.where(can_tell, np.abs(shift) / reach + np.abs(stretch), np.nan)
     clears = is_back & (rows >= _MIN_ROWS) & windows.is_complete
-    return Verdict(can_tell & (moved | stretched), clears, size, [usual.mean, reach, np.exp(usual_log.mean)])
+    new_limits = [usual.mean, reach, np.exp(usual_log.mean)]
+    return Verdict(can_tell & (moved | stretched), clears, size, new_limits, is_back)

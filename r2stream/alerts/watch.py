@@ -64,7 +64,7 @@ class Watch:
         self._names = [*self._rules.names, *(self._absences.names if self._absences else ())]
         self._public_url = options.public_url
         self._judged_to = stored.judged_to
-        self._label_pauses = stored.label_pauses
+        self._label_pauses, self._forgotten = stored.label_pauses, stored.forgotten
         self._stored_row_us = stored.last_row_us
         self._last_label_us = 0
         # How many records had been read when the run caught up, and at the last look.
@@ -108,6 +108,7 @@ class Watch:
         notes.judged_to, notes.judged = self._judged_to, sorted(self._rules.judged)
         notes.judged_rows, notes.unjudged_us = rows, self._unjudged_us
         notes.label_pauses, notes.last_row_us = self._label_pauses, last_row_us
+        notes.forgotten = self._forgotten
         notes.changed = [] if self._judged_to is None else changed
         return notes
 
@@ -145,7 +146,13 @@ class Watch:
         now_us, is_time, judged = self.ledger.now_us, history.axis.is_time, self._judged_to
         has_moved = self._moved_us > now_us - 2 * self._silence_us if is_time else self._current > -MAX_PANE
         changed = set(history.checkpoint.alerts.changed)
-        evidence = Evidence(self._past, judged, changed, has_moved, self._gained, is_final=inflow.is_final)
+        forgotten = sum(history.checkpoint.counts[side].forgotten for side in (PREDICTIONS, LABELS))
+        news = {"is_final": inflow.is_final, "has_lost_rows": forgotten != self._forgotten}
+        evidence, self._forgotten = (
+            Evidence(self._past, judged, changed, has_moved, self._gained, **news),
+            forgotten,
+        )
+        has_rows |= evidence.has_lost_rows
         cases, end = Cases(self.ledger, evidence, self._names, self._public_url), evidence.complete_end
         has_settled = is_time and end > (-MAX_PANE if judged is None else judged)
         if (has_rows or has_settled) and self._rules.judge(cases):

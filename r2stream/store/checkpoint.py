@@ -71,6 +71,8 @@ class AlertNotes(msgspec.Struct):
     # At the last look: how many records had been read, and the end and rows of each window that gave a verdict.
     judged_rows: int = 0
     judged: list[tuple[int, int]] = []
+    # How many rows had been taken back by then.
+    forgotten: int = 0
     # Since when records have come, and no score was judged.
     unjudged_us: int | None = None
     # By side: when a record last came.

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from r2stream import InputError, Monitor, StateError
 from r2stream.run.forget import forget_files
-from tests.support.command import Running, counts, r2stream
+from tests.support.command import Running, counts, r2stream, write_lines
 from tests.support.oracle import START_S, assert_r2, exact_r2
 from tests.support.released_states import unpack
 from tests.support.served import served
@@ -355,3 +355,16 @@ def test_alerts_follow_what_is_taken_back(shop, follows):
             monitor.process.terminate()
             monitor.wait()
         assert expected in monitor.stderr
+
+
+@pytest.mark.parametrize("rule", [["--alert", "r2<0.8"], ["--alert", "mae>50"]])
+def test_an_alert_on_a_window_that_is_still_filling_ends_with_its_file(tmp_path, state, rule):
+    orders = [{"id": n, "ts": START_S + n, "y_pred": n % 89 + n % 5} for n in range(600)]
+    files = [write_lines(tmp_path / "p.jsonl", orders), "--labels", tmp_path / "l"]
+    (tmp_path / "l").mkdir()
+    for name, factor in (("a.jsonl", 1), ("cents.jsonl", 100)):
+        write_lines(tmp_path / "l" / name, [{"id": n, "y_true": n % 89 * factor} for n in range(500)])
+    command = ["run", *files, "--state", state, "--id", "id", "--time", "ts", "--window", "1d", *rule]
+    assert "FIRING" in r2stream(*command).stderr
+    r2stream("forget", state, tmp_path / "l/cents.jsonl")
+    assert f"RESOLVED {rule[1]}" in r2stream(*command).stderr
