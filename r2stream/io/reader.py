@@ -65,7 +65,7 @@ class PlainReader:
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
     keeps_rows = takes_corrections = False
     reached_us = 0
-    home = None
+    home: str | None = None
 
     def __init__(self, wanted: Wanted) -> None:
         self.wanted = self.wanted_for_times = wanted

@@ -193,7 +193,7 @@ class Job:
                 "a continuous join needs --max-delay, such as 14d, to know how long to keep rows"
             )
         sides = zip(self.reducer.sides, (sources, labels), strict=False)
-        counts, home = self.checkpoint.counts, self.database and self.database.folder
+        counts, home = self.checkpoint.counts, self.database.folder if self.database else None
         each = [Feed(self.reducer, side, one, counts, home) for side, own in sides for one in own]
         positions = self.engine.positions() if self.database and self.database.is_durable else None
         with closing(Feeds(self.reducer, self.clock, each, positions)) as feeds:

@@ -55,7 +55,7 @@ class Database:
         self._sharing = threading.Lock()
         self._saved: dict[str, bytes] = {}
         self._file = file = None if path is None else Path(path).resolve()
-        self.folder = file and os.fspath(file.parent)
+        self.folder = os.fspath(file.parent) if file else None
         # How the file stood when it was opened as one that nobody writes.
         self._frozen_as: tuple[int, ...] | None = None
         if file and not write and not file.is_file():
