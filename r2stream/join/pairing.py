@@ -300,10 +300,14 @@ class Join(Reducer):
 
     def settle(self) -> Delta:
         delta = super().settle()
-        self._stale.rebuild_some(delta, keeps_worst=self._keeps_worst)
+        # A spill is enough for one commit, since reading waits for it.
+        self.has_put_off_chores = self.is_full and self.has_chores and not self.has_put_off_chores
+        if not self.has_put_off_chores:
+            self._stale.rebuild_some(delta, keeps_worst=self._keeps_worst)
         delta.matured = self._mature()
         self._expire(delta)
-        self._expiry.work(delta.counts)
+        if not self.has_put_off_chores:
+            self._expiry.work(delta.counts)
         return self._with_kept(delta)
 
     def spill(self) -> Delta:

@@ -20,7 +20,7 @@ from r2stream.text.axis import Axis
 from r2stream.text.times import NO_TIME
 
 # A pane that takes more waits until enough commits have saved up for it.
-_ROWS_PER_COMMIT = 3_000_000
+_ROWS_PER_COMMIT = 2_000_000
 
 
 def _counted(keys: Ints, name: str) -> Panes:

@@ -58,6 +58,8 @@ class Reducer:
     """For rows that hold both values. `Join` adds what two sides need. One thread calls all but `prepare`."""
 
     sides: tuple[str, ...] = (ROWS,)
+    # Whether the last commit left work that the next should follow up at once.
+    has_put_off_chores = False
 
     def __init__(
         self, settings: Settings, segments: Segments, notes: Reading | None, *, keeps_worst: bool

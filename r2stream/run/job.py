@@ -260,7 +260,9 @@ class Job:
         """Only a commit frees pending states and lets kept rows expire, and files come faster than the clock's pace."""
         if self.database is None:
             return False
-        if self.reducer.is_full or len(self.engine.panes) > _MAX_PENDING_STATES:
+        if self.reducer.is_full or self.reducer.has_put_off_chores:
+            return True
+        if len(self.engine.panes) > _MAX_PENDING_STATES:
             return True
         return (
             self.records - self._committed_records > _MAX_PENDING_RECORDS
