@@ -33,6 +33,7 @@ class ScriptedSource:
 
     is_timed = may_turn_continuous = False
     is_endless = True
+    names = ()
     backlog_unit = "records"
 
     def __init__(
