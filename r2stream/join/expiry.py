@@ -12,7 +12,6 @@ from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import are_among
 from r2stream.text.times import MAX_TIME_US
 
-_ROWS_PER_COMMIT = 2_000_000
 # A run with fewer than one live row in so many hands them back to the table, unless they are soon to go.
 _SPARSE = 8
 
@@ -52,16 +51,15 @@ class Expiry:
     def has_work(self) -> bool:
         return any(self._is_due(run) or self._is_sparse(run) for run in self._kept.runs)
 
-    def work(self, counts: Counts) -> None:
-        budget = _ROWS_PER_COMMIT
+    def work(self, counts: Counts, budget_rows: int) -> None:
         for run in self._kept.runs:
-            if budget > 0 and self._is_due(run):
+            if run.header.size <= budget_rows and self._is_due(run):
                 self._sweep(run, counts)
-                budget -= run.header.size
+                budget_rows -= run.header.size
         # After the sweeps, or rows that are due would be handed back with the rest of their id.
         for run in self._kept.runs:
-            if budget > 0 and self._is_sparse(run):
-                budget -= 2 * run.header.size
+            if run.header.size <= budget_rows and self._is_sparse(run) and not self._is_due(run):
+                budget_rows -= 2 * run.header.size
                 self._kept.adopt(np.concatenate([ids_of(run.read(slots)) for slots in run.slices()]))
 
     def _due_labels(self, rows: KeptRows) -> Mask:

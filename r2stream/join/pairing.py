@@ -46,6 +46,8 @@ _DISORDER = 0.1
 _TELLING_ROWS = 100_000
 # Late labels are spread thinly over many panes, and it takes many to share their states.
 _PAIRS_AT_ONCE, _BATCHES_AT_ONCE = 250_000, 64
+# What a commit may read of the runs, to rebuild panes and again to sweep, since reading waits for it.
+_CHORE_ROWS, _CHORE_ROWS_BESIDE_A_SPILL = 2_000_000, 100_000
 # No source has this lane, so any backlog of untimed labels is of unknown age, and holds expiry back.
 _UNTIMED_LANE = "(untimed)"
 # By kind of withdrawal.
@@ -300,14 +302,13 @@ class Join(Reducer):
 
     def settle(self) -> Delta:
         delta = super().settle()
-        # A spill is enough for one commit, since reading waits for it.
-        self.has_put_off_chores = self.is_full and self.has_chores and not self.has_put_off_chores
-        if not self.has_put_off_chores:
-            self._stale.rebuild_some(delta, keeps_worst=self._keeps_worst)
+        is_busy = self.is_full and not self.has_put_off_chores
+        budget_rows = _CHORE_ROWS_BESIDE_A_SPILL if is_busy else _CHORE_ROWS
+        self._stale.rebuild_some(delta, budget_rows, keeps_worst=self._keeps_worst)
         delta.matured = self._mature()
         self._expire(delta)
-        if not self.has_put_off_chores:
-            self._expiry.work(delta.counts)
+        self._expiry.work(delta.counts, budget_rows)
+        self.has_put_off_chores = is_busy and self.has_chores
         return self._with_kept(delta)
 
     def spill(self) -> Delta:

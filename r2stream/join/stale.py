@@ -19,9 +19,6 @@ from r2stream.stats.state import empty_states
 from r2stream.text.axis import Axis
 from r2stream.text.times import NO_TIME
 
-# A pane that takes more waits until enough commits have saved up for it.
-_ROWS_PER_COMMIT = 2_000_000
-
 
 def _counted(keys: Ints, name: str) -> Panes:
     if not len(keys):
@@ -65,13 +62,13 @@ class Stale:
         places = panes.searchsorted(firsts)
         return int(places[places < panes.searchsorted(lasts, "right")].min(initial=len(panes)))
 
-    def _take_some(self) -> tuple[Ints, list[Run]]:
-        """As many keys as this commit can afford, and the runs that may hold their rows."""
+    def _take_some(self, budget_rows: int) -> tuple[Ints, list[Run]]:
+        """As many keys as this commit can afford, and the runs that may hold their rows. A large pane saves up."""
         keys = self.keys
         start = int(keys.searchsorted(pane_keys(self._next_pane, 0))) % len(keys)
         panes = np.unique(pane_of(keys[start:]))
         needs = [(self._first_held(run, panes), run) for run in self._kept.runs if not run.is_of_labels]
-        self._saved_rows += _ROWS_PER_COMMIT
+        self._saved_rows += budget_rows
         rows, count = 0, len(panes)
         for first, run in sorted(needs, key=lambda need: need[0]):
             rows += run.header.size
@@ -108,9 +105,9 @@ class Stale:
                 places = self._among(rows, keys)
                 yield answered(rows, places[~are_guests(rows)[places]], answers)
 
-    def rebuild_some(self, delta: Delta, *, keeps_worst: bool) -> None:
+    def rebuild_some(self, delta: Delta, budget_rows: int, *, keeps_worst: bool) -> None:
         """Their whole new states supersede pending changes."""
-        keys, runs = self._take_some() if len(self.keys) else (self.keys, [])
+        keys, runs = self._take_some(budget_rows) if len(self.keys) else (self.keys, [])
         if not len(keys):
             return
         rebuilt = PaneBuffer()

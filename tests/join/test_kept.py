@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from r2stream import Monitor, StateError
-from r2stream.join import packing
+from r2stream.join import packing, pairing
 from r2stream.join.filters import HASH_BITS, ROW_BITS, Filters, build_filter
 from r2stream.join.row import ROW
 from r2stream.join.run import Run
@@ -16,6 +16,7 @@ from r2stream.join.shelf import Kind
 from tests.support.command import counts, r2stream, spilling, write_lines
 from tests.support.joins import FLAGS, JOIN, check, traffic
 from tests.support.oracle import START_S, assert_r2, exact_r2
+from tests.support.scripted import Scripted
 
 HOURLY = {"time": "ts", "window": "1h", "id": "id", "label_time": "ts"}
 
@@ -87,6 +88,20 @@ def test_a_correction_reads_only_the_runs_of_its_pane(state, spill_at, monkeypat
     pairs = [(each % 89 + (500 if each == 20_000 else 1), each % 89) for each in range(first, first + 3600)]
     assert_r2(window["r2"], exact_r2(pairs))
     assert 3600 <= sum(read) <= 3600 + 2 * 1000
+
+
+def test_a_commit_that_spills_leaves_rebuilds_to_the_next_even_if_that_spills_too(
+    state, spill_at, monkeypatch
+):
+    spill_at(500)
+    monkeypatch.setattr(pairing, "_CHORE_ROWS_BESIDE_A_SPILL", 10)
+    with closing(Scripted(state, max_delay="14d", **HOURLY)) as run:
+        run.add("predictions", stretch(0, 2000, "y_pred"))
+        run.add("labels", stretch(0, 2000, "y_true"))
+        for first, are_left in ((2000, True), (3000, False)):
+            run.count("labels", stretch(0, 10, "y_true", bias=first))
+            run.add("predictions", stretch(first, first + 1000, "y_pred"))
+            assert run.reducer.has_chores == are_left
 
 
 def test_the_file_stops_growing_once_rows_expire(state, spill_at):
