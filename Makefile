@@ -17,6 +17,12 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable '.[$*]'
 	touch $@
 
+# A peer in the benchmarks. Its RocksDB binding has no build for Python 3.15.
+.venv/quix/.ready: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python 3.14 $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) 'quixstreams>=3.28'
+	touch $@
+
 example: .venv/.base
 	$(BIN)/r2stream run examples/deliveries.csv --time ts --by city --window 1d
 
@@ -44,6 +50,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.files
 
+bench-kafka bench-join: .venv/quix/.ready
 bench-kafka bench-join bench-kept bench-serve bench-spark: bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.$*
 

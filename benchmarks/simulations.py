@@ -118,7 +118,7 @@ def _accumulated(make, parts=1):
         report = reduce(lambda earlier, later: earlier.merge(later), accumulators).report()
         return report.r2_low, report.r2_high
 
-    return lambda y, p: np.array(list(map(one, y, p))).T
+    return lambda y, p: np.array(list(map(one, y, p, strict=True))).T
 
 
 # Each gives the two ends of every trial's interval.

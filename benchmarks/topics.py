@@ -54,6 +54,7 @@ def ours(topics, topic, *flags, windows=WINDOWS):
 
 def peer(name, topics, count, *arguments, whole=True):
     """Unless `whole`, its start-up and exit are not counted."""
-    done = process(sys.executable, "-m", "benchmarks.peers", name, topics.broker.address, count, *arguments)
+    python = Path(sys.prefix, "quix/bin/python") if name == "quix" else sys.executable
+    done = process(python, "-m", "benchmarks.peers", name, topics.broker.address, count, *arguments)
     total, seconds = json.loads(done.stdout)
     return done._replace(stdout=total, seconds=done.seconds if whole else seconds)

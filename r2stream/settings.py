@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from r2stream.errors import InputError, StateError
 from r2stream.text.durations import Length, Span, format_duration, parse_duration, parse_span
@@ -26,7 +26,6 @@ _OF_LABELS = Is.LASTING | Is.FOR_LABELS | Is.FIXED
 _OF_JOIN = Is.LASTING | Is.FOR_LABELS | Is.INHERITED
 
 Names = str | Sequence[str] | None
-F = TypeVar("F")
 
 # Settings hold lengths as text, and a short run asks for them many times.
 _span = lru_cache(256)(parse_span)
@@ -146,7 +145,7 @@ class Settings:
     also_label_delete: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, **given: Any) -> "Settings":
+    def of(cls, **given: Any) -> Settings:
         check_names(given, _DECLARED)
         given = parsed(cls, given)
         if given.get("outputs", ()) not in ((), _AS_ROWS):
@@ -168,7 +167,7 @@ class Settings:
         return () if self.outputs == _AS_ROWS else self.outputs
 
     @property
-    def axis(self) -> "Axis":
+    def axis(self) -> Axis:
         from r2stream.text.axis import Axis
 
         return Axis(None if self.step is None else _span(self.step, "--step"), self.timezone)
@@ -179,7 +178,7 @@ class Settings:
 
     def resolved(
         self, stored: Mapping[str, Any] | None, state_name: str = "", *, live: bool = False
-    ) -> "Settings":
+    ) -> Settings:
         """With defaults filled in, from the state file where it has them, and checked against it.
 
         A `live` topic with no window gets 1h by 1m.
@@ -194,7 +193,7 @@ class Settings:
         new._check()
         return new
 
-    def _resuming(self, old: "Settings", intro: str) -> "Settings":
+    def _resuming(self, old: Settings, intro: str) -> Settings:
         left_out = [name for name in _names_of(Is.INHERITED) if getattr(self, name) in (None, ())]
         new = replace(self, **{name: getattr(old, name) for name in left_out})
         new.check_same(old, intro, _names_of(Is.FIXED))
@@ -203,7 +202,7 @@ class Settings:
                 raise StateError(f"{intro} {flag(name)} {getattr(old, name) or 'unset'}, which may only rise")
         return new
 
-    def check_same(self, other: "Settings", intro: str, names: Sequence[str]) -> None:
+    def check_same(self, other: Settings, intro: str, names: Sequence[str]) -> None:
         def show(settings: Settings, name: str) -> str:
             value = ",".join(settings.output_names) if name == "outputs" else getattr(settings, name)
             if name == "by" and settings.output_names and settings.by[-1] == OUTPUT:
@@ -282,7 +281,7 @@ FIXED = _names_of(Is.FIXED, but=Is.FOR_LABELS)
 TABLE_SETTINGS = _names_of(Is.PLAIN, but=Is.LASTING)
 
 
-def lists_settings(names: Iterable[str] = _DECLARED) -> Callable[[F], F]:
+def lists_settings[F](names: Iterable[str] = _DECLARED) -> Callable[[F], F]:
     """Has `help` show these in place of a function's `**settings`."""
 
     def decorate(function: Any) -> Any:

@@ -21,13 +21,6 @@ def uv(*arguments):
     subprocess.run(command, check=True)
 
 
-def newest_python():
-    found = [*Path(sys.base_prefix).parent.glob("*/bin/python3.*"), *Path("/usr/bin").glob("python3.*")]
-    versions = {int(path.suffix[1:]): path for path in found if path.suffix[1:].isdecimal()}
-    versions[sys.version_info.minor] = sys.executable
-    return versions[max(versions)]
-
-
 def as_wheel(folder):
     uv("build", "--wheel", "--out-dir", folder, ROOT)
     return next(folder.glob("*.whl"))
@@ -60,11 +53,9 @@ def forbid_caching(packages):
         package.with_name("__pycache__").touch()
 
 
-@pytest.mark.parametrize(
-    ("python", "package"), [(sys.executable, as_wheel), (newest_python(), as_git_url)], ids=["wheel", "git"]
-)
-def test_the_main_job_and_the_dashboard(tmp_path, python, package):
-    uv("venv", "--python", python, tmp_path / "venv")
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_the_main_job_and_the_dashboard(tmp_path, package):
+    uv("venv", "--python", sys.executable, tmp_path / "venv")
     uv("pip", "install", "--python", tmp_path / "venv", package(tmp_path / "source"))
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
     assert not (packages / "connectors").exists()

@@ -35,7 +35,7 @@ class Usual(NamedTuple):
     windows: Ints
 
     @classmethod
-    def of(cls, reference: Floats) -> "Usual":
+    def of(cls, reference: Floats) -> Usual:
         """Columns are segments, and rows are windows. An undefined window is NaN."""
         count = (~np.isnan(reference)).sum(axis=0)
         mean = np.nansum(reference, axis=0) / count

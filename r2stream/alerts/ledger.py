@@ -30,7 +30,7 @@ _KEPT_IN_RESOLUTION = ("rule", "segment", "title", "since", "url")
 class Ledger:
     """A case is numbered by its segment, or else below zero. One past the cap is open, but has no event."""
 
-    def __init__(self, stored: AlertNotes, couriers: Sequence["Courier"], url: str | None = None) -> None:
+    def __init__(self, stored: AlertNotes, couriers: Sequence[Courier], url: str | None = None) -> None:
         self.now_us = 0
         self._couriers, self._url = couriers, url
         self._cases: defaultdict[str, dict[int, Case]] = defaultdict(dict)

@@ -52,7 +52,7 @@ class Threshold(NamedTuple):
     conditions: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, text: str, flag: str = "--alert") -> "Threshold":
+    def parse(cls, text: str, flag: str = "--alert") -> Threshold:
         match = _RULE.fullmatch(text)
         if not match:
             raise InputError(

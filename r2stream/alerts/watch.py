@@ -36,7 +36,7 @@ _LEARNING_US = 3 * DAY_US // 2
 
 class Watch:
     def __init__(
-        self, settings: Settings, stored: AlertNotes, couriers: Sequence["Courier"], options: AlertOptions
+        self, settings: Settings, stored: AlertNotes, couriers: Sequence[Courier], options: AlertOptions
     ) -> None:
         if options.alert_drift and settings.axis.step is None:
             raise InputError("--alert-drift compares windows, so it needs --window")

@@ -81,13 +81,13 @@ class Windows:
         values[self._segments] = self._figures[name]
         return values
 
-    def only(self, chosen: Mask) -> "Windows":
+    def only(self, chosen: Mask) -> Windows:
         keep = chosen[self._segments]
         self._segments = self._segments[keep]
         self._figures = {name: values[keep] for name, values in self._figures.items()}
         return self
 
-    def with_only(self, names: Iterable[str]) -> "Windows":
+    def with_only(self, names: Iterable[str]) -> Windows:
         self._figures = {name: self._figures[name].copy() for name in names}
         return self
 

@@ -35,7 +35,7 @@ class Request:
     fail_if: tuple[str, ...] = option((), "Exit 3 if a result is past this line, or undefined.", "RULE")
 
     @classmethod
-    def of(cls, flags: Mapping[str, Any], config: Mapping[str, Any] | None) -> "Request":
+    def of(cls, flags: Mapping[str, Any], config: Mapping[str, Any] | None) -> Request:
         """`config` has what a config file may hold and a flag may not."""
         given = {name: value for name, value in flags.items() if value not in (None, ())}
         given["out"] = tuple(dict.fromkeys(given.get("out", ["-"])))

@@ -60,7 +60,7 @@ def opened_sinks(request: Request) -> Iterator[list[Sink]]:
             sink.close(complete=complete)
 
 
-def gates_of(request: Request, by: Sequence[str], *, has_labels: bool) -> list["Gate"]:
+def gates_of(request: Request, by: Sequence[str], *, has_labels: bool) -> list[Gate]:
     if not request.fail_if:
         return []
     from r2stream.alerts.gate import Gate

@@ -45,7 +45,7 @@ class Spelling:
     # The first records' lists of values, until there are enough to settle "outputs".
     first_lists: list[tuple[float, ...]] = field(default_factory=list)
 
-    def copy(self) -> "Spelling":
+    def copy(self) -> Spelling:
         return replace(self, settled=dict(self.settled), first_lists=list(self.first_lists))
 
 
@@ -94,7 +94,7 @@ def row_text(records: pa.Table | pa.RecordBatch, row: int) -> str:
         try:
             column.validate(full=True)
             values[name] = column.to_pylist()[0]
-        except (pa.ArrowException, ValueError, OverflowError):
+        except pa.ArrowException, ValueError, OverflowError:
             values[name] = "(unreadable)"
     return msgspec.json.encode(values, enc_hook=str).decode()
 

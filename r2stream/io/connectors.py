@@ -1,7 +1,5 @@
 """The protocols that sources and sinks follow."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

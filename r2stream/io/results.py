@@ -46,4 +46,4 @@ def json_records(results: pa.Table) -> list[Any]:
     names = tuple(results.column_names)
     if any(not name.isprintable() or '"' in name or "\\" in name for name in names):  # msgspec refuses these.
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
-    return list(map(_record_type(names), *columns)) if columns else []
+    return list(map(_record_type(names), *columns, strict=True)) if columns else []

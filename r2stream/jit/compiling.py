@@ -13,15 +13,11 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args, get_type_hints
+from typing import Any, cast, get_args, get_type_hints
 
 import numba
 from numba.core.caching import FunctionCache
 from numba.extending import typeof_impl
-
-P = ParamSpec("P")
-R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 log = logging.getLogger("r2stream.compile")
 
@@ -106,10 +102,10 @@ def _plain(function: Any) -> Any:
     return getattr(function, "py_func", function)
 
 
-_kernels: list["kernel[Any, Any]"] = []
+_kernels: list[kernel[Any, Any]] = []
 
 
-class kernel(Generic[P, R]):
+class kernel[**P, R]:
     """A function that is compiled on its first call from Python, and runs without the GIL."""
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -144,11 +140,11 @@ def compile_imported() -> int:
     return len([each._checked for each in _kernels])
 
 
-def helper(function: F) -> F:
+def helper[F: Callable[..., Any]](function: F) -> F:
     """A function that only kernels call."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def inline(function: F) -> F:
+def inline[F: Callable[..., Any]](function: F) -> F:
     """A small helper that sits in a hot loop."""
     return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(_plain(function)))

@@ -6,12 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain, islice
-from typing import TypeVar
 
 from r2stream.jit.allocator import reuse_large_blocks
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Each worker holds a batch in memory, and past eight the single reader is the limit.
@@ -29,7 +25,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.cache_clear)
 
 
-def map_in_order(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_in_order[T, R](work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, on the pool, reading only a little ahead. `work` must not itself wait on the pool."""
     rest = iter(items)
     first = list(islice(rest, 2))
@@ -45,7 +41,7 @@ def map_in_order(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         yield running.popleft().result()
 
 
-def map_ranges(work: Callable[[int, int], R], count: int, rows_each: int = 1) -> list[R]:
+def map_ranges[R](work: Callable[[int, int], R], count: int, rows_each: int = 1) -> list[R]:
     """Call `work(start, stop)` on even shares of `range(count)`, where an item costs `rows_each` rows."""
     shares = min(WORKERS, count, count * rows_each // _MIN_ROWS_PER_WORKER)
     if shares < 2:

@@ -24,7 +24,7 @@ class Ages:
         self.total += float(ages.sum())
         self.squares += float((ages * ages).sum())
 
-    def are_above(self, others: "Ages") -> bool:
+    def are_above(self, others: Ages) -> bool:
         """By the others' standard deviation, or by three times what chance would give a sample of them."""
         mean = others.total / others.count
         deviation = max(others.squares / others.count - mean**2, 0.0) ** 0.5

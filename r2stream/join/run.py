@@ -134,7 +134,7 @@ class Run:
         hashes: Ints,
         arrived: tuple[int, int],
         changes: ShelfChanges,
-    ) -> "Run":
+    ) -> Run:
         """`places` are in the order of their `hashes`. It can be read once `changes` are committed."""
         in_order = np.sort(places)
         layout, spans = (

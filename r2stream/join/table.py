@@ -1,7 +1,7 @@
 """The kept rows that are in memory. An id that has one row here has them all, so pairing needs nothing else."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import Values
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints, first_rows
-
-R = TypeVar("R")
 
 # Room costs no memory until it is written, but moving does. So a table that is this large gets it all at once.
 _LARGE_ROWS = 100_000
@@ -30,14 +28,14 @@ class Predictions(NamedTuple):
     waits_us: Ints
     repeats: Bytes
 
-    def take(self, rows: Mask) -> "Predictions":
+    def take(self, rows: Mask) -> Predictions:
         values = self.values.take(rows)
         return Predictions(
             self.times[rows], self.segments[rows], values, self.waits_us[rows], self.repeats[rows]
         )
 
     @classmethod
-    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
+    def joined(cls, parts: Sequence[Predictions]) -> Predictions:
         if len(parts) == 1:
             return parts[0]
         times, segments, values, waits_us, repeats = zip(*parts, strict=True)
@@ -217,7 +215,7 @@ class Table:
         self.guests += scans.set_homes(self._rows, places, homes)
         self.blocks.changed(places)
 
-    def apply(self, revise: Callable[..., R], *given: object) -> R:
+    def apply[R](self, revise: Callable[..., R], *given: object) -> R:
         """Call a kernel that takes the rows and their chains first."""
         return revise(self._rows, self._heads, *given)
 

@@ -132,7 +132,7 @@ class Accumulator(ABC):
             if not self._outputs:
                 self._flush()
                 return self.update(y_true, y_pred, w, t)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             pass
         else:
             self._staged = row + 1

@@ -58,7 +58,7 @@ class Counts:
     def read(self) -> int:
         return sum(tally.read for tally in self._tallies.values())
 
-    def add(self, other: "Counts", sign: int = 1) -> None:
+    def add(self, other: Counts, sign: int = 1) -> None:
         for side, tally in other._tallies.items():
             own = self[side]
             for name in ("read", *OUTCOMES[side]):
@@ -71,7 +71,7 @@ class Counts:
         named = ((side, name) for side in self._tallies for name in OUTCOMES[side] if name != "waiting")
         return {f"{side}.{name}": -count for side, name in named if (count := getattr(self[side], name)) < 0}
 
-    def __sub__(self, other: "Counts") -> "Counts":
+    def __sub__(self, other: Counts) -> Counts:
         difference = Counts(self.named())
         difference.add(other, -1)
         return difference

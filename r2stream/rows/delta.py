@@ -52,9 +52,9 @@ class Delta:
     rebuilt_worst: list[WorstRow] = field(default_factory=list)
     # The last panes of the windows that stop being provisional.
     matured: range = range(0)
-    kept: "ShelfChanges | None" = None
+    kept: ShelfChanges | None = None
 
-    def renumbered(self, numbers: Codes) -> "Delta":
+    def renumbered(self, numbers: Codes) -> Delta:
         """For a delta that was made elsewhere. Segments whose new number is negative are left out."""
         parts = [part.where(numbers[part.segments] >= 0) for part in self.panes]
         worst = [row._replace(segment=int(numbers[row.segment])) for row in self.worst]

@@ -70,11 +70,11 @@ class Rows:
     def records_of(self, rows: Ints) -> Ints:
         return rows if self.records is None else self.records[rows]
 
-    def only(self, keep: Mask) -> "Rows":
+    def only(self, keep: Mask) -> Rows:
         """The result shares this one's list of rejects."""
         return self if keep.all() else self.take(keep.nonzero()[0])
 
-    def take(self, rows: Ints) -> "Rows":
+    def take(self, rows: Ints) -> Rows:
         times = None if self.times is None else self.times[rows]
         taken = replace(self, values=self.values.take(rows), segments=self.segments[rows], times=times)
         taken.records = self.records_of(rows)

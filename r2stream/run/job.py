@@ -70,7 +70,7 @@ class Job:
 
     @classmethod
     @contextmanager
-    def opened(cls, given: Mapping[str, Any], state: StatePath | None = None) -> Iterator["Job"]:
+    def opened(cls, given: Mapping[str, Any], state: StatePath | None = None) -> Iterator[Job]:
         """From arguments in Python. Without a state it is for one table; with a state and a time it is live."""
         check_names(() if state else given, TABLE_SETTINGS)
         settings, live = Settings.of(**given), bool(state and given.get("time"))

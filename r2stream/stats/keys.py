@@ -4,13 +4,11 @@ A pane key has the pane above the segment, so keys sort by time. A segment-major
 way round. A block is one pane of up to 256 consecutive segments.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from r2stream.jit import Ints
-
-Numbers = TypeVar("Numbers", int, Ints)
 
 _SEGMENT_BITS = 21
 _PANE_BITS = 42
@@ -26,11 +24,11 @@ def pane_keys(panes: Any, segments: Any) -> Ints:
     return keys
 
 
-def pane_of(keys: Numbers) -> Numbers:
+def pane_of[Numbers: (int, Ints)](keys: Numbers) -> Numbers:
     return keys >> _SEGMENT_BITS
 
 
-def segment_of(keys: Numbers) -> Numbers:
+def segment_of[Numbers: (int, Ints)](keys: Numbers) -> Numbers:
     return keys & SEGMENT_MASK
 
 

@@ -44,20 +44,20 @@ class Panes(NamedTuple):
     def segments(self) -> Ints:
         return segment_of(self.keys)
 
-    def read(self, low: int, high: int) -> "Panes":
+    def read(self, low: int, high: int) -> Panes:
         """The panes from `low` up to, not including, `high`."""
         start, stop = self.keys.searchsorted((pane_keys(low, 0), pane_keys(high, 0)))
         return Panes(self.keys[start:stop], self.states[start:stop])
 
-    def total(self, low: int, high: int) -> "Panes":
+    def total(self, low: int, high: int) -> Panes:
         """One state a segment for those panes."""
         part = self.read(low, high)
         return regroup(part.segments, part.states)
 
-    def where(self, keep: Any) -> "Panes":
+    def where(self, keep: Any) -> Panes:
         return Panes(self.keys[keep], as_states(as_floats(self.states)[keep]))
 
-    def replaced(self, fresh: "Panes") -> "Panes":
+    def replaced(self, fresh: Panes) -> Panes:
         return combine([self.where(~np.isin(self.keys, fresh.keys)), fresh])
 
 

@@ -37,11 +37,11 @@ class Values(NamedTuple):
     def size(self) -> int:
         return len(self.y)
 
-    def take(self, rows: Any) -> "Values":
+    def take(self, rows: Any) -> Values:
         """By a slice, a mask or row numbers."""
         return Values._make([column[rows] if len(column) else column for column in self])
 
-    def unlabelled(self) -> "Values":
+    def unlabelled(self) -> Values:
         """With ŷ in place of y, so that a row is usable exactly if its prediction is."""
         return self._replace(y=self.p)
 

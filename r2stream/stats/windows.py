@@ -26,7 +26,7 @@ class Marks(NamedTuple):
     stops: Ints = NO_INTS
 
     @classmethod
-    def of(cls, starts: Ints, stops: Ints) -> "Marks":
+    def of(cls, starts: Ints, stops: Ints) -> Marks:
         """From ranges in any order, which may overlap or be empty."""
         keep = starts < stops
         starts, stops = np.sort(starts[keep]), np.sort(stops[keep])
@@ -36,18 +36,18 @@ class Marks(NamedTuple):
         return cls(starts[np.concatenate(([True], gaps))], stops[np.concatenate((gaps, [True]))])
 
     @classmethod
-    def holding(cls, keys: Ints, length: int) -> "Marks":
+    def holding(cls, keys: Ints, length: int) -> Marks:
         starts = segment_major(segment_of(keys), pane_of(keys))
         return cls.of(starts, starts + length)
 
-    def union(self, other: "Marks") -> "Marks":
+    def union(self, other: Marks) -> Marks:
         if not len(self.starts) or not len(other.starts):
             return self if len(self.starts) else other
         return Marks.of(
             np.concatenate((self.starts, other.starts)), np.concatenate((self.stops, other.stops))
         )
 
-    def split(self, low: Ints | int, high: Ints) -> tuple["Marks", "Marks"]:
+    def split(self, low: Ints | int, high: Ints) -> tuple[Marks, Marks]:
         """Those whose last pane is from `low` up to `high`, each given by segment; and the rest."""
         segments = split_segment_major(self.starts)[0]
         low_keys = segment_major(segments, low if isinstance(low, int) else low[segments])

@@ -126,6 +126,6 @@ class Checkpoint(msgspec.Struct):
         has_any = self.join and self.counts[PREDICTIONS].forgotten
         return windows.where(windows.states["predictions"] > 0) if has_any else windows
 
-    def to_resume(self) -> "Checkpoint":
+    def to_resume(self) -> Checkpoint:
         """A file that has read nothing, as after a run with mistyped fields, binds no settings."""
         return self if self.counts.read else Checkpoint(self.identity, alerts=self.alerts, spark=self.spark)

@@ -213,7 +213,7 @@ def cheap_prints(columns: Sequence[pa.Array], names: Sequence[str]) -> tuple[str
         prints[:, 1] = valid_of(column)
         prints[:, 0] = values_of(column, f"u{column.type.byte_width}") * prints[:, 1]
         return str(column.type), prints
-    return "text", fingerprints(*map(as_text, columns, names))
+    return "text", fingerprints(*map(as_text, columns, names, strict=False))
 
 
 def are_among(prints: Prints, others: Prints) -> Mask:

@@ -177,13 +177,13 @@ class Ids:
     # The fingerprints of the ids as they were written, which older state files hold. None if the same.
     as_written: Callable[[], Prints] | None
     # The ids of these rows' records, had they held lists, at these positions in them.
-    in_lists: Callable[[Ints, Ints], "Ids"]
+    in_lists: Callable[[Ints, Ints], Ids]
     has_lists: bool
 
     def text(self, row: int) -> str:
         return self.texts(np.array([row]))[0]
 
-    def take(self, rows: Ints) -> "Ids":
+    def take(self, rows: Ints) -> Ids:
         written = self.as_written
         own_written = (lambda: written()[rows]) if written else None
         return Ids(
@@ -223,7 +223,7 @@ def read_ids(columns: Mapping[str, pa.Array], positions: Ints | None, timezone: 
     def in_lists(rows: Ints, others: Ints) -> Ids:
         return read_ids({path: take(column, rows) for path, column in columns.items()}, others, timezone)
 
-    is_respelt = any(map(_may_be_respelt, columns.values(), texts))
+    is_respelt = any(map(_may_be_respelt, columns.values(), texts, strict=True))
     has_lists = positions is not None and bool(positions.any())
     return Ids(_prints(texts, positions), shown, as_written if is_respelt else None, in_lists, has_lists)
 

@@ -64,7 +64,7 @@ def to_local(times_us: Ints, timezone: str) -> Ints:
 def check_timezone(timezone: str) -> str:
     try:
         ZoneInfo(timezone)
-    except (KeyError, ValueError, OSError):
+    except KeyError, ValueError, OSError:
         raise InputError(f'unknown time zone "{timezone}". Use a name such as UTC or Europe/Berlin') from None
     return timezone
 

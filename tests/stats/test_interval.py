@@ -196,7 +196,7 @@ def test_a_window_that_holds_an_older_pane_rests_on_its_rows_alone(state):
 def test_a_steady_model_with_dependent_errors_is_mostly_within_chance():
     y, p, _ = simulations.STREAMS["autocorrelation 0.8"](np.random.default_rng(0), (400, 2100))
     ticks, verdicts = np.arange(2100), []
-    for rows in map(Values, y, p):
+    for rows in map(Values, y, p, strict=True):
         now, before = (
             state_of(*rows._replace(t=ticks).take(cut)) for cut in (slice(1800, None), slice(1800))
         )

@@ -121,7 +121,9 @@ def exact_moments(rows):
     terms = [(y - means[0], p - means[1], e - means[2], e) for y, p, e, _ in rows]
 
     def total(powers):
-        return sum(w * math.prod(map(pow, row, powers)) for row, w in zip(terms, weights, strict=True))
+        return sum(
+            w * math.prod(map(pow, row, powers, strict=True)) for row, w in zip(terms, weights, strict=True)
+        )
 
     sums = {name: float(total(powers)) for name, powers in _POWERS.items()}
     return {

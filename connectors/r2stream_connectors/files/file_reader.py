@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,7 +20,6 @@ from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_fir
 from r2stream_connectors.files.witnesses import shares_rows, with_sample_of
 
 _Unread = Callable[[], Iterator[Rows]]
-T = TypeVar("T", Block, Part)
 
 # A file that takes another's name is judged once it has been still this long, or has kept us waiting for SETTLE_S.
 _REPLACED_S = 0.5
@@ -152,7 +151,7 @@ class FileReader:
     def _batches(self, found: Found, decode: Decode | None) -> list[Batch]:
         return with_partition(decode, found.origin, self._reader.wanted) if decode else []
 
-    def _prepared(
+    def _prepared[T: (Block, Part)](
         self, found: Found, parts: Iterable[T], content: Content, source: int
     ) -> Iterator[tuple[T, list[Prepared]]]:
         def prepare(part: T) -> tuple[T, list[Prepared]]:
@@ -166,7 +165,7 @@ class FileReader:
     def _written_by(self, found: Found, content: Content) -> tuple[Content, int]:
         return content.written_by(found.path) if self._reader.keeps_rows else (content, 0)
 
-    def rows(self, found: Found, parts: Iterable[T]) -> Iterator[Rows]:
+    def rows[T: (Block, Part)](self, found: Found, parts: Iterable[T]) -> Iterator[Rows]:
         return (self._reader.rows(batch) for part in parts for batch in self._batches(found, part.decode))
 
     def _held_before(self, path: str) -> int | None:

@@ -64,7 +64,7 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def can_be_taken_back(self) -> bool:
         return bool(self.sources) and all(source for source, _ in self.sources)
 
-    def written_by(self, path: str) -> tuple["Content", int]:
+    def written_by(self, path: str) -> tuple[Content, int]:
         """Ready for rows from this path, and their source."""
         for source, writer in self.sources:
             if writer == path:
@@ -75,12 +75,12 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def digests(self) -> Iterator[int]:
         return (digest for _, digest in MARK.iter_unpack(self.marks))
 
-    def shared_with(self, path: str) -> "Content":
+    def shared_with(self, path: str) -> Content:
         if path == self.writer or self.end in self.stops:
             return self
         return replace(self, stops=(*self.stops[1 - _MAX_STOPS :], self.end))
 
-    def up_to(self, stop: Stop, tail: bytes) -> "Content":
+    def up_to(self, stop: Stop, tail: bytes) -> Content:
         marks = b"".join(MARK.pack(*mark) for mark in MARK.iter_unpack(self.marks) if mark[0] <= stop.length)
         return replace(self, end=stop, marks=marks, stops=(), tail=tail, sources=(), replaces=None)
 

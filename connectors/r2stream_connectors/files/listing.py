@@ -39,7 +39,7 @@ class Signature(NamedTuple):
     changed_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Signature":
+    def of(cls, status: os.stat_result) -> Signature:
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     @property
@@ -54,10 +54,10 @@ class Found(NamedTuple):
     signature: Signature
 
     @classmethod
-    def at(cls, origin: str, path: str | None = None) -> "Found | None":
+    def at(cls, origin: str, path: str | None = None) -> Found | None:
         try:
             return cls(path or os.path.realpath(origin), origin, Signature.of(os.stat(origin)))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
     def now(self) -> Signature | None:
@@ -133,7 +133,7 @@ def _in_folder(top: str, on_fault: OnFault) -> Iterator[Found]:
 def _entries(folder: str, on_fault: OnFault) -> list[os.DirEntry[str]]:
     try:
         entries = list(os.scandir(folder))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []
     except OSError as error:
         on_fault(folder, f"cannot read {folder}: {error.strerror}")

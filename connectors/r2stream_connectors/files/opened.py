@@ -5,7 +5,7 @@ import lzma
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,9 +18,6 @@ from r2stream_connectors.files.layouts import BLOCK_BYTES, Block, Blocks, Decode
 from r2stream_connectors.files.listing import Found, Signature, partition_values
 from r2stream_connectors.files.streams import Stream, in_utf8, unpacked
 from r2stream_connectors.files.table_reader import is_table, read_table
-
-P = TypeVar("P", Block, Part)
-R = TypeVar("R")
 
 HEAD_BYTES = 512
 UNREADABLE = (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException)
@@ -65,7 +62,7 @@ def with_partition(decode: Decode, origin: str, wanted: Wanted) -> list[Batch]:
     return batches
 
 
-def map_after_first(work: Callable[[P], R], parts: Iterable[P]) -> Iterator[R]:
+def map_after_first[P: (Block, Part), R](work: Callable[[P], R], parts: Iterable[P]) -> Iterator[R]:
     """On the pool, except that a file's first rows go alone, since they settle its spelling."""
     rest = iter(parts)
     for part in rest:
@@ -78,7 +75,7 @@ def map_after_first(work: Callable[[P], R], parts: Iterable[P]) -> Iterator[R]:
 class _View(io.RawIOBase):
     """Has a position of its own, and leaves the file open."""
 
-    def __init__(self, file: "OpenFile", position: int) -> None:
+    def __init__(self, file: OpenFile, position: int) -> None:
         self._file, self._position = file, position
 
     def readable(self) -> bool:

@@ -2,13 +2,13 @@
 
 import codecs
 import io
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
 from r2stream.errors import InputError
 
-Stream: TypeAlias = "io.BufferedReader[Any]"
+type Stream = io.BufferedReader[Any]
 
 MAGIC_BYTES = 10
 _BUFFER_BYTES = 1 << 20

@@ -52,7 +52,9 @@ class TerminalSink(Sink):
         shown = [name for name in order if name in values]
         cells = {name: [_cell(name, value) for value in values[name].to_pylist()] for name in shown}
         provisional = values["provisional"].to_pylist() if "provisional" in values else repeat(False)
-        notes = map(_note, values["status"].to_pylist(), values["skipped"].to_pylist(), provisional)
+        notes = map(
+            _note, values["status"].to_pylist(), values["skipped"].to_pylist(), provisional, strict=False
+        )
         cells["note"] = list(notes)
         if not self._widths:
             self._choose_widths(cells)

@@ -19,7 +19,7 @@ def _or_null(convert: Callable[..., Any]) -> Callable[..., Any]:
     def read(value: Any, writer: Any, reader: Any) -> Any:
         try:
             return convert(value, writer, reader)
-        except (ValueError, ArithmeticError, LookupError, TypeError):
+        except ValueError, ArithmeticError, LookupError, TypeError:
             return None
 
     return read

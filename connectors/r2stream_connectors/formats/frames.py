@@ -25,7 +25,7 @@ class Values(NamedTuple):
     def first_bytes(self) -> Bytes:
         return self.data.take(self.starts, mode="clip")
 
-    def only(self, messages: Ints) -> "Values":
+    def only(self, messages: Ints) -> Values:
         return Values(self.data, self.starts[messages], self.stops[messages])
 
 
@@ -37,7 +37,7 @@ class Envelope(NamedTuple):
     starts: Ints
     stops: Ints
 
-    def only(self, messages: Ints) -> "Envelope":
+    def only(self, messages: Ints) -> Envelope:
         return Envelope(self.topics, self.topic_of[messages], self.starts[messages], self.stops[messages])
 
 
@@ -60,7 +60,7 @@ class Frames(NamedTuple):
     kind_of: Ints
     starts: Ints
 
-    def only(self, keep: Mask) -> "Frames":
+    def only(self, keep: Mask) -> Frames:
         return Frames(self.kinds, self.messages[keep], self.kind_of[keep], self.starts[keep])
 
 

@@ -97,7 +97,12 @@ class Unpacker:
         assert batches is not None
         next_offset = max(int(batches[-1, wire.LAST_OFFSET]) + 1, fetched.from_offset)
         epoch = int(batches[-1, wire.EPOCH])
-        spans = map(slice, (batches[:, wire.START] + wire.CRC_FROM).tolist(), batches[:, wire.END].tolist())
+        spans = map(
+            slice,
+            (batches[:, wire.START] + wire.CRC_FROM).tolist(),
+            batches[:, wire.END].tolist(),
+            strict=True,
+        )
         checksums = np.fromiter(map(crc32c, map(view.__getitem__, spans)), np.int64, len(batches))
         whole = checksums == batches[:, wire.CRC]
         for batch in batches[~whole]:
@@ -117,7 +122,7 @@ class Unpacker:
                     size = _CODECS[codec](view[body:end], out)
                 else:
                     out[:size] = view[body:end]
-            except (cramjam.DecompressionError, KeyError, ValueError):
+            except cramjam.DecompressionError, KeyError, ValueError:
                 size = self._give_up(partition, batches[number], out)
             edges.append(edges[-1] + size)
             is_last = number == len(batches) - 1

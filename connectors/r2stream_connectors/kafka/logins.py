@@ -82,7 +82,7 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
             self._token, life_s = str(grant["access_token"]), float(grant.get("expires_in") or 0)
         except OSError as error:
             why = str(error)
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             why = f"its answer has no access_token. Check {_PREFIX}token_endpoint_url"
         else:
             self._renew_at_s, self._expires_at_s = asked_s + _REUSED_SHARE * life_s, asked_s + life_s

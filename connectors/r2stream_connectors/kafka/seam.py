@@ -81,7 +81,7 @@ def _read_in_bulk(transport: Any, parser: Any) -> None:
                     while frame.tell() < len(room) and (count := receive(room[frame.tell() :])):
                         frame.seek(frame.tell() + count)
             data = transport._sock.recv(_READ_BYTES)
-        except (BlockingIOError, SSLWantReadError):
+        except BlockingIOError, SSLWantReadError:
             return b"", None
         except OSError:
             data = b""

@@ -160,7 +160,7 @@ class Producer(KafkaProducer):  # type: ignore[misc]
     def is_flushed(self, timeout_s: float) -> bool:
         try:
             super().flush(timeout_s)
-        except (errors.KafkaTimeoutError, errors.UnknownError):  # The latter when it splits a batch.
+        except errors.KafkaTimeoutError, errors.UnknownError:  # The latter when it splits a batch.
             return False
         return True
 

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Generic, TypeVar
 
 from kafka import TopicPartition
 
@@ -23,8 +22,6 @@ _NAMED_PARTITIONS = 10
 # By default a broker lets no transaction last over 15 minutes.
 HANGING_S = 960.0
 
-T = TypeVar("T")
-
 
 def _listed(partitions: Collection[TopicPartition]) -> str:
     names = ", ".join(lane_name(*partition) for partition in sorted(partitions)[:_NAMED_PARTITIONS])
@@ -32,7 +29,7 @@ def _listed(partitions: Collection[TopicPartition]) -> str:
     return f"{names} and {more:,} more" if more > 0 else names
 
 
-class _Lasting(Generic[T]):
+class _Lasting[T]:
     """Which of the things that are so now have been so for a while."""
 
     def __init__(self, seconds: float) -> None:
