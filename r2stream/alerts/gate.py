@@ -32,8 +32,8 @@ class Gate(Sink):
     def write(self, results: pa.Table) -> None:
         for rule in self._rules if results.num_rows else ():
             chosen = np.ones(results.num_rows, np.bool_)
-            for field, texts in by_field(rule.conditions).items():
-                chosen &= matches(results[column_name(field)].combine_chunks(), field, texts)
+            for field, condition in by_field(rule.conditions).items():
+                chosen &= matches(results[column_name(field)].combine_chunks(), field, condition)
             values = _values(results, rule.figure)
             failed = np.flatnonzero(chosen & (rule.crosses(values) | np.isnan(values)))
             self._judged[rule] += int(chosen.sum())

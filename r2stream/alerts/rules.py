@@ -61,8 +61,10 @@ class Threshold(NamedTuple):
             )
         if match[1].lower() not in _KNOWN:
             raise InputError(f'{flag} names no figure "{match[1]}". There are: {", ".join(_KNOWN)}')
-        listed = re.split(r"(?:\s*,\s*|\s+and\s+)(?=[^\s,=]+\s*=)", match[5]) if match[5] else []
-        conditions = read_conditions([re.sub(r"\s*=\s*", "=", each, count=1) for each in listed], flag)[0]
+        listed = re.split(r"(?:\s*,\s*|\s+and\s+)(?=[^\s,=]+\s*!?=)", match[5]) if match[5] else []
+        conditions = read_conditions([re.sub(r"\s*(!?=)\s*", r"\1", each, count=1) for each in listed], flag)[
+            0
+        ]
         return cls(match[1].lower(), match[2], float(match[3]) / (100 if match[4] else 1), conditions)
 
     def check_fields(self, by: Sequence[str], *, has_labels: bool) -> None:

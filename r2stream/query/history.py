@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -102,12 +102,15 @@ class History:
         return chosen
 
     def matching(self, conditions: Sequence[str]) -> Mask:
-        """Which segments meet these FIELD=VALUE. Those of one field are alternatives."""
+        """Which segments meet these, as --where takes them."""
         chosen = self.select({})
-        for field, values in by_field(conditions).items():
-            texts = {text for value in values for text in spellings(value)}
-            chosen &= np.logical_or.reduce([self.select({field: text}) for text in texts])
+        for field, condition in by_field(conditions).items():
+            chosen &= condition.is_met(partial(self._has_one_of, field))
         return chosen
+
+    def _has_one_of(self, field: str, values: Sequence[str]) -> Mask:
+        index, texts = self._field_index(field), {text for value in values for text in spellings(value)}
+        return np.array([name[index] in texts for name in self.segments.names], np.bool_)
 
     def settled_ends(self) -> Ints:
         """By segment: the last pane of the newest window that is not provisional."""

@@ -242,8 +242,8 @@ class Fields:
                 continue
             chosen.rejected.append(Rejected(cause, batch, records))
             keep[records] = False
-        for path, values in self._where.items():
-            is_met = matches(column := chosen.columns[Key(path)], path, values)
+        for path, condition in self._where.items():
+            is_met = matches(column := chosen.columns[Key(path)], path, condition)
             if self._withdrawals and kinds is not None:  # A delete need not have what a label has.
                 is_waived = ~valid_of(column) | (path in self._withdrawals.paths and path != RECORD_KEY)
                 is_met |= is_waived & (values_of(kinds, np.uint8) != 0)

@@ -17,7 +17,7 @@ from r2stream.rows.paths import AS_WRITTEN, column_at, first_not_null, may_hold_
 from r2stream.rows.selection import Key, Selection
 from r2stream.settings import Settings
 from r2stream.text.buffers import is_text, raw_values, take, text_array, to_arrow, values_of
-from r2stream.text.conditions import by_field, matches
+from r2stream.text.conditions import Condition, by_field, matches
 from r2stream.text.ids import Ids, read_ids
 
 # Each record's kind, as a column. A timed one is a label of no value, and the others undo all that came before.
@@ -86,14 +86,14 @@ class Withdrawals:
         if not (self._conditions or has_tombstones or ops is not None):
             return set()
         is_deleted, absent = np.full(batch.size, bool(self._conditions)), set()
-        for path, texts in self._conditions.items():
+        for path, condition in self._conditions.items():
             if (column := column_at(batch, path)) is None and batch.has_schema:
                 self._check_spelling(batch, path)
             if column is None or (column.null_count == batch.size and not batch.has_schema):
                 absent.add(path)
-            is_deleted &= matches(pa.nulls(batch.size) if column is None else column, path, texts)
+            is_deleted &= matches(pa.nulls(batch.size) if column is None else column, path, condition)
         if ops is not None:
-            is_deleted |= matches(ops, self._op[0], ("d",))
+            is_deleted |= matches(ops, self._op[0], Condition(("d",)))
         is_timed = self._settings.label_time and ops is None
         kinds = is_deleted.astype(np.uint8) * np.uint8(TIMED if is_timed else ERASING)
         if has_tombstones:

@@ -1,12 +1,12 @@
-"""Conditions on fields, FIELD=VALUE, and the records that meet them."""
+"""Conditions on fields, FIELD=VALUE or FIELD!=VALUE, and the records that meet them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -56,17 +56,31 @@ def read_conditions(conditions: Conditions, setting: str) -> tuple[tuple[str, ..
     elif not texts:
         texts = list(conditions or ())
     for text in texts:
-        if not isinstance(text, str) or text.find("=") < 1:
-            raise InputError(f'{setting} takes FIELD=VALUE, not "{text}"')
+        if not isinstance(text, str) or "=" not in text or not text.partition("=")[0].removesuffix("!"):
+            raise InputError(f'{setting} takes FIELD=VALUE or FIELD!=VALUE, not "{text}"')
     return tuple(sorted(set(texts))), tuple(further)
 
 
-def by_field(conditions: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """Each field's alternatives."""
-    fields: dict[str, tuple[str, ...]] = {}
+class Condition(NamedTuple):
+    """On one field: it has one of the `accepted` values, if there are any, and none of the `refused`."""
+
+    accepted: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()
+
+    def is_met(self, has_one_of: Callable[[tuple[str, ...]], Mask]) -> Mask:
+        if not self.refused:
+            return has_one_of(self.accepted)
+        return ~has_one_of(self.refused) & (has_one_of(self.accepted) if self.accepted else True)
+
+
+def by_field(conditions: Iterable[str]) -> dict[str, Condition]:
+    fields: dict[str, Condition] = {}
     for condition in conditions:
-        path, _, value = condition.partition("=")
-        fields[path] = (*fields.get(path, ()), value)
+        name, _, value = condition.partition("=")
+        accepted, refused = fields.get(path := name.removesuffix("!"), Condition())
+        fields[path] = (
+            Condition((*accepted, value), refused) if name == path else Condition(accepted, (*refused, value))
+        )
     return fields
 
 
@@ -90,11 +104,10 @@ def _accepted(values: tuple[str, ...], kind: pa.DataType) -> PrintIndex:
     return accepted
 
 
-def matches(column: pa.Array, path: str, values: tuple[str, ...]) -> Mask:
+def matches(column: pa.Array, path: str, condition: Condition) -> Mask:
     column = with_names(column)
     text = as_text(column, f'"{path}"')
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     is_plain = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
-    accepted = _accepted(values, kind if is_plain else pa.string())
-    is_accepted: Mask = accepted.look_up(fingerprints(text))[0] == 0
-    return is_accepted
+    prints, kind = fingerprints(text), kind if is_plain else pa.string()
+    return condition.is_met(lambda values: _accepted(values, kind).look_up(prints)[0] == 0)

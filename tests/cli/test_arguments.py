@@ -162,3 +162,12 @@ def test_explain_takes_alternatives_for_one_field(state, capsys):
         monitor.update({"k": list("abc") * 4, "y_true": range(12), "y_pred": range(12)})
     write_explanation(state, ["k=a", "k=b"])
     assert '"n":4' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("where", "n"),
+    [(["k!=a"], 4), (["k!=a", "k!=b"], 2), (["k!="], 5), (["k=a", "k=b", "k!=b"], 2), (["k!=a", "j=1"], 1)],
+)
+def test_where_may_leave_values_out(where, n):
+    rows = VALUES | {"k": ["a", "a", "b", "b", "c", None], "j": [1, 2, 1, 2, 3, 4]}
+    assert windowed_r2(rows, where=where)["n"].to_pylist() == [n]
