@@ -11,7 +11,7 @@ from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from r2stream.errors import InputError, StateError
-from r2stream.text.durations import Length, Span, format_duration, parse_duration, parse_span
+from r2stream.text.durations import MONTHS, WEEKS, Length, Span, format_duration, parse_duration, parse_window
 from r2stream.text.options import Is, check_names, declared, flag, option, parsed
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _OF_JOIN = Is.LASTING | Is.FOR_LABELS | Is.INHERITED
 Names = str | Sequence[str] | None
 
 # Settings hold lengths as text, and a short run asks for them many times.
-_span = lru_cache(256)(parse_span)
+_span = lru_cache(256)(parse_window)
 
 
 def _name(name: Any, flag: str) -> str:
@@ -53,7 +53,7 @@ def _output_names(outputs: Any, flag: str) -> tuple[str, ...]:
 
 
 def _length(length: Length, flag: str) -> str:
-    return str(parse_span(length, flag))
+    return str(parse_window(length, flag))
 
 
 def _duration(length: Length, flag: str) -> str:
@@ -81,7 +81,7 @@ class Settings:
     where: tuple[str, ...] = option((), "Read only these records.", "F=VALUE", _OF_ROWS)
     window: str | None = option(
         None,
-        "A time, or a number of rows. Default: all of a file; 1h by 1m on Kafka.",
+        "A time, calendar weeks or months (1w, 1mo), or a number of rows. Default: all of a file; 1h by 1m on Kafka.",
         "1h|1000",
         Is.INHERITED,
         _length,
@@ -158,8 +158,9 @@ class Settings:
         return cls(**given)
 
     def duration_us(self, name: str) -> int | None:
+        """A month is the mean one."""
         length: Length | None = getattr(self, name)
-        return None if length is None else 0 if length == "0s" else parse_duration(length, flag(name))
+        return None if length is None else 0 if length == "0s" else _span(length, flag(name)).amount
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -196,6 +197,9 @@ class Settings:
     def _resuming(self, old: Settings, intro: str) -> Settings:
         left_out = [name for name in _names_of(Is.INHERITED) if getattr(self, name) in (None, ())]
         new = replace(self, **{name: getattr(old, name) for name in left_out})
+        step, old_step = new.axis.step, old.axis.step
+        if step and old_step and step.calendar == WEEKS and step._replace(calendar="") == old_step:
+            new = replace(new, step=old.step)  # It keeps the weeks that it was made with.
         new.check_same(old, intro, _names_of(Is.FIXED))
         for name in _names_of(Is.RISING):  # Unset, it has no bound.
             if (new.duration_us(name) or math.inf) < (old.duration_us(name) or math.inf):
@@ -259,6 +263,9 @@ class Settings:
 def steps_in(window: Span, step: Span | None) -> int:
     if step is None:
         raise InputError("these panes were kept without a window, so they have no steps to make one from")
+    if (window.calendar == MONTHS) != (step.calendar == MONTHS):
+        advice = "Months go with months. For both, keep --step 1d and use `r2stream query --window 1mo`"
+        raise InputError(f"--window {window} cannot be made of steps of {step}. {advice}")
     if window.in_rows != step.in_rows or window.amount % step.amount:
         raise InputError(f"--window {window} is not a multiple of the step, {step}")
     if window.amount // step.amount > MAX_STEPS_PER_WINDOW:

@@ -43,9 +43,7 @@ class Messages:
             start = reference.low if reference else period.low - REFERENCE_WINDOWS * history.length
             view |= {"since": str(history.edge(start)), "at": str(event["window_end"])}
             if period.high - period.low != history.length:
-                view["window"] = str(
-                    history.axis.step._replace(amount=history.axis.step.amount * (period.high - period.low))
-                )
+                view["window"] = str(history.axis.step.times(period.high - period.low))
         if reference:
             view["reference_since"], view["reference_until"] = (
                 str(history.edge(pane)) for pane in reference[:2]

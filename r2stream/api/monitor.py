@@ -19,6 +19,7 @@ from r2stream.errors import (
 from r2stream.io import RECORD_TIME, Source, open_sides
 from r2stream.io.batch import Spelling
 from r2stream.query.history import History
+from r2stream.query.views import View, query
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import ToCaller, Turn
@@ -26,6 +27,7 @@ from r2stream.run.feeds import with_default_time
 from r2stream.run.job import Job
 from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
+from r2stream.text.conditions import Conditions
 from r2stream.text.durations import Length
 
 
@@ -174,17 +176,24 @@ class Monitor:
 
     @python_errors()
     def query(
-        self, window: Length | None = None, *, by: Names = None, since: Any = None, until: Any = None
+        self,
+        window: Length | None = None,
+        *,
+        step: Length | None = None,
+        by: Names = None,
+        where: Conditions = None,
+        since: Any = None,
+        until: Any = None,
+        last: Length | None = None,
     ) -> pa.Table:
         """Like `r2stream query`. `by=[]` pools all segments."""
         with self._lock:
             with self._changing(job := self._usable_job()):
                 job.commit()
             job.warn(Inflow(has_ended=True))
+            view = View(window, step, [by] if isinstance(by, str) else by, where, since, until, last)
             with self._database.transaction():
-                fields = [by] if isinstance(by, str) else by
-                tables = History(self._database).query(window, fields, since, until, typed=True)
-                return pa.concat_tables(tables)
+                return pa.concat_tables(query(History(self._database), view, typed=True))
 
     @property
     def counts(self) -> dict[str, int]:

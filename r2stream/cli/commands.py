@@ -8,7 +8,6 @@ import click
 from r2stream.cli import flags
 from r2stream.cli.flags import flag
 from r2stream.cli.request import Request
-from r2stream.errors import InputError
 from r2stream.text.options import Is
 
 _SERVING = [flags.named("serve", default="8080", show_default=True), flags.named("no_token")]
@@ -57,26 +56,20 @@ def peek(rows: int, **given: Any) -> None:
     params=[
         flags.STATE_FILE,
         flag("--window", "W", "Any multiple of the step. Default: the whole range."),
-        flag("--by", "F", "Keep only this segment field.", multiple=True),
-        flag("--pooled", "", "Merge all segments.", is_flag=True),
-        *(
-            *flags.RANGE,
-            flags.named("out"),
-            flags.named("fail_if"),
-            *flags.having(Is.FOR_SINKS),
-            flags.CONFIG,
-        ),
+        flag("--step", "S", "How far apart windows start, such as 1d, 1w or 1mo. Default: the stored step."),
+        *flags.VIEW,
+        flags.named("out"),
+        flags.named("fail_if"),
+        *flags.having(Is.FOR_SINKS),
+        flags.CONFIG,
     ]
 )
-def query(
-    window: str | None, by: tuple[str, ...], pooled: bool, since: str | None, until: str | None, **given: Any
-) -> None:
+def query(**given: Any) -> None:
     """Read windows from a state file."""
-    from r2stream.cli.reading import write_query
+    from r2stream.cli.reading import take_view, write_query
 
-    if by and pooled:
-        raise InputError("give --by or --pooled, not both")
-    write_query(_request(given), window=window, by=() if pooled else by or None, since=since, until=until)
+    view = take_view(given)
+    write_query(_request(given), view)
 
 
 @app.command(
@@ -85,7 +78,7 @@ def query(
         *flags.RANGE,
         flag("--reference-since", "T", "Compare with the period from here."),
         flag("--reference-until", "T", "Compare with the period up to here."),
-        flag("--where", "F=VALUE", "Only these segments.", multiple=True),
+        flags.SEGMENTS,
     ]
 )
 def explain(state: Path, where: tuple[str, ...], **bounds: str | None) -> None:

@@ -94,4 +94,12 @@ RANGE = [
     flag("--since", "T", "From this time or row number."),
     flag("--until", "T", "Up to this time or row number."),
 ]
+SEGMENTS = flag("--where", "F=VALUE", "Only these segments; with F!=VALUE, all but these.", multiple=True)
+VIEW = [
+    flag("--by", "F", "Keep only this segment field.", multiple=True),
+    flag("--pooled", "", "Merge all segments.", is_flag=True),
+    SEGMENTS,
+    *RANGE,
+    flag("--last", "7d", "Only so long a range, up to the newest rows or --until."),
+]
 RUN = [SOURCES, *having(Is.PLAIN), CONFIG]

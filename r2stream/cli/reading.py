@@ -2,22 +2,35 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from r2stream.cli.console import show_rows
 from r2stream.cli.request import Request
 from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
+from r2stream.errors import InputError
 from r2stream.query.history import opened_history
+from r2stream.query.views import View, query
 from r2stream.text.conditions import read_conditions
 from r2stream.text.names import printable
 
 
-def write_query(request: Request, **view: Any) -> None:
+def take_view(given: dict[str, Any]) -> View:
+    """Removes its flags, some of which mean something else to a run."""
+    own = {field.name: given.pop(field.name, None) or None for field in fields(View)}
+    if given.pop("pooled"):
+        if own["by"]:
+            raise InputError("give --by or --pooled, not both")
+        own["by"] = ()
+    return View(**own)
+
+
+def write_query(request: Request, view: View) -> None:
     assert request.state
     with opened_history(request.state) as history, opened_sinks(request) as sinks:
-        gates = gates_of(request, history.grouping(view["by"]).segments.by, has_labels=bool(history.join))
-        for number, table in enumerate(history.query(**view)):
+        gates = gates_of(request, history.grouping(view.by).segments.by, has_labels=bool(history.join))
+        for number, table in enumerate(query(history, view)):
             for sink in (*sinks, *gates):
                 if number == 0:
                     sink.start(continuous=False)

@@ -11,6 +11,7 @@ from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
 from r2stream.stats.keys import MAX_PANE, pane_of
 from r2stream.stats.panes import Panes
+from r2stream.stats.windows import stored_windows
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
 from r2stream.store.kept_table import KeptTable
@@ -87,7 +88,7 @@ class StoredEngine(Engine):
     def every_window(self) -> Iterator[Panes]:
         with self._database.transaction():
             low = self.checkpoint.horizon + self.length - 1
-            slices = self._table.windows(self.length, low, MAX_PANE, self._outbox.newest())
+            slices = stored_windows(self._table, self.length, low, MAX_PANE, self._outbox.newest())
             yield from map(self.checkpoint.without_emptied, slices)
 
     def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:

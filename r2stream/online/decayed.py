@@ -93,7 +93,7 @@ class DecayedR2(Accumulator):
             setting: float | str = amount
         else:
             span = parse_span(half_life, "half_life")
-            amount, in_rows = span
+            amount, in_rows = span.amount, span.in_rows
             setting = amount if in_rows else str(span)
         settings = {"half_life": setting}
         super().__init__(

@@ -123,7 +123,7 @@ class RollingR2(Accumulator):
         super().__init__(
             settings, n_features, multioutput, _fold.unchecked, window, _OWN_FLOATS, not span.in_rows
         )
-        self._memory[_SPAN], self._memory[_IN_ROWS] = span
+        self._memory[_SPAN], self._memory[_IN_ROWS] = span.amount, span.in_rows
 
     def get(self) -> float | Any:
         if not self._is_plain:

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from r2stream.errors import InputError, StateError
 from r2stream.jit import Ints
 from r2stream.join.notes import JoinNotes
-from r2stream.query.results import Results, pool
+from r2stream.query.results import Results
 from r2stream.rows.segments import Segments
-from r2stream.settings import Settings, steps_in
-from r2stream.stats.keys import MAX_PANE, pane_keys, segment_major
+from r2stream.settings import Settings
+from r2stream.stats.keys import MAX_PANE, segment_major
 from r2stream.stats.panes import NO_PANES, Panes, regroup
 from r2stream.stats.windows import Marks, marked_windows
 from r2stream.store.database import Database, StatePath
@@ -24,7 +22,7 @@ from r2stream.store.frontier import Frontier
 from r2stream.store.pane_table import PaneTable
 from r2stream.text.buffers import Mask
 from r2stream.text.conditions import by_field, spellings
-from r2stream.text.durations import Length, parse_span
+from r2stream.text.durations import Length, parse_window
 from r2stream.text.times import MAX_TIME_US, format_time, parse_time
 
 
@@ -142,45 +140,14 @@ class History:
         time_us = parse_time(value, name, self.settings.timezone, self.settings.time_format)
         return self.axis.pane_at(time_us - 1) + 1 if round_up else self.axis.pane_at(time_us)
 
-    def query(
-        self,
-        window: Length | None = None,
-        by: Sequence[str] | None = None,
-        since: Any = None,
-        until: Any = None,
-        *,
-        typed: bool = False,
-    ) -> Iterator[pa.Table]:
-        """At least one table. `since` and `until` widen to the edges of panes.
-
-        If `typed`, segments that came from tables in Python have the types that they had there.
-        """
-        grouping = self.grouping(by)
-        if typed:
-            grouping.segments.load_types(self.checkpoint.segment_types)
-        start = -MAX_PANE if since is None else self.bound(since, "--since", round_up=False)
-        low = max(start, self.horizon)
-        high = MAX_PANE if until is None else self.bound(until, "--until", round_up=True)
-        if since is not None and until is not None and start >= high:
-            raise InputError(f"--since {since} is not before --until {until}")
-        if window is None:
-            first, stop = self.panes.extent(low, high) or (0, 0)
-            low, high = first if since is None else low, stop if until is None else high
-            total = self.panes.total(low, high) if stop > first else NO_PANES
-            length = high - low
-            slices = iter([Panes(pane_keys(np.int64(high - 1), total.keys), total.states)])
-        else:
-            length = steps_in(parse_span(window, "--window"), self.axis.step)
-            last = self.frontier.newest()
-            if grouping.numbers is not None:  # A quiet segment still belongs in its group's later windows.
-                newest = np.full(len(grouping.segments), -MAX_PANE)
-                np.maximum.at(newest, grouping.numbers[: len(last)], last)
-                last = newest[grouping.numbers[: len(last)]]
-            slices = self.panes.windows(length, low + length - 1, high, last)
-        results = replace(results_of(self.settings, grouping.segments, self.join, typed=typed), length=length)
-        for windows in chain([NO_PANES], slices):
-            groups, windows = grouping.numbers, self.checkpoint.without_emptied(windows)
-            yield results.table(windows) if groups is None else results.table(*pool(windows, groups))
+    def start_of_last(self, length: Length, name: str, end: int) -> int:
+        """The pane edge that is so long before `end`, or just longer."""
+        span, step = parse_window(length, name), self.axis.step
+        if step is None:
+            raise InputError(f"{name} needs panes, and {self.database.name} was kept without a window")
+        if span.in_rows != step.in_rows:
+            raise InputError(f"{name} must be in the step's unit, like {step}")
+        return max(end + -span.amount // step.amount, -MAX_PANE)
 
 
 @contextmanager

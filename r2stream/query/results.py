@@ -29,7 +29,10 @@ def column_name(field: str) -> str:
 
 
 def pool(windows: Panes, groups: Ints) -> tuple[Panes, Floats]:
-    """Merge the segments that `groups` maps to one number. Also gives each result's `r2_within`."""
+    """Merge the segments that `groups` maps to one number. Also gives each result's `r2_within`.
+
+    A segment that has no window here may be mapped to -1.
+    """
     keys = pane_keys(windows.panes, groups[windows.segments])
     pooled = pool_segments(keys, windows.states, every_segment=len(groups) > 1 and not groups.any())
     slots = pooled.keys.searchsorted(keys)

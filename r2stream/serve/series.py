@@ -12,7 +12,6 @@ from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.keys import segment_major
 from r2stream.stats.panes import Panes, slide
 from r2stream.store.pane_table import coarsen
-from r2stream.text.durations import Span
 
 _MAX_STATES = 150_000
 SHOWN = ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
@@ -79,10 +78,10 @@ def series(
         found["status"] = ["no_rows" if code != code else STATUSES[int(code)] for code in found["status"]]
         found |= {name: np.nan_to_num(figures[name][0]).astype(int).tolist() for name in ("n", "skipped")}
         lines.append({"select": selection} | found)
-    amount, in_rows = history.axis.step
+    step = history.axis.step
     return {
-        "window": str(Span(grid.length * grid.stride * amount, in_rows)),
-        "step": str(Span(grid.stride * amount, in_rows)),
+        "window": str(step.times(grid.length * grid.stride)),
+        "step": str(step.times(grid.stride)),
         "coarsened": grid.length * grid.stride != length,
         "window_end": [history.edge(end) for end in ends.tolist()],
         "provisional": (ends > history.provisional_from).tolist(),

@@ -19,7 +19,7 @@ from r2stream.settings import steps_in
 from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.keys import MAX_PANE
 from r2stream.text.buffers import Mask
-from r2stream.text.durations import parse_span
+from r2stream.text.durations import parse_window
 from r2stream.text.times import now_us
 
 MAX_LINES = 8
@@ -46,7 +46,7 @@ def _chosen(history: History, query: QueryParams) -> Mask:
 def _length(history: History, query: QueryParams) -> int:
     if "window" not in query:
         return history.length
-    return steps_in(parse_span(query["window"], "window"), history.axis.step)
+    return steps_in(parse_window(query["window"], "window"), history.axis.step)
 
 
 def _span(history: History, query: QueryParams) -> Period:
@@ -63,10 +63,7 @@ def _span(history: History, query: QueryParams) -> Period:
     elif query.get("last") == "all":
         low = first
     elif "last" in query:
-        last = parse_span(query["last"], "last")
-        if last.in_rows != history.axis.in_rows:
-            raise InputError(f"last must be in the step's unit, like {history.axis.step}")
-        low = high - -(-last.amount // history.axis.step.amount)
+        low = history.start_of_last(query["last"], "last", high)
     else:
         low = high - _DEFAULT_WINDOWS * max(_length(history, query), 2)
     return Period(min(max(low, first), high), high)
@@ -91,7 +88,7 @@ def _periods(history: History, query: QueryParams, chosen: Mask) -> tuple[Period
         return period, Period(min(span.low, stop - length), stop, newest)
     back = length
     if reference != "previous":
-        back = -(-parse_span(reference, "reference").amount // history.axis.step.amount)
+        back = high - history.start_of_last(reference, "reference", high)
     return period, Period(max(period.low - back, -MAX_PANE), max(period.high - back, -MAX_PANE), newest)
 
 

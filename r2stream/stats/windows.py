@@ -11,12 +11,17 @@ from r2stream.stats.panes import NO_INTS, Panes, slide
 
 # Windows are made in slices of about this many, since there can be far more of them than panes.
 _SLICE_WINDOWS = 50_000
+_SCAN_PANES = 4096
 
 
 class PaneReader(Protocol):
     def read(self, low: int, high: int) -> Panes: ...
 
     def total(self, low: int, high: int) -> Panes: ...
+
+
+class StoredPanes(PaneReader, Protocol):
+    def extent(self, low: int, high: int) -> tuple[int, int] | None: ...
 
 
 class Marks(NamedTuple):
@@ -100,6 +105,17 @@ def _windows_of_group(
         ends = np.sort(_ranges(segment_major(segments[part], starts), counts))
         yield slide(reader.read(low - length + 1, high), ends, length)
         low = high
+
+
+def stored_windows(panes: StoredPanes, length: int, low: int, high: int, last: Ints) -> Iterator[Panes]:
+    """Those with a last pane from `low` up to `high`, and no later than `last` for its segment."""
+    segments = np.arange(len(last))
+    while (extent := panes.extent(low - length + 1, high)) and max(low, extent[0]) < high:
+        start = max(low, extent[0])  # Past any long silence.
+        low = min(start + _SCAN_PANES, extent[1]) + length
+        stops = np.minimum(last + 1, min(low, high))
+        marks = Marks.of(segment_major(segments, start), segment_major(segments, stops))
+        yield from marked_windows(panes, marks, length)
 
 
 def newest_panes(keys: Ints, segment_count: int) -> Ints:

@@ -3,7 +3,7 @@
 A block holds one pane of up to 256 segments. A roll-up's `level` is its length in panes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -18,18 +18,15 @@ from r2stream.stats.keys import (
     first_block,
     pane_keys,
     pane_of_block,
-    segment_major,
 )
 from r2stream.stats.panes import NO_PANES, Panes, combine, regroup
 from r2stream.stats.state import STATE, STATE_FLOATS, as_floats, as_states
-from r2stream.stats.windows import Marks, marked_windows
 from r2stream.store.database import Database
 
 OWN_ORIGIN = 0
 _RUN_FLOATS = 62
 _MORE_RUNS = 1 << _RUN_FLOATS
 _MOST_WORDS = 2 + STATE_FLOATS + STATE_FLOATS // _RUN_FLOATS
-_SCAN_PANES = 4096
 # Adding makes several copies, which should stay in the processor's cache.
 _SLICE_STATES = 4096
 
@@ -123,17 +120,6 @@ class PaneTable:
         bounds = (first_block(low), first_block(high))
         first, last = (self._sql.execute(query.format(end), bounds).fetchone()[0] for end in ("min", "max"))
         return None if first is None else (pane_of_block(first), pane_of_block(last) + 1)
-
-    def windows(self, length: int, low: int, high: int, last: Ints) -> Iterator[Panes]:
-        """Those with a last pane from `low` up to `high`, and no later than `last` for its segment."""
-        segments = np.arange(len(last))
-        while (extent := self.extent(low - length + 1, high)) and max(low, extent[0]) < high:
-            start = max(low, extent[0])  # Past any long silence.
-            low = start + _SCAN_PANES + length
-            stops = np.minimum(last + 1, min(low, high))
-            yield from marked_windows(
-                self, Marks.of(segment_major(segments, start), segment_major(segments, stops)), length
-            )
 
     def count_between(self, low: int, high: int) -> int:
         """At most how many panes in the range are not empty."""

@@ -7,11 +7,12 @@ import numpy as np
 from r2stream.errors import InputError
 from r2stream.jit import Codes, Ints, IntsOut, kernel
 from r2stream.stats.keys import MAX_PANE
-from r2stream.text.durations import DAY_US, HOUR_US, MINUTE_US, SECOND_US, Span
+from r2stream.text.durations import DAY_US, HOUR_US, MINUTE_US, MONTH_US, MONTHS, SECOND_US, WEEKS, Span
 from r2stream.text.times import MAX_TIME_US, from_local, to_local
 
 MIN_STEP_US = 10_000
 _RUN_ROWS = 256
+_FIRST_MONDAY_US = 4 * DAY_US
 _ROLL_UPS_US = (10 * SECOND_US, MINUTE_US, 10 * MINUTE_US, HOUR_US, 6 * HOUR_US, DAY_US)
 
 
@@ -39,6 +40,20 @@ def _number_rows(segments: Codes, counts: IntsOut, out: IntsOut) -> None:
         counts[segments[row]] += 1
 
 
+def _month_starts(months: Ints) -> Ints:
+    return months.astype("M8[M]").astype("M8[us]").view(np.int64)
+
+
+def _in_even_months(times_us: Ints) -> Ints:
+    """As if every month had the mean length. A longer one's last hours all fall at its end."""
+    if not len(times_us):
+        return times_us
+    months = np.arange(times_us.min() // MONTH_US - 1, times_us.max() // MONTH_US + 2)
+    starts = _month_starts(months)
+    places = starts.searchsorted(times_us, "right") - 1
+    return months[places] * MONTH_US + np.minimum(times_us - starts[places], MONTH_US - 1)
+
+
 @dataclass(frozen=True)
 class Axis:
     """Without a step, everything is in pane 0."""
@@ -63,19 +78,23 @@ class Axis:
         return self.step.amount if self.step else 1
 
     @property
+    def _calendar(self) -> str:
+        return self.step.calendar if self.step else ""
+
+    @property
     def _in_local_days(self) -> bool:
-        return self.is_time and self._length % DAY_US == 0 and self.timezone != "UTC"
+        is_days = self._length % DAY_US == 0 or self._calendar == MONTHS
+        return self.is_time and is_days and self.timezone != "UTC"
 
     def panes_of(self, times_us: Ints, parts: int = 1) -> Ints:
         """Or the numbers of their equal `parts`. In windows of rows, it takes their numbers."""
         if self.step is None:
             return np.zeros(len(times_us), np.int64)
+        times_us = to_local(times_us, self.timezone) if self._in_local_days else times_us
+        if self._calendar:
+            times_us = times_us - _FIRST_MONDAY_US if self._calendar == WEEKS else _in_even_months(times_us)
         panes = np.empty(len(times_us), np.int64)
-        _floor_divide(
-            to_local(times_us, self.timezone) if self._in_local_days else times_us,
-            self._length // parts,
-            panes,
-        )
+        _floor_divide(times_us, self._length // parts, panes)
         return panes
 
     def pane_at(self, time_us: int) -> int:
@@ -83,7 +102,9 @@ class Axis:
         if not self.is_time:
             return MAX_PANE
         time_us = min(max(time_us, -MAX_TIME_US), MAX_TIME_US)
-        return int(self.panes_of(np.array([time_us]))[0]) if self._in_local_days else time_us // self._length
+        if self._in_local_days or self._calendar:
+            return int(self.panes_of(np.array([time_us]))[0])
+        return time_us // self._length
 
     @staticmethod
     def number_rows(segments: Codes, counts: Ints) -> Ints:
@@ -95,6 +116,10 @@ class Axis:
     def starts_of(self, panes: Ints) -> Ints:
         """In microseconds, or as row numbers."""
         starts = panes * self._length
+        if self._calendar:
+            starts = (
+                starts + _FIRST_MONDAY_US if self._calendar == WEEKS else _month_starts(starts // MONTH_US)
+            )
         if self._in_local_days:
             return from_local(starts, self.timezone)
         return np.maximum(starts, 0) if self.in_rows else starts

@@ -14,6 +14,10 @@ DAY_US = 24 * HOUR_US
 MAX_DURATION_US = 36_500 * DAY_US
 MAX_ROWS = 10**15
 
+WEEKS, MONTHS = "w", "mo"
+MONTH_US = 2_629_746 * SECOND_US
+_CALENDAR_US = {WEEKS: 7 * DAY_US, MONTHS: MONTH_US}
+_IN_CALENDAR = re.compile(r"([1-9][0-9]{0,3}) ?(?:(w)(?:eeks?)?|(mo)(?:nths?)?)")
 _SHORT_UNITS = {"d": DAY_US, "h": HOUR_US, "m": MINUTE_US, "s": SECOND_US, "ms": 1000, "us": 1}
 _LONG_UNITS = {
     "week": 7 * DAY_US,
@@ -36,16 +40,23 @@ class Span(NamedTuple):
 
     amount: int
     in_rows: bool
+    # `WEEKS` or `MONTHS` for a length that follows the calendar. A month's amount is the mean one.
+    calendar: str = ""
+
+    def times(self, count: int) -> Span:
+        return self._replace(amount=self.amount * count)
 
     def __str__(self) -> str:
+        if self.calendar:
+            return f"{self.amount // _CALENDAR_US[self.calendar]}{self.calendar}"
         return str(self.amount) if self.in_rows else format_duration(self.amount)
 
 
 def parse_span(length: Length, name: str) -> Span:
     """`name` is the setting that an error should blame.
 
-    >>> parse_span("1h30m", "window"), parse_span(500, "window")
-    (Span(amount=5400000000, in_rows=False), Span(amount=500, in_rows=True))
+    >>> parse_span("1h30m", "window").amount, parse_span(500, "window").in_rows
+    (5400000000, True)
     """
     span = None
     if isinstance(length, timedelta):
@@ -61,11 +72,24 @@ def parse_span(length: Length, name: str) -> Span:
             if all(unit in _UNITS for _, unit in parts):
                 span = Span(sum(round(float(count) * _UNITS[unit]) for count, unit in parts), False)
     if span is None:
-        advice = "Write 30s, 5m, 1h, 14d, 2w, or a number of rows"
+        advice = "Write 30s, 5m, 1h, 14d, 2w, or a number of rows. A window or a step may also be 1mo"
         raise InputError(f"{name} {length!r:.60} is not a length. {advice}")
     if not 0 < span.amount <= (MAX_ROWS if span.in_rows else MAX_DURATION_US):
         raise InputError(f"{name} must be above zero and at most 100 years or 1e15 rows, not {length!r:.60}")
     return span
+
+
+def parse_window(length: Length, name: str) -> Span:
+    """Here whole weeks and months follow the calendar.
+
+    >>> [str(parse_window(each, "window")) for each in ("2 weeks", "14d", "3mo")]
+    ['2w', '14d', '3mo']
+    """
+    if isinstance(length, str) and (found := _IN_CALENDAR.fullmatch(length.strip().lower())):
+        unit = found[2] or found[3]
+        if (amount := int(found[1]) * _CALENDAR_US[unit]) <= MAX_DURATION_US:
+            return Span(amount, False, unit)
+    return parse_span(length, name)
 
 
 def parse_duration(length: Length, name: str) -> int:

@@ -3,6 +3,7 @@
 import math
 
 from r2stream.join.kept import Kept
+from r2stream.query.views import View, query
 from r2stream.store.kept_table import KeptTable
 from tests.simulation.promises import require
 from tests.simulation.sinks import rows_of
@@ -59,7 +60,7 @@ def check_state(history, oracle):
         return {}
     extent = history.panes.extent()
     require(not extent or extent[0] >= oracle.first_pane, "the state file still has pruned panes")
-    found, expected = by_window(world, list(history.query(history.settings.window))), oracle.windows()
+    found, expected = by_window(world, list(query(history, View(history.settings.window)))), oracle.windows()
     expected = {key: figures for key, figures in expected.items() if figures["predictions"]}
     check_windows("the state file", found, expected)
     require(

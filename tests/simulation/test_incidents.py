@@ -12,6 +12,7 @@ from starlette.datastructures import QueryParams
 
 from r2stream import StateError
 from r2stream.query.history import opened_history
+from r2stream.query.views import View, query
 from r2stream.serve.metrics import metrics_text
 from r2stream.serve.views import explain_view, health
 from tests.simulation.incidents import SCENARIOS, SCORE, cycles, many_cycles, segment_stops, steadily_bad
@@ -200,7 +201,8 @@ def test_a_wrong_field_is_rejected_and_shown_and_mending_it_loses_no_row(setting
     assert not run.job.checkpoint.alerts.firing
     with opened_history(run.state) as history:
         assert [
-            sum(table["skipped"].to_pylist()) + sum(table["n"].to_pylist()) for table in history.query()
+            sum(table["skipped"].to_pylist()) + sum(table["n"].to_pylist())
+            for table in query(history, View())
         ] == [0, stream.size]
     run.settings = right | {setting: "mistyped"}
     with pytest.raises(StateError):

@@ -12,6 +12,7 @@ import pytest
 from r2stream import Monitor, StateError
 from r2stream.query.explain import explain_periods, periods
 from r2stream.query.history import opened_history
+from r2stream.query.views import View, query
 from r2stream.run.merge import merge_states
 from r2stream.serve.views import VIEWS
 from r2stream.store.checkpoint import Checkpoint
@@ -33,7 +34,7 @@ def contents(path):
 
 def windows(path):
     with opened_history(path) as history:
-        return [row for table in history.query(history.settings.window) for row in table.to_pylist()]
+        return [row for table in query(history, View(history.settings.window)) for row in table.to_pylist()]
 
 
 def figures(path):

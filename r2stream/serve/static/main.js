@@ -47,6 +47,7 @@ function showControls(about) {
   const now = view(), step = about.step_length;
   const lengths = about.in_rows
     ? [1, 2, 5, 10, 50, 100, 1000].map((steps) => [String(steps * step), steps])
+    : about.step?.endsWith("mo") ? [1, 3, 6, 12, 24].map((steps) => [`${steps * parseInt(about.step)}mo`, steps])
     : Object.entries(SECONDS).map(([name, seconds]) => [name, (seconds * 1e6) / step]);
   const named = (keep, label) => lengths.filter(([, steps]) => keep(steps)).map(([name]) => [name, label(about.in_rows ? `${name} rows` : name)]);
   byId("controls").hidden = !about.step;
