@@ -128,13 +128,13 @@ class Threshold(NamedTuple):
             beyond, healthy = sign * (log_loss(self.line) - windows["loss"]), math.log(_HEALTHY_RATIO)
             doubt, doubt_back = (windows["loss_doubt"], windows["loss_above"])[::-sign]
             least = windows.least_loss - log_loss(self.line) if sign < 0 else None
-        elif figure in ("rmse", "mae") and self.line > 0:
+        elif figure in ("rmse", "mae", "wape", "mape") and self.line > 0:
             beyond, healthy = (
                 sign * np.log(np.maximum(values / self.line, 1e-16)),
                 math.log(_HEALTHY_RATIO) / 2,
             )
             doubt = doubt_back = 0.8 / np.sqrt(windows["n"])
-            if windows.is_early and sign > 0:
+            if windows.is_early and sign > 0 and figure in ("rmse", "mae"):
                 least = beyond + np.log(windows["coverage"]) / (2 if figure == "rmse" else 1)
         elif figure == "bias":
             doubt = doubt_back = np.sqrt(np.maximum(windows["rmse"] ** 2 - values**2, 0) / windows["n"])

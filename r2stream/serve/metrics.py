@@ -32,6 +32,8 @@ _WINDOW_GAUGES = {
     "r2_high": ("r2_high", "The upper end of the 95% interval for R²"),
     "rmse": ("rmse", "The root mean squared error"),
     "mae": ("mae", "The mean absolute error"),
+    "wape": ("wape_ratio", "The absolute errors as a share of the absolute targets"),
+    "mape": ("mape_ratio", "The mean of each absolute error as a share of its target"),
     "bias": ("bias", "The mean of prediction less target"),
     "target_std": ("target_stddev", "The target's standard deviation"),
     "pred_mean": ("prediction_mean", "The mean of the usable predictions, labelled or not"),
