@@ -13,10 +13,12 @@ from r2stream.jit.compiling import kernel as kernel
 from r2stream.jit.instructions import add_any_order as add_any_order
 from r2stream.jit.instructions import add_product as add_product
 from r2stream.jit.instructions import at as at
+from r2stream.jit.instructions import floats_in as floats_in
 from r2stream.jit.instructions import floats_of as floats_of
 from r2stream.jit.instructions import fused_multiply_add as fused_multiply_add
 from r2stream.jit.instructions import instruction as instruction
 from r2stream.jit.instructions import prefetch as prefetch
+from r2stream.jit.instructions import records_in as records_in
 
 
 def array_type(dtype: Any, *, writable: bool = False, dimensions: int = 1) -> Any:
@@ -24,6 +26,7 @@ def array_type(dtype: Any, *, writable: bool = False, dimensions: int = 1) -> An
 
 
 # A kernel's annotations are its compiled signature. Read-only types accept writable arrays too.
+# One that names a second type, of another item size, gives the kernel a second form.
 Floats = Annotated[NDArray[np.float64], array_type("f8")]
 Ints = Annotated[NDArray[np.int64], array_type("i8")]
 Codes = Annotated[NDArray[np.int32], array_type("i4")]

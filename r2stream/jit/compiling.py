@@ -25,6 +25,11 @@ _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
+# A symbol names a record's type by a counter, so cached code of two processes could confuse a helper's two forms.
+_Record: Any = numba.types.Record
+_Record.mangling_args = property(lambda record: ("Record", (record._code, record.size)))
+
+
 @cache
 def _source(module: str) -> bytes:
     return Path(sys.modules[module].__file__ or "").read_bytes()
@@ -82,9 +87,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
-def _type_of(hint: Any) -> Any:
+def _type_of(hint: Any, *, is_second: bool = False) -> Any:
     if not hasattr(hint, "_fields"):
-        return _SCALARS.get(hint) or get_args(hint)[1]
+        return _SCALARS.get(hint) or get_args(hint)[-1 if is_second else 1]
     members = [_type_of(member) for member in get_type_hints(hint, include_extras=True).values()]
     kind = numba.types.BaseTuple.from_types(members, hint)
 
@@ -111,33 +116,43 @@ class kernel[**P, R]:
     def __init__(self, function: Callable[P, R]) -> None:
         _kernels.append(self)
         self._function = _plain(function)
-        hints = self._function.__annotations__
-        self._signature = tuple(_type_of(hint) for name, hint in hints.items() if name != "return")
+        self._hints = [hint for name, hint in self._function.__annotations__.items() if name != "return"]
+        self._signature = tuple(map(_type_of, self._hints))
+        # The argument that tells which form is meant, if there are two.
+        self._varying = next((at for at, hint in enumerate(self._hints) if len(get_args(hint)) > 2), None)
+        self._first_size = self._varying is not None and self._signature[self._varying].dtype.size
 
-    def _compile(self, *, nogil: bool) -> Any:
+    def _compile(self, signature: tuple[Any, ...], *, nogil: bool) -> Any:
         dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(self._function)
         with contextlib.suppress(RuntimeError):  # No folder is writable.
             dispatcher._cache = _Cache(self._function, nogil)
-        dispatcher.compile(self._signature)
+        dispatcher.compile(signature)
         dispatcher.disable_compile()
         return dispatcher
 
     @cached_property
     def _checked(self) -> Callable[P, R]:
-        return cast(Callable[P, R], self._compile(nogil=True))
+        return cast(Callable[P, R], self._compile(self._signature, nogil=True))
+
+    @cached_property
+    def _second(self) -> Callable[P, R]:
+        signature = tuple(_type_of(hint, is_second=True) for hint in self._hints)
+        return cast(Callable[P, R], self._compile(signature, nogil=True))
 
     @cached_property
     def unchecked(self) -> Callable[P, R]:
         """The entry point for calls made once a row: it trusts its argument types and keeps the GIL."""
-        return cast(Callable[P, R], self._compile(nogil=False).get_overload(self._signature))
+        return cast(Callable[P, R], self._compile(self._signature, nogil=False).get_overload(self._signature))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._varying is not None and cast(Any, args[self._varying]).itemsize != self._first_size:
+            return self._second(*args, **kwargs)
         return self._checked(*args, **kwargs)
 
 
 def compile_imported() -> int:
     """Fill the cache for every kernel whose module has been imported. Returns their count."""
-    return len([each._checked for each in _kernels])
+    return len([(each._checked, each._varying is None or each._second) for each in _kernels])
 
 
 def helper[F: Callable[..., Any]](function: F) -> F:

@@ -55,6 +55,34 @@ def floats_of(_context: Any, record: Any) -> Any:
     return numba.types.CPointer(numba.float64)(record), emit
 
 
+@instruction
+def floats_in(_context: Any, record: Any) -> Any:
+    """How many such a record holds, as a constant."""
+    return numba.int64(record), lambda context, *_: context.get_constant(numba.int64, record.size // 8)
+
+
+def records_in(field: str, dtype: np.dtype[Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """For a record's last field: how many of `dtype` that holds, as a constant; and one of them."""
+    kind = numba.from_dtype(dtype)
+
+    @instruction
+    def count(_context: Any, record: Any) -> Any:
+        records = (record.size - record.offset(field)) // kind.size
+        return numba.int64(record), lambda context, *_: context.get_constant(numba.int64, records)
+
+    @instruction
+    def one(_context: Any, record: Any, _index: Any) -> Any:
+        def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            wanted = context.get_value_type(kind)
+            return builder.gep(
+                cgutils.pointer_add(builder, arguments[0], record.offset(field), wanted), arguments[1:]
+            )
+
+        return kind(record, numba.int64), emit
+
+    return count, one
+
+
 @inline
 def at(array: Any, index: Any) -> Any:
     """`array[index]`, without the test for a negative index."""
