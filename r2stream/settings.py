@@ -5,6 +5,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 MAX_STEPS_PER_WINDOW = 100_000
 # The segment field that named outputs add, and the word for lists that hold rows.
 OUTPUT = "output"
+# The segment field that several --y-pred add.
+PREDICTOR = "predictor"
+# Segments that differ in such a field are versions of a model, which replace each other and can be compared.
+VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
+TRANSFORMS = ("log", "log1p")
 _AS_ROWS = ("rows",)
 _OF_ROWS = Is.FIXED | Is.PEEKED
 _OF_LABELS = Is.LASTING | Is.FOR_LABELS | Is.FIXED
@@ -52,6 +58,11 @@ def _output_names(outputs: Any, flag: str) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _figure_names(figures: Any, flag: str) -> tuple[str, ...]:
+    names = (each.strip().lower() for given in _names(figures, flag) for each in given.split(","))
+    return tuple(dict.fromkeys(filter(None, names)))
+
+
 def _length(length: Length, flag: str) -> str:
     return str(parse_window(length, flag))
 
@@ -72,7 +83,13 @@ class Settings:
     """Lengths are in their canonical spelling. `Settings.of` takes them as users write them."""
 
     y_true: str = _field("y_true", "The true value's field, or a path such as outputs[0].data.")
-    y_pred: str = _field("y_pred", "The prediction's field.")
+    y_pred: tuple[str, ...] = _field(
+        (), "The prediction's field. Default: y_pred. Several are scored apart, and compared.", parse=_names
+    )
+    baseline: str | None = _field(
+        None, "What skill is measured against: a field, or another model's records.", metavar="F|FIELD=VALUE"
+    )
+    transform: str | None = _field(None, "Score the values on this scale.", metavar="log|log1p")
     weight: str | None = _field(None, "Each row's weight.")
     time: str | None = _field(
         None, "Each row's time, or two fields: date+hour. Kafka's default is the record's own."
@@ -104,6 +121,9 @@ class Settings:
     )
     decimal: str | None = option(
         None, "Settle doubtful numbers: the decimal mark is . or ,", "MARK", Is.PEEKED
+    )
+    figures: tuple[str, ...] = option(
+        (), "Give only these, beside n and status.", "r2,rmse", parse=_figure_names
     )
     n_features: int | None = option(
         None, "The model's number of features, for adjusted R².", "N", Is.INHERITED, type=int
@@ -148,8 +168,14 @@ class Settings:
     def of(cls, **given: Any) -> Settings:
         check_names(given, _DECLARED)
         given = parsed(cls, given)
+        given["y_pred"], by = given.get("y_pred") or ("y_pred",), list(given.get("by", ()))
+        if "=" in given.get("baseline", ""):
+            by.append(given["baseline"].partition("=")[0])
         if given.get("outputs", ()) not in ((), _AS_ROWS):
-            given["by"] = _names([*given.get("by", ()), OUTPUT], "--by")
+            by.append(OUTPUT)
+        if len(given["y_pred"]) > 1:
+            by = [*(field for field in by if field != PREDICTOR), PREDICTOR]
+        given["by"] = _names(by, "--by")
         for name in given.keys() & {"where", "label_where", "label_delete"}:
             from r2stream.text.conditions import read_conditions
 
@@ -166,6 +192,41 @@ class Settings:
     def output_names(self) -> tuple[str, ...]:
         """Empty where lists hold rows."""
         return () if self.outputs == _AS_ROWS else self.outputs
+
+    @property
+    def predictors(self) -> tuple[str, ...]:
+        """Empty if there is only one."""
+        return self.y_pred if len(self.y_pred) > 1 else ()
+
+    @property
+    def compares(self) -> bool:
+        return bool(self.baseline or self.predictors)
+
+    @property
+    def has_interval(self) -> bool:
+        return not self.figures or any(name.endswith(("_low", "_high")) for name in self.figures)
+
+    @property
+    def baseline_column(self) -> str | None:
+        return self.baseline if self.baseline and "=" not in self.baseline else None
+
+    @property
+    def reference(self) -> tuple[str, str] | None:
+        """The segment field and value of the predictions that the others are compared with."""
+        if self.baseline and "=" in self.baseline:
+            field, _, value = self.baseline.partition("=")
+            return field, value
+        return (PREDICTOR, self.y_pred[0]) if self.predictors else None
+
+    def is_reference(self, segment: Sequence[str | None]) -> bool:
+        return self.reference is not None and segment[self.by.index(self.reference[0])] == self.reference[1]
+
+    @property
+    def model_fields(self) -> tuple[str, ...]:
+        """The segment fields that tell the contenders apart."""
+        if self.predictors or not self.reference:
+            return (PREDICTOR,) * bool(self.predictors)
+        return tuple(field for field in self.by if field == self.reference[0] or VERSION_FIELD.search(field))
 
     @property
     def axis(self) -> Axis:
@@ -209,8 +270,10 @@ class Settings:
     def check_same(self, other: Settings, intro: str, names: Sequence[str]) -> None:
         def show(settings: Settings, name: str) -> str:
             value = ",".join(settings.output_names) if name == "outputs" else getattr(settings, name)
-            if name == "by" and settings.output_names and settings.by[-1] == OUTPUT:
-                value = settings.by[:-1]
+            if name == "by" and settings.predictors:
+                value = value[:-1]
+            if name == "by" and settings.output_names and value[-1] == OUTPUT:
+                value = value[:-1]
             values = value if isinstance(value, tuple) else [value] if value else []
             return " ".join(f"{flag(name)} {each}" for each in values) or f"no {flag(name)}"
 
@@ -230,9 +293,16 @@ class Settings:
         TimeReader(self.timezone, self.time_format)
         axis, steps = self.axis, self.steps_per_window
         needs_id = next((name for name in _names_of(Is.FOR_LABELS) if getattr(self, name)), "")
-        names = (self.y_true, self.y_pred, self.weight, self.time, self.label_time)
+        is_shadowed = self.baseline and not self.baseline_column
+        names = (self.y_true, *self.y_pred, self.baseline, self.weight, self.time, self.label_time)
         problems = {
             "a field's name is empty": "" in (*names, *self.by, *self.id, *self.label_id),
+            f"--transform is {' or '.join(TRANSFORMS)}": self.transform not in (None, *TRANSFORMS),
+            f"--baseline {self.baseline} needs --id, which the two models' records share": is_shadowed
+            and not self.id,
+            "several --y-pred take a --baseline that is a field": is_shadowed and self.predictors,
+            "--baseline names one model, with =": is_shadowed and "!=" in str(self.baseline),
+            "with a baseline, no --by field may be named skill": self.compares and "skill" in self.by,
             "--step needs --window": self.step and not self.window,
             f"--window {self.window} needs --time to name the field that holds each row's time": axis.is_time
             and not self.time,
@@ -249,12 +319,26 @@ class Settings:
         for problem, present in problems.items():
             if present:
                 raise InputError(problem)
+        self.check_figures(self.figures, "--figures")
         if axis.step and (retain_us := self.duration_us("retain")):
             least_us = steps * axis.step.amount + (self.duration_us("max_delay") or 0)
             if retain_us < least_us:
                 raise InputError(
                     f"--retain must cover a window and any --max-delay: {format_duration(least_us)} or more"
                 )
+
+    def offers(self, needs: str) -> bool:
+        """Given what a part of the state needs."""
+        return bool({"": True, "join": self.id, "baseline": self.compares}[needs])
+
+    def check_figures(self, names: Iterable[str], flag: str) -> None:
+        from r2stream.stats.figures import NEEDS
+
+        for name in names:
+            if name not in NEEDS and name not in ("r2_within", "provisional"):
+                raise InputError(f'{flag} names no figure "{name}". There are: {", ".join(NEEDS)}')
+            if not self.offers(needs := NEEDS.get(name, "")):
+                raise InputError(f"{name} in {flag} needs {'--labels' if needs == 'join' else '--baseline'}")
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _DECLARED}

@@ -9,7 +9,8 @@ import pyarrow as pa
 from r2stream.alerts.rules import Threshold
 from r2stream.errors import GateFailed, InputError
 from r2stream.io import Sink
-from r2stream.query.results import column_name
+from r2stream.query.results import column_name, column_names
+from r2stream.settings import Settings
 from r2stream.text.conditions import by_field, matches
 
 _NAMED = 5
@@ -21,10 +22,20 @@ class Gate(Sink):
     remembers = False
     streams = False
 
-    def __init__(self, rules: Sequence[str], by: Sequence[str], *, has_labels: bool) -> None:
-        self._rules, self._by = [Threshold.parse(rule, "--fail-if") for rule in rules], by
+    def __init__(self, rules: Sequence[str], settings: Settings) -> None:
+        self._rules, self._by = [Threshold.parse(rule, "--fail-if") for rule in rules], settings.by
         for rule in self._rules:
-            rule.check_fields(by, has_labels=has_labels)
+            rule.check_fields(settings)
+            read = ["skipped", "skipped_zero_weight", *["predictions"] * bool(settings.id)]
+            lacking = [
+                name
+                for name in (read if rule.figure == "invalid" else [rule.figure])
+                if name not in column_names(settings)
+            ]
+            if lacking:
+                raise InputError(
+                    f'--fail-if "{rule}" reads the results, so add {",".join(lacking)} to --figures'
+                )
         self._judged = dict.fromkeys(self._rules, 0)
         self._failures = 0
         self._named: list[str] = []

@@ -64,6 +64,7 @@ class Messages:
                 | more
             )
         rows = rows if is_bad else int(windows["rows"][number])
+        rows = int(windows["n_compared"][number]) if figure.startswith("skill") else rows
         detail = f"{figure} is {value:.4g} over {rows:,} rows"
         detail += (
             f" of the last {(period.high - period.low) // history.length} windows."
@@ -84,7 +85,9 @@ class Messages:
                 more["explanation"] = found
                 detail += f" {found['sentence']}"
             else:
-                detail += f" Before, R² was {found['reference']['r2']:.3g}."
+                shown = "skill" if figure.startswith("skill") else "r2"
+                before = self._windows(reference)[shown][number]
+                detail += f" Before, {shown.replace('r2', 'R²')} was {before:.3g}."
         elif is_bad and history.axis.step:
             detail += " No good stretch was found before it."
         return self.about(number, period, detail, reference) | more

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from r2stream.alerts.windows import Windows, least_doubt, log_loss
 from r2stream.errors import InputError
 from r2stream.jit import Floats
-from r2stream.stats.figures import COUNTS, FIGURES
+from r2stream.settings import Settings
+from r2stream.stats.figures import COUNTS, FIGURES, NEEDS
 from r2stream.text.buffers import Mask
 from r2stream.text.conditions import by_field, read_conditions
 
@@ -27,6 +28,8 @@ _RULE = re.compile(
 )
 # A model whose squared error is this far inside the line is healthy beyond doubt.
 _HEALTHY_RATIO = 1.5
+# A good model may beat its baseline by little.
+_HEALTHY_SKILL_RATIO = 1.05
 # In a complete window, a figure is back once it is this many standard errors inside the line.
 _BACK = 1.5
 
@@ -67,13 +70,16 @@ class Threshold(NamedTuple):
         ]
         return cls(match[1].lower(), match[2], float(match[3]) / (100 if match[4] else 1), conditions)
 
-    def check_fields(self, by: Sequence[str], *, has_labels: bool) -> None:
-        for field in by_field(self.conditions).keys() - set(by):
-            raise InputError(
-                f'the rule "{self}" needs --by {field}; there are: {", ".join(by) or "no segments"}'
-            )
-        if self.figure == "coverage" and not has_labels:
-            raise InputError(f'the rule "{self}" needs --labels')
+    def check_fields(self, settings: Settings) -> None:
+        for field in by_field(self.conditions).keys() - set(settings.by):
+            there = ", ".join(settings.by) or "no segments"
+            raise InputError(f'the rule "{self}" needs --by {field}; there are: {there}')
+        if not settings.offers(needs := NEEDS.get(self.figure, "")):
+            raise InputError(f'the rule "{self}" needs {"--labels" if needs == "join" else "--baseline"}')
+
+    @property
+    def needs_baseline(self) -> bool:
+        return NEEDS.get(self.figure) == "baseline"
 
     @property
     def test(self) -> str:
@@ -108,10 +114,13 @@ class Threshold(NamedTuple):
             clears = can_tell & ~is_past & (windows.is_complete | (self._sign < 0))
             return Verdict(fires, clears, beyond, is_inside=can_tell & ~is_past & (self._sign > 0))
         rows = windows["n" if self.needs_labels and self.figure != "coverage" else "rows"]
+        rows = windows["n_compared"] if self.needs_baseline else rows
         can_tell = ~np.isnan(beyond + doubt) & (rows >= MIN_ROWS)
         sure: Floats | float = 0.0
         if self.figure == "r2":
             sure, doubt = 1.96 * doubt, np.maximum(doubt, least_doubt(self.line, rows))
+        elif self.figure == "skill":
+            sure = 1.96 * doubt
         fires = can_tell & is_past & (least >= sure) & (least + healthy >= strict * doubt)
         # The first rows of a new window may be lucky, and its first labels too.
         is_far_back = (beyond < -strict * doubt_back) & (doubt_back > 0) & (not windows.is_early)
@@ -128,6 +137,9 @@ class Threshold(NamedTuple):
             beyond, healthy = sign * (log_loss(self.line) - windows["loss"]), math.log(_HEALTHY_RATIO)
             doubt, doubt_back = (windows["loss_doubt"], windows["loss_above"])[::-sign]
             least = windows.least_loss - log_loss(self.line) if sign < 0 else None
+        elif figure == "skill" and self.line < 1:
+            beyond, healthy = sign * (log_loss(self.line) - log_loss(values)), math.log(_HEALTHY_SKILL_RATIO)
+            doubt = doubt_back = windows["skill_doubt"]
         elif figure in ("rmse", "mae", "wape", "mape") and self.line > 0:
             beyond, healthy = (
                 sign * np.log(np.maximum(values / self.line, 1e-16)),

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from r2stream.alerts.cases import Cases
 from r2stream.alerts.drift import FALSE_ALARM_CHANCE, judge_drift
 from r2stream.alerts.flow import spoken
-from r2stream.alerts.rules import Threshold, Verdict
+from r2stream.alerts.rules import MIN_ROWS, Threshold, Verdict
 from r2stream.alerts.shifts import judge_predictions
 from r2stream.alerts.windows import Windows
 from r2stream.store.checkpoint import Event
@@ -44,6 +44,7 @@ class ScoreRules:
         scores = [rule for rule in thresholds if rule.is_about_score]
         self.has_score_rule = bool(scores or drifts)
         self._needs_r2 = drifts or any(rule.figure == "r2" for rule in scores)
+        self._skill_rules = [rule for rule in scores if rule.needs_baseline]
         self.is_learning = drifts and not scores
         # A rule that is limited to segments of which there are none.
         self.unmatched: Threshold | None = None
@@ -68,8 +69,9 @@ class ScoreRules:
                 is_told |= _hold(cases, rule, windows, chosen[rule]) and rule.is_about_score
             if self._drifts and not windows.is_pooled and _judge_drift(cases, windows):
                 is_told, self.is_learning = True, False
-            if self._needs_r2 and not windows.is_pooled:
-                is_told |= _judge_constant(cases, windows)
+            if (self._needs_r2 or self._skill_rules) and not windows.is_pooled:
+                needs_skill = np.logical_or.reduce([chosen[rule] for rule in self._skill_rules])
+                is_told |= _judge_undefined(cases, windows, self._needs_r2, needs_skill)
             # While labels are late, an early verdict is all that there can be.
             if (
                 is_told
@@ -116,19 +118,29 @@ def _judge_drift(cases: Cases, windows: Windows) -> bool:
     return not np.isnan(verdict.badness).all()
 
 
-def _judge_constant(cases: Cases, windows: Windows) -> bool:
-    """As when a label's feed sticks at zero."""
-    fires = is_constant = (windows["n"] >= _CONSTANT_ROWS) & windows.is_complete & np.isnan(windows["r2"])
-    if fires.any():
-        fires = fires & ~(cases.evidence.past.seasonal(int(windows.low.max()), "target_std", -1) == 0)
+def _judge_undefined(cases: Cases, windows: Windows, needs_r2: bool, needs_skill: Mask) -> bool:
+    """As when a label's feed sticks at zero, or the baseline stops coming."""
+    is_telling = (windows["n"] >= _CONSTANT_ROWS) & windows.is_complete
+    lacks_r2, lacks_skill = (
+        np.isnan(windows["r2"]) & needs_r2,
+        (windows["n_compared"] < MIN_ROWS) & needs_skill,
+    )
+    is_constant = is_telling & lacks_r2
+    if is_constant.any():
+        is_constant = is_constant & ~(
+            cases.evidence.past.seasonal(int(windows.low.max()), "target_std", -1) == 0
+        )
 
     def describe(number: int) -> Event:
         detail = f"R² is undefined, since every target is {windows['target_mean'][number]:.6g}."
+        if not is_constant[number]:
+            compared, rows = windows["n_compared"][number], windows["n"][number]
+            detail = f"Skill cannot be judged: {compared:.0f} of {rows:,.0f} rows have a baseline."
         return cases.messages.about(number, windows.period(number), detail)
 
-    verdict = Verdict(fires, ~np.isnan(windows["r2"]), windows["n"])
-    cases.update(NOT_JUDGING, verdict, windows, describe, _back(windows, "r2"))
-    return bool(is_constant.any())
+    verdict = Verdict(is_constant | (is_telling & lacks_skill), ~(lacks_r2 | lacks_skill), windows["n"])
+    cases.update(NOT_JUDGING, verdict, windows, describe, _back(windows, "r2" if needs_r2 else "skill"))
+    return bool((is_telling & (lacks_r2 | lacks_skill)).any())
 
 
 def _judge_predictions(cases: Cases, windows: Windows) -> None:

@@ -44,7 +44,7 @@ class Watch:
             raise InputError("--public-url takes the dashboard's address, as in https://r2.example.com/")
         thresholds = list(dict.fromkeys(map(Threshold.parse, options.alert)))
         for rule in thresholds:
-            rule.check_fields(settings.by, has_labels=bool(settings.id))
+            rule.check_fields(settings)
         if not any(rule.figure == "invalid" and not rule.conditions for rule in thresholds):
             thresholds.append(Threshold.parse(DEFAULT_INVALID_RULE))
         invalid_line = min(

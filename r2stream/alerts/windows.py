@@ -16,7 +16,7 @@ from r2stream.text.buffers import Mask
 Figures = dict[str, NDArray[Any]]
 # A fault that fills part of a window widens its interval just as dependent errors do, and must not hide behind that.
 _MAX_WIDENING = 3.0
-_COUNTED = ("n", "rows", "usable_predictions")
+_COUNTED = ("n", "n_compared", "rows", "usable_predictions")
 
 
 def log_loss(r2: Floats | float) -> Floats:
@@ -47,6 +47,8 @@ def judged_figures(states: States) -> Figures:
         "loss_doubt": doubt,
         "loss_above": np.minimum(above, _MAX_WIDENING * row_doubt),
     }
+    skill_reach = (log_loss(figures["skill_low"]) - log_loss(figures["skill_high"])) / (2 * 1.96)
+    losses["skill_doubt"] = np.minimum(skill_reach, _MAX_WIDENING * figures["skill_row_error"])
     return figures | losses | {"rows": rows, "invalid": invalid}
 
 

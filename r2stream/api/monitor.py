@@ -23,7 +23,7 @@ from r2stream.query.views import View, query
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import ToCaller, Turn
-from r2stream.run.feeds import with_default_time
+from r2stream.run.feeds import label_urls, with_default_time
 from r2stream.run.job import Job
 from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
@@ -141,6 +141,7 @@ class Monitor:
         Positions are committed with the panes, so a later call or a restart counts each record once.
         """
         urls = [[given] if isinstance(given, str) else list(given) for given in (source, labels)]
+        urls[1] = label_urls(self._settings, *urls)
         addresses, token = urls[0] + urls[1], object()
 
         def guard() -> AbstractContextManager[None]:
@@ -185,15 +186,22 @@ class Monitor:
         since: Any = None,
         until: Any = None,
         last: Length | None = None,
+        figures: Names = None,
     ) -> pa.Table:
         """Like `r2stream query`. `by=[]` pools all segments."""
+        with self._history() as history:
+            by = [by] if isinstance(by, str) else by
+            view = View(window, step, by, where, since, until, last, figures or self._settings.figures)
+            return pa.concat_tables(query(history, view, typed=True))
+
+    @contextmanager
+    def _history(self) -> Iterator[History]:
         with self._lock:
             with self._changing(job := self._usable_job()):
                 job.commit()
             job.warn(Inflow(has_ended=True))
-            view = View(window, step, [by] if isinstance(by, str) else by, where, since, until, last)
             with self._database.transaction():
-                return pa.concat_tables(query(History(self._database), view, typed=True))
+                yield History(self._database)
 
     @property
     def counts(self) -> dict[str, int]:

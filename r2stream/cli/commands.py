@@ -58,6 +58,7 @@ def peek(rows: int, **given: Any) -> None:
         flag("--window", "W", "Any multiple of the step. Default: the whole range."),
         flag("--step", "S", "How far apart windows start, such as 1d, 1w or 1mo. Default: the stored step."),
         *flags.VIEW,
+        flags.named("figures"),
         flags.named("out"),
         flags.named("fail_if"),
         *flags.having(Is.FOR_SINKS),

@@ -1,8 +1,8 @@
-"""The commands that read a state file: `query`, `explain` and `serve`."""
+"""The commands that read a state file: `query`, `explain`, `compare` and `serve`."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
 from r2stream.errors import InputError
 from r2stream.query.history import opened_history
 from r2stream.query.views import View, query
+from r2stream.settings import Settings
 from r2stream.text.conditions import read_conditions
 from r2stream.text.names import printable
 
@@ -29,7 +30,8 @@ def take_view(given: dict[str, Any]) -> View:
 def write_query(request: Request, view: View) -> None:
     assert request.state
     with opened_history(request.state) as history, opened_sinks(request) as sinks:
-        gates = gates_of(request, history.grouping(view.by).segments.by, has_labels=bool(history.join))
+        by, figures = history.grouping(view.by).segments.by, Settings.of(figures=view.figures).figures
+        gates = gates_of(request, replace(history.settings, by=by, figures=figures))
         for number, table in enumerate(query(history, view)):
             for sink in (*sinks, *gates):
                 if number == 0:

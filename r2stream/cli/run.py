@@ -3,7 +3,7 @@
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +16,9 @@ from r2stream.io import Sink, open_sides, open_sink
 from r2stream.join.pairing import NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.delivery import ToSinks
-from r2stream.run.feeds import with_default_time
+from r2stream.run.feeds import label_urls, with_default_time
 from r2stream.run.job import Job
+from r2stream.settings import Settings
 from r2stream.store.database import Database
 
 if TYPE_CHECKING:
@@ -60,17 +61,19 @@ def opened_sinks(request: Request) -> Iterator[list[Sink]]:
             sink.close(complete=complete)
 
 
-def gates_of(request: Request, by: Sequence[str], *, has_labels: bool) -> list[Gate]:
+def gates_of(request: Request, settings: Settings) -> list[Gate]:
+    """`settings` has the results' segment fields and figures."""
     if not request.fail_if:
         return []
     from r2stream.alerts.gate import Gate
 
-    return [Gate(request.fail_if, by, has_labels=has_labels)]
+    return [Gate(request.fail_if, settings)]
 
 
 def run_monitor(request: Request) -> None:
     with ExitStack() as stack:
-        sources, labels = open_sides(request.sources, request.labels, request.options, stack)
+        urls = label_urls(request.settings, request.sources, request.labels)
+        sources, labels = open_sides(request.sources, urls, request.options, stack)
         settings = with_default_time(request.settings, sources)
         outputs = stack.enter_context(ExitStack())
         sinks = outputs.enter_context(opened_sinks(request))
@@ -92,7 +95,7 @@ def run_monitor(request: Request) -> None:
             stack.callback(database.close)
         live = any(source.is_timed for source in sources)
         job = Job(settings, database, live=live, browsable=bool(state) or request.alerts.are_on)
-        gates = gates_of(request, job.settings.by, has_labels=bool(labels))
+        gates = gates_of(request, job.settings)
         stack.enter_context(job.watching(vars(request.alerts), request.options))
         before = Counts(job.checkpoint.counts.named())
         with job.feeds(sources, labels) as feeds:

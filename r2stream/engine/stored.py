@@ -23,7 +23,7 @@ class StoredEngine(Engine):
     def __init__(self, checkpoint: Checkpoint, length: int, database: Database) -> None:
         super().__init__(checkpoint, length)
         self._database = database
-        self._table = PaneTable(database, checkpoint.levels)
+        self._table = PaneTable(database, checkpoint)
         self._outbox = Outbox(checkpoint.outbox, length)
         self._origin = OWN_ORIGIN
         self._clears_rows = False

@@ -76,7 +76,8 @@ class Expiry:
     def _sweep(self, run: Run, counts: Counts) -> None:
         """A guest is left to the table."""
         are_guests, first_us, gone = self._kept.guest_finder(), MAX_TIME_US, list[Ints]()
-        answers = None if run.is_of_labels else run.answers()
+        baselines = self._kept.table.baselines
+        answers = None if run.is_of_labels else run.answers(baselines)
         for slots in run.slices():
             rows = run.read(slots)
             is_due = self._due_labels(rows) if answers is None else rows["time"] < self._notes.horizon_us
@@ -84,7 +85,7 @@ class Expiry:
             if answers is None:
                 _count(counts, 0, int(np.count_nonzero(rows["tag"][is_due] & UNMATCHED)))
             else:
-                found = answered(rows, np.flatnonzero(is_due & are_predictions(rows)), answers)
+                found = answered(rows, np.flatnonzero(is_due & are_predictions(rows)), answers, baselines)
                 _count(counts, int(np.count_nonzero(found.is_usable & np.isnan(found.values.y))), 0)
             gone.append(rows["home"][is_due])
             first_us = int(rows["time"][~is_due].min(initial=first_us))

@@ -182,6 +182,7 @@ def insert_predictions(
     times: Ints,
     values: Floats,
     weights: Floats,
+    baselines: Floats,
     segments: Codes,
     source: int,
     delay: int,
@@ -201,6 +202,7 @@ def insert_predictions(
         new.time, new.tag = times[arriving], segments[arriving]
         new.source, new.home = source, OWN
         new.value, new.weight = values[arriving], weights[arriving] if len(weights) else 1.0
+        new.baseline = baselines[arriving] if len(baselines) else 0.0
         first = first_of_id(rows, heads, new)
         outcome, keep, clashes = _classify_prediction(rows, first, new)
         if clashes:
@@ -327,7 +329,7 @@ def insert_labels(
         new = rows[count]
         new.id0, new.id1 = ids[arriving, 0], ids[arriving, 1]
         new.time, new.tag = times[arriving], tags[arriving] & ~SUPERSEDES
-        new.value, new.weight = values[arriving], 0.0
+        new.value, new.weight, new.baseline = values[arriving], 0.0, 0.0
         new.source, new.home = source, OWN
         index = first = first_of_id(rows, heads, new)
         supersedes = tags[arriving] & SUPERSEDES != 0

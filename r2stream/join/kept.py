@@ -10,9 +10,10 @@ import numpy as np
 
 from r2stream.jit import Bytes, Ints
 from r2stream.jit.allocator import return_large_blocks
+from r2stream.join.baselines import Baselines
 from r2stream.join.notes import JoinNotes
 from r2stream.join.row import AS_WRITTEN, CHANGED, OWN, ROW, KeptRows, ids_of, split_home
-from r2stream.join.run import Run
+from r2stream.join.run import Run, answers_of
 from r2stream.join.runs import MAX_SORTED, Runs
 from r2stream.join.shelf import Kind, Shelf, ShelfChanges
 from r2stream.join.table import Table
@@ -29,10 +30,12 @@ Choice = Callable[[KeptRows], Mask]
 
 
 class Kept:
-    def __init__(self, shelf: Shelf, notes: JoinNotes, delay_us: int, *, is_mirrored: bool) -> None:
+    def __init__(
+        self, shelf: Shelf, notes: JoinNotes, delay_us: int, baselines: Baselines, *, is_mirrored: bool
+    ) -> None:
         """Unless it `is_mirrored`, the table ends with the process."""
         self.shelf, self._notes, self._is_mirrored = shelf, notes, is_mirrored
-        self.table, self.runs = Table(delay_us, notes.window_us), Runs(shelf)
+        self.table, self.runs = Table(delay_us, notes.window_us, baselines), Runs(shelf)
         self.changes = ShelfChanges()
         self._has_as_written: bool | None = None
 
@@ -170,8 +173,7 @@ class Kept:
                 run.marks.swept_us = notes.horizon_us
         matched, answered = table.take_changed()
         self.runs.mark_used(homes[matched])
-        y, _, repeats = table.labels_of(answered)
-        self.runs.answer(homes[answered], y, repeats, notes.spills, self.changes)
+        self.runs.answer(homes[answered], answers_of(table, answered), notes.spills, self.changes)
         table.drop(table.unneeded(left))
         self._has_as_written = None
 

@@ -1,12 +1,14 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from r2stream.io.connectors import Replaced, Source
-from r2stream.jit import Ints
+from r2stream.jit import Codes, Ints
 from r2stream.join import index
+from r2stream.join.baselines import Baselines
 from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
 from r2stream.join.inlets import PATIENCE_DAYS, Inlets
@@ -33,8 +35,9 @@ from r2stream.rows.segments import Segments
 from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
-from r2stream.stats.keys import pane_of
+from r2stream.stats.keys import pane_of, segment_of
 from r2stream.text.conditions import by_field
+from r2stream.text.fingerprints import Prints
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
@@ -84,7 +87,7 @@ class Join(Reducer):
         window_us = settings.duration_us("window") or _UNBOUNDED_US
         notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us, has_labels=False)
         super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
-        self.kept = Kept(shelf, notes, self._delay_us, is_mirrored=is_durable)
+        self.kept = Kept(shelf, notes, self._delay_us, Baselines(settings, segments), is_mirrored=is_durable)
         self._table, self._expiry = self.kept.table, Expiry(self.kept, notes)
         self._findings = Findings(self.kept, notes.findings)
         self._stale = Stale(self.kept, self.axis, notes.stale)
@@ -139,7 +142,8 @@ class Join(Reducer):
         if prepared.fields.side == LABELS:
             self._add_labels(prepared.rows, delta, now_us)
         else:
-            self._add_predictions(prepared.rows, delta)
+            for rows in prepared.rows.by_predictor():
+                self._add_predictions(replace(rows, values=rows.values._replace(y=rows.values.p)), delta)
         self._answer_refused(prepared)
 
     def _answer_refused(self, prepared: Prepared) -> None:
@@ -194,6 +198,19 @@ class Join(Reducer):
         self._pair(rows, arrival, delta)
         if self.notes.has_label_files:
             self.sources.note_labels_of(arrival.of_kind(index.PAIRED)[0])
+        if self._table.baselines.has_peers:
+            self._recount_beside(rows.ids.prints, rows.segments, arrival)
+
+    def _recount_beside(self, ids: Prints, segments: Codes, arrival: Arrival) -> None:
+        """A baseline's record that comes after its label finds pairs that were counted without it."""
+        table, baselines = self._table, self._table.baselines
+        has_label = (arrival.outcomes == index.MATCHED) | (arrival.outcomes == index.OUT_OF_REACH)
+        if (is_late := has_label & baselines.are_references(segments)).any():
+            places = table.predictions_among(table.find(ids[is_late])[0])
+            places = places[~baselines.are_references(segment_of(table.rows["tag"][places]))]
+            table.mark_changed(places)
+            self._stale.add(found := table.predictions(places))
+            self._note_compared(found.values)
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
         if rows.values.size:
@@ -252,6 +269,7 @@ class Join(Reducer):
         places, causes = arrival.of_kind(index.PAIRED)
         paired = self._table.predictions(places)
         _count_matches(delta, len(places), 0)
+        self._note_compared(paired.values)
         self._maturity.see(paired.times, are_labelled=True)
         since_us = self.progress[PREDICTIONS].furthest_us - paired.times
         self._maturity.hear(
@@ -370,7 +388,7 @@ class Join(Reducer):
 
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         has_ended, continuous = inflow.has_ended, inflow.continuous
-        found = self._silences(counts) if continuous else {}
+        found = super().warnings(counts, inflow) | (self._silences(counts) if continuous else {})
         missed_us, name = self._inlets.slowest_missing
         if name and self._max_delay_us and self._reached_us > missed_us + self._max_delay_us:
             found["source_left_out"] = (

@@ -26,6 +26,8 @@ ROW = np.dtype(
         ("source", "<i8"),
         # Of a guest in the table: its run and its slot there.
         ("home", "<i8"),
+        # Of a prediction: its value in the column of --baseline, or 0.
+        ("baseline", "<f8"),
     ],
     align=True,
 )

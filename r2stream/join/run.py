@@ -11,12 +11,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.jit import Bytes, Floats, Ints, IntsOut, array_type, kernel
+from r2stream.jit import Ints, IntsOut, array_type, kernel
 from r2stream.join import packing
+from r2stream.join.baselines import Baselines
 from r2stream.join.filters import HASH_BITS
 from r2stream.join.row import AS_WRITTEN, CHANGED, SLOT_BITS, UNMATCHED, UNTIMED, KeptRows
 from r2stream.join.shelf import Kind, Shelf, ShelfChanges
-from r2stream.join.table import Predictions, read_predictions
+from r2stream.join.table import Predictions, Table, read_predictions
+from r2stream.stats.values import NO_VALUES
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints
 from r2stream.text.times import NO_TIME
@@ -24,7 +26,8 @@ from r2stream.text.times import NO_TIME
 Fences = Annotated[NDArray[np.uint32], array_type("u4")]
 
 # The slot has the flags of a repeat above it.
-ANSWER = np.dtype([("slot", "<u4"), ("y", "<f8")])
+_ANSWER = [("slot", "<u4"), ("y", "<f8")]
+Answers = NDArray[np.void]
 _REPEATS_SHIFT = 30
 _FENCE_SHIFT = HASH_BITS - 32
 _MAX_SPANS = 16
@@ -195,18 +198,17 @@ class Run:
             packing.unpack_cells(cells, layout, len(slots)), np.arange(slots.start, slots.stop)
         )
 
-    def answers(self) -> NDArray[np.void]:
+    def answers(self, baselines: Baselines) -> Answers:
         """By slot. They are right for every prediction that is no guest in the table."""
-        answers = np.zeros(self.header.size, ANSWER)
+        answers = _no_answers(self.header.size, baselines)
         answers["y"] = np.nan
         for _, piece in self._shelf.blobs(Kind.ANSWERS.keys_of(self.number)):
-            fresh = np.frombuffer(piece, ANSWER)
+            fresh = np.frombuffer(piece, answers.dtype)
             answers.put(fresh["slot"] & (1 << _REPEATS_SHIFT) - 1, fresh)
         return answers
 
-    def answer(self, slots: Ints, y: Floats, repeats: Bytes, spill: int, changes: ShelfChanges) -> None:
-        fresh = np.empty(len(slots), ANSWER)
-        fresh["slot"], fresh["y"] = slots + (repeats.astype(np.int64) << _REPEATS_SHIFT), y
+    def answer(self, slots: Ints, fresh: Answers, spill: int, changes: ShelfChanges) -> None:
+        fresh["slot"] += slots.astype(np.uint32)
         changes.blobs[Kind.ANSWERS.key(self.number, spill - self.number // 2)] = fresh.tobytes()
 
     def mark_gone(self, slots: Ints) -> None:
@@ -217,8 +219,24 @@ class Run:
         self.marks.used = _with_bits(self.marks.used, self.header.size, slots)
 
 
-def answered(rows: KeptRows, places: Ints, answers: NDArray[np.void]) -> Predictions:
+def _no_answers(count: int, baselines: Baselines) -> Answers:
+    return np.zeros(count, _ANSWER + [("peer", "<f8")] * baselines.has_peers)
+
+
+def answers_of(table: Table, places: Ints) -> Answers:
+    """Of predictions in the table. Their slots are yet to be added."""
+    answers = _no_answers(len(places), table.baselines)
+    answers["y"], _, repeats = table.labels_of(places)
+    answers["slot"] = repeats.astype(np.uint32) << _REPEATS_SHIFT
+    if table.baselines.has_peers:
+        answers["peer"] = table.peers_of(places)
+    return answers
+
+
+def answered(rows: KeptRows, places: Ints, answers: Answers, baselines: Baselines) -> Predictions:
     """Of predictions that were read from a run. Their waits are not kept."""
     own = answers.take(rows["home"][places] & (1 << SLOT_BITS) - 1)
     repeats = (own["slot"] >> _REPEATS_SHIFT).astype(np.uint8)
-    return read_predictions(rows, places, own["y"].copy(), np.zeros(len(places), np.int64), repeats)
+    found = read_predictions(rows, places, own["y"].copy(), np.zeros(len(places), np.int64), repeats)
+    peers = own["peer"].copy() if baselines.has_peers else NO_VALUES
+    return found._replace(values=baselines.added_to(found.values, rows, places, peers))

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from r2stream.jit import Bytes, BytesOut, Floats, Ints, IntsOut, inline, kernel
+from r2stream.jit import BytesOut, Ints, IntsOut, inline, kernel
 from r2stream.jit.threads import map_ranges, pool
 from r2stream.join.filters import HASH_BITS, ROW_BITS, Filters, build_filter
 from r2stream.join.row import LABEL, SLOT_BITS, KeptRows, split_home
-from r2stream.join.run import Header, Marks, Run
+from r2stream.join.run import Answers, Header, Marks, Run
 from r2stream.join.shelf import Kind, Shelf, ShelfChanges, number_in
 from r2stream.text.fingerprints import Prints, hash_print
 
@@ -168,9 +168,9 @@ class Runs:
         for number, own in _stretches(numbers[order]):
             yield self._runs[number], slots[order[own]], order[own]
 
-    def answer(self, homes: Ints, y: Floats, repeats: Bytes, spill: int, changes: ShelfChanges) -> None:
+    def answer(self, homes: Ints, answers: Answers, spill: int, changes: ShelfChanges) -> None:
         for run, slots, own in self._by_run(homes):
-            run.answer(slots, y[own], repeats[own], spill, changes)
+            run.answer(slots, answers[own], spill, changes)
 
     def mark_used(self, homes: Ints) -> None:
         for run, slots, _ in self._by_run(homes):

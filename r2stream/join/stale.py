@@ -100,10 +100,10 @@ class Stale:
         are_guests = self._kept.guest_finder() if runs else None
         for run in runs:
             assert are_guests
-            answers = run.answers()
+            answers = run.answers(table.baselines)
             for rows in map(run.read, run.slices()):
                 places = self._among(rows, keys)
-                yield answered(rows, places[~are_guests(rows)[places]], answers)
+                yield answered(rows, places[~are_guests(rows)[places]], answers, table.baselines)
 
     def rebuild_some(self, delta: Delta, budget_rows: int, *, keeps_worst: bool) -> None:
         """Their whole new states supersede pending changes."""

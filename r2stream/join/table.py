@@ -8,10 +8,11 @@ import numpy as np
 from r2stream.jit import Bytes, Codes, Floats, Ints
 from r2stream.jit.threads import map_ranges
 from r2stream.join import index, scans, search
+from r2stream.join.baselines import Baselines, find_peers
 from r2stream.join.blocks import Blocks
 from r2stream.join.row import LABEL, REPEATED, SUPERSEDES, UNMATCHED, UNTIMED, KeptRows, empty_rows
 from r2stream.stats.summarize import skipped_rows
-from r2stream.stats.values import Values
+from r2stream.stats.values import NO_VALUES, Values
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import Prints, first_rows
 
@@ -74,8 +75,8 @@ def read_predictions(rows: KeptRows, places: Ints, y: Floats, waits_us: Ints, re
 class Table:
     """A row's place holds until rows are dropped. A guest is a copy of a row that is in a run."""
 
-    def __init__(self, delay_us: int, window_us: int) -> None:
-        self.delay_us, self._window_us = delay_us, window_us
+    def __init__(self, delay_us: int, window_us: int, baselines: Baselines) -> None:
+        self.delay_us, self._window_us, self.baselines = delay_us, window_us, baselines
         self.blocks = Blocks()
         self.count = self.guests = 0
         self._rows = empty_rows(1024)
@@ -122,7 +123,7 @@ class Table:
     def add_predictions(
         self, ids: Prints, times: Ints, values: Values, segments: Codes, source: int
     ) -> Arrival:
-        columns = (ids, times, values.p, values.w, segments, source)
+        columns = (ids, times, values.p, values.w, values.b, segments, source)
         return self._insert(index.insert_predictions, len(times), *columns, self.delay_us, self._window_us)
 
     def add_labels(self, ids: Prints, times: Ints, y: Floats, tags: Codes, source: int) -> Arrival:
@@ -178,8 +179,19 @@ class Table:
         map_ranges(look_up, count, 4)
         return y, waits, repeats
 
+    def peers_of(self, wanted: Ints) -> Floats:
+        """Their values, or nothing in a join that has no peers."""
+        if not self.baselines.has_peers:
+            return NO_VALUES
+        values = np.empty(len(wanted))
+        self.apply(find_peers, wanted, self.baselines.roles, self.delay_us, values)
+        return values
+
     def predictions(self, wanted: Ints, delay_us: int | None = None) -> Predictions:
-        return read_predictions(self._rows, wanted, *self.labels_of(wanted, delay_us))
+        found = read_predictions(self._rows, wanted, *self.labels_of(wanted, delay_us))
+        return found._replace(
+            values=self.baselines.added_to(found.values, self._rows, wanted, self.peers_of(wanted))
+        )
 
     def expired(self, horizon_us: int) -> tuple[Bytes, int, int]:
         """Which rows are; how many of them are predictions without a label, and labels without a prediction."""

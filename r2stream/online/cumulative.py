@@ -12,14 +12,14 @@ from r2stream.stats.parts.stretches import place, postpone
 from r2stream.stats.state import (
     PARTS,
     STATE_FLOATS,
+    NarrowStates,
     States,
-    StatesOut,
     as_floats,
     empty_states,
     merge,
 )
 from r2stream.stats.summarize import add_in_order, set_block
-from r2stream.stats.values import NO_TICKS, Values, block_at
+from r2stream.stats.values import NO_TICKS, Values, block_at, uncompared
 
 _FIRST_FORMAT_FLOATS = 33
 _DUMP_FLOATS = [*(part.offset for part in PARTS if part.offset >= _FIRST_FORMAT_FLOATS), STATE_FLOATS]
@@ -27,7 +27,7 @@ _DUMP_FLOATS = [*(part.offset for part in PARTS if part.offset >= _FIRST_FORMAT_
 _merge_row = inline(merge)
 
 
-def load_state(states: StatesOut, dumped: Floats) -> None:
+def load_state(states: NarrowStates, dumped: Floats) -> None:
     """A dump from before a part was added ends where that part starts."""
     if len(dumped) not in _DUMP_FLOATS:
         raise ValueError(f"a state does not have {len(dumped)} numbers")
@@ -38,16 +38,16 @@ def load_state(states: StatesOut, dumped: Floats) -> None:
 
 
 @kernel
-def _place_older_rows(states: StatesOut) -> None:
+def _place_older_rows(states: NarrowStates) -> None:
     """As one stretch, or an accumulator of format 1 would never gain any."""
     if states[0].n and states[0].stop_tick == states[0].first_tick:
         place(states[0], 0, int(states[0].n))
 
 
 @inline
-def fold_stage(memory: FloatsOut, states: StatesOut, staged: int, ticks: Ints) -> float:
+def fold_stage(memory: FloatsOut, states: NarrowStates, staged: int, ticks: Ints) -> float:
     """Merge the staged pairs into `states[0]`. The next two states are scratch."""
-    stage = Values(memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :], ticks)
+    stage = uncompared(memory[:STAGE_ROWS], memory[STAGE_ROWS:], memory[2 * STAGE_ROWS :], ticks)
     first = int(states[0].stop_tick)
     if staged == 1:
         set_block(states[1], block_at(stage, 0, 1), False)
@@ -62,12 +62,12 @@ def fold_stage(memory: FloatsOut, states: StatesOut, staged: int, ticks: Ints) -
 
 
 @kernel
-def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+def _fold(memory: FloatsOut, states: NarrowStates, staged: int) -> float:
     return fold_stage(memory, states, staged, NO_TICKS)
 
 
 @kernel
-def _append(states: StatesOut, later: StatesOut) -> None:
+def _append(states: NarrowStates, later: NarrowStates) -> None:
     postpone(later[0], int(states[0].stop_tick))
     merge(states[0], later[0])
 
@@ -99,6 +99,9 @@ class OnlineR2(Accumulator):
 
     def _dump(self) -> Floats:
         return as_floats(self._state()).ravel()
+
+    def _blank(self, dumped: Floats) -> None:
+        dumped[:] = 0.0
 
     def _load(self, dumped: Floats) -> None:
         load_state(self._window, dumped)

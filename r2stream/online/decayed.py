@@ -14,7 +14,7 @@ from r2stream.jit import Floats, FloatsOut, IntsOut, helper, kernel
 from r2stream.online.accumulator import STAGE_FLOATS, STAGE_ROWS, Accumulator, Multioutput
 from r2stream.online.cumulative import fold_stage, load_state
 from r2stream.online.inputs import add_columns, widen
-from r2stream.stats.state import States, StatesOut, as_floats, empty_states, merge_into, scale
+from r2stream.stats.state import NarrowStates, States, as_floats, empty_states, merge_into, scale
 from r2stream.stats.values import MAX_WEIGHT, Values
 from r2stream.text.durations import Length, parse_span
 
@@ -28,7 +28,7 @@ _TURN_TICKS = 2.0**40
 
 
 @helper
-def _advance(memory: FloatsOut, states: StatesOut, newest: float) -> None:
+def _advance(memory: FloatsOut, states: NarrowStates, newest: float) -> None:
     if newest > memory[_NEWEST]:
         landmark = np.ceil(newest / memory[_HALF_LIFE])
         if landmark > memory[_LANDMARK]:
@@ -37,7 +37,7 @@ def _advance(memory: FloatsOut, states: StatesOut, newest: float) -> None:
 
 
 @helper
-def _fade(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats, ticks: IntsOut) -> None:
+def _fade(memory: FloatsOut, states: NarrowStates, w: FloatsOut, t: Floats, ticks: IntsOut) -> None:
     """Move on to the newest of these rows, and turn their weights into faded ones. `ticks` may be `t`."""
     in_rows, newest = memory[_IN_ROWS] > 0, memory[_NEWEST]
     first = max(newest, 0.0) + 1.0
@@ -56,7 +56,7 @@ def _fade(memory: FloatsOut, states: StatesOut, w: FloatsOut, t: Floats, ticks: 
 
 
 @kernel
-def _fold(memory: FloatsOut, states: StatesOut, staged: int) -> float:
+def _fold(memory: FloatsOut, states: NarrowStates, staged: int) -> float:
     t = memory[3 * STAGE_ROWS : STAGE_FLOATS]
     ticks = t.view(np.int64)
     _fade(memory, states, memory[2 * STAGE_ROWS : 2 * STAGE_ROWS + staged], t, ticks)
@@ -125,6 +125,9 @@ class DecayedR2(Accumulator):
 
     def _dump(self) -> Floats:
         return np.concatenate([as_floats(self._window)[0], self._memory[_NEWEST:]])
+
+    def _blank(self, dumped: Floats) -> None:
+        dumped[:-2] = 0.0
 
     def _load(self, dumped: Floats) -> None:
         load_state(self._window, dumped[:-2])

@@ -10,7 +10,7 @@ from r2stream.jit import Floats
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.state import States, empty_states, merge_into
 from r2stream.stats.summarize import add_rows
-from r2stream.stats.values import MAX_VALUE, NO_TICKS, NULL_VALUE, UNWEIGHTED, Values
+from r2stream.stats.values import MAX_VALUE, NO_TICKS, NO_VALUES, NULL_VALUE, UNWEIGHTED, Values
 
 # A one-dimensional numpy array of numbers, or an Arrow array of them.
 Column = Any
@@ -35,18 +35,18 @@ def widened(columns: Values) -> Values:
 
 def add_columns(states: States, columns: Values) -> None:
     """Merge the rows into `states[0]`. The next two states are scratch."""
-    y, p, w, t = columns
+    y, p, w = columns.y, columns.p, columns.w
     if len(y) <= _SLICE_ROWS:
-        # A plain tuple will do here, and making `Values` would take a fifth of a small batch's time.
-        wide: Any = widen(y), widen(p), widen(w) if len(w) else UNWEIGHTED, t
-        add_rows.unchecked(states, wide, 0, 0)
+        add_rows.unchecked(states, widen(y), widen(p), widen(w) if len(w) else UNWEIGHTED, columns.t, 0, 0)
         return
 
     def add_range(start: int, stop: int) -> States:
         own, before = empty_states(3), int(states["stop_tick"][0]) + start
         for low in range(start, stop, step):
             high = min(low + step, stop)
-            add_rows(own, widened(columns.take(slice(low, high))), before * (low == start), len(y) - high)
+            add_rows(
+                own, *widened(columns.take(slice(low, high)))[:4], before * (low == start), len(y) - high
+            )
         return own[:1]
 
     is_wide = all(
@@ -126,7 +126,8 @@ def as_outputs(y_true: Any, y_pred: Any, w: Any) -> list[Values]:
     y, p = _as_numbers(y_true, "y_true"), _as_numbers(y_pred, "y_pred")
     shapes = _shape(y), _shape(p)
     if len(shapes[0]) == 1 and shapes[0] == shapes[1]:
-        return [tuple.__new__(Values, (y, p, UNWEIGHTED if w is None else _as_weights(w, len(y)), NO_TICKS))]
+        weights = UNWEIGHTED if w is None else _as_weights(w, len(y))
+        return [tuple.__new__(Values, (y, p, weights, NO_TICKS, NO_VALUES, NO_VALUES))]
     shown = "{} and {}".format(*shapes)
     if not all(1 <= len(shape) <= 2 for shape in shapes):
         raise InputError(f"y_true and y_pred must have shape (n,) or (n, outputs), not {shown}")

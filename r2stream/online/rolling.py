@@ -184,6 +184,9 @@ class RollingR2(Accumulator):
     def _dump(self) -> Floats:
         return self._rows().ravel()
 
+    def _blank(self, dumped: Floats) -> None:
+        dumped[_Y::_CORE] = np.nan
+
     def _load(self, dumped: Floats) -> None:
         rows = dumped.reshape(-1, _CORE)
         if self._timed:

@@ -27,7 +27,7 @@ from r2stream.stats.core import (
 )
 from r2stream.stats.keys import pane_keys, segment_major
 from r2stream.stats.panes import NO_PANES, Panes, slide
-from r2stream.stats.state import States, empty_states
+from r2stream.stats.state import NarrowStates, States, empty_states
 from r2stream.stats.summarize import summarize_groups
 from r2stream.stats.values import BLOCK_ROWS, MAX_VALUE, Values, block_at, is_usable, row_at
 
@@ -163,7 +163,7 @@ def _roll(
     values: Values,
     tiling: _Tiling,
     starts: Ints,
-    middles: States,
+    middles: NarrowStates,
     sums: FloatsOut,
     tails: FloatGrid,
     out: FloatsOut,

@@ -38,7 +38,7 @@ def _sums_of_squares(columns: Values) -> tuple[float, float, int]:
             what = "infinity" if cause == INFINITE else "NaN"
             raise InputError(f"Input contains {what} ({CAUSES[cause]}). OnlineR2 skips and counts such rows")
     if skipped[TOO_LARGE] or skipped[BAD_WEIGHT] or state["ss_tot"] < _SAFE_SS:
-        y, p, w, _ = widened(columns)
+        y, p, w, *_ = widened(columns)
         exponent = int(np.frexp(max(np.abs(y).max(), np.abs(p).max()))[1])
         columns = Values(np.ldexp(y, -exponent), np.ldexp(p, -exponent), w)
         state = state_of(columns)[0]

@@ -15,7 +15,7 @@ from r2stream.stats.core import MIN_SS_TOT
 from r2stream.stats.figures import Report, figures_of, report_of
 from r2stream.stats.panes import Panes
 from r2stream.stats.pooling import pool_segments
-from r2stream.stats.state import States, empty_states
+from r2stream.stats.state import States, empty_states, widened_to
 
 PARTS = ("bias", "scale", "noise", "mix")
 
@@ -41,7 +41,7 @@ def _pooled(totals: Panes, every_segment: bool) -> States:
 
 def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
     """Each segment's share of the weight, and its mean squared error from bias, scale and noise."""
-    states = empty_states(len(segments))
+    states = empty_states(len(segments), totals.states.dtype)
     states[segments.searchsorted(totals.keys)] = totals.states
     weights = states["weight"]
     slopes = states["dp_de"] / np.where(states["dp2"] >= MIN_SS_TOT, states["dp2"], np.inf)
@@ -52,7 +52,8 @@ def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
 
 def _doubt(better: States, worse: States) -> float:
     """The standard error of the change in log(1 − R²), or 0 if the better period is too small to show it."""
-    figures = figures_of(np.concatenate((better, worse)))
+    kind = max(better.dtype, worse.dtype, key=lambda kind: kind.itemsize)
+    figures = figures_of(np.concatenate([widened_to(kind, each) for each in (better, worse)]))
     with np.errstate(all="ignore"):
         reaches = np.log((1 - figures["r2_low"]) / (1 - figures["r2_high"])) / 2
         # Dependent errors widen both intervals. A change that began within a period widens only that one.

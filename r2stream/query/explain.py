@@ -15,7 +15,6 @@ from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes, regroup
 from r2stream.store.worst_rows import read_worst
 from r2stream.text.buffers import Mask
-from r2stream.text.durations import Span
 
 REFERENCE_WINDOWS = 24
 _SHOWN_SEGMENTS = 8
@@ -187,8 +186,7 @@ def _late_onset(
         if not (split.now.rmse > rmse and split.now.n >= _MIN_ROWS_PER_SEGMENT * len(last.keys)):
             break
         if reading["cause"] in ("bias", "scale"):
-            amount, in_rows = history.axis.step
-            span = f"{Span(length * amount, in_rows)}{' rows' * in_rows}"
+            span = f"{history.axis.step.times(length)}{' rows' * history.axis.in_rows}"
             sentence = f"The change began part-way through. In the last {span}, {reading['sentence']}"
             return reading | {"sentence": sentence}
         rmse = split.now.rmse

@@ -11,9 +11,9 @@ import numpy as np
 from r2stream.errors import InputError, StateError
 from r2stream.jit import Ints
 from r2stream.join.notes import JoinNotes
-from r2stream.query.results import Results
+from r2stream.query.results import Results, column_names
 from r2stream.rows.segments import Segments
-from r2stream.settings import Settings
+from r2stream.settings import PREDICTOR, Settings
 from r2stream.stats.keys import MAX_PANE, segment_major
 from r2stream.stats.panes import NO_PANES, Panes, regroup
 from r2stream.stats.windows import Marks, marked_windows
@@ -39,7 +39,9 @@ def results_of(settings: Settings, segments: Segments, reading: object, *, typed
     join = reading if isinstance(reading, JoinNotes) else None
     provisional_from = join.provisional_from if join else MAX_PANE
     length = settings.steps_per_window
-    return Results(segments, settings.axis, length, settings.n_features, bool(join), provisional_from, typed)
+    return Results(
+        segments, settings.axis, length, column_names(settings), settings.n_features, provisional_from, typed
+    )
 
 
 class History:
@@ -53,7 +55,7 @@ class History:
             raise StateError(f"{database.name} holds nothing yet")
         self.settings = Settings.of(**checkpoint.settings)
         self.axis, self.length = self.settings.axis, self.settings.steps_per_window
-        self.panes = PaneTable(database, checkpoint.levels)
+        self.panes = PaneTable(database, checkpoint)
         if segments is None or segments.renames != checkpoint.segment_renames:
             segments = Segments(self.settings.by, 0, renames=checkpoint.segment_renames)
         self.segments = segments
@@ -77,7 +79,10 @@ class History:
         return self.length * self.axis.step.amount if self.axis.step and self.axis.is_time else 0
 
     def grouping(self, by: Sequence[str] | None) -> Grouping:
+        """Several predictors stay apart: they are of the same rows."""
         stored = self.segments
+        if by is not None and self.settings.predictors:
+            by = list(dict.fromkeys([*by, PREDICTOR]))
         if by is None or tuple(by) == stored.by:
             return Grouping(stored, None)
         groups, picks = Segments(by, len(stored) + 1), [self._field_index(field) for field in by]
@@ -118,7 +123,10 @@ class History:
         """One window a segment, where it has rows and was not pruned, keyed by its last pane."""
         segments = np.flatnonzero(ends - length + 1 >= max(self.horizon, 1 - MAX_PANE))
         starts = segment_major(segments, ends[segments])
-        slices = [NO_PANES, *marked_windows(self.panes, Marks(starts, starts + 1), length)]
+        slices = [
+            each for each in marked_windows(self.panes, Marks(starts, starts + 1), length) if len(each.keys)
+        ]
+        slices = slices or [NO_PANES]
         return regroup(*(np.concatenate(column) for column in zip(*slices, strict=True)))
 
     def edge(self, pane: int) -> str | int | None:

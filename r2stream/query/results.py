@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from r2stream.jit import Floats, Ints
 from r2stream.rows.segments import Segments
+from r2stream.settings import Settings
 from r2stream.stats.core import MIN_SS_TOT
-from r2stream.stats.figures import COUNTS, FIGURES, JOIN_COUNTS, JOIN_FIGURES, STATUSES, figure_grids
+from r2stream.stats.figures import COUNTS, FIGURES, NEEDS, STATUSES, figure_grids, wanted
 from r2stream.stats.keys import MAX_PANE, pane_keys
 from r2stream.stats.panes import NO_PANES, Panes
 from r2stream.stats.pooling import pool_segments
@@ -19,9 +20,19 @@ from r2stream.text.axis import Axis
 from r2stream.text.buffers import text_array, to_arrow
 from r2stream.text.fingerprints import as_text
 
-_LEADING = ("n", "r2", "status", "r2_low", "r2_high", "skipped")
-_JOIN_COLUMNS = (*JOIN_COUNTS, *JOIN_FIGURES, "provisional")
-_OWN_NAMES = {"window_start", "window_end", "r2_within", *COUNTS, *FIGURES, *_JOIN_COLUMNS}
+_LEADING = ("n", "r2", "status", "r2_low", "r2_high", "skipped", "r2_within")
+_SPECIAL = ("predictions", "coverage", "provisional", "skill", "skill_low", "skill_high", "n_compared")
+_ORDER = tuple(dict.fromkeys((*_LEADING, *_SPECIAL, *FIGURES, *COUNTS)))
+_NEEDS = NEEDS | {"r2_within": "", "provisional": "join"}
+# Without a baseline, "skill" is free to name a segment field.
+_OWN_NAMES = {"window_start", "window_end", *_ORDER} - {"skill"}
+
+
+def column_names(settings: Settings) -> tuple[str, ...]:
+    """Of those after a result's bounds. Only a roll-up has `r2_within`."""
+    offered = {needs for needs in ("", "join", "baseline") if settings.offers(needs)}
+    names = ("n", "status", *settings.figures, "provisional") if settings.figures else _ORDER
+    return tuple(name for name in dict.fromkeys(names) if _NEEDS[name] in offered)
 
 
 def column_name(field: str) -> str:
@@ -53,8 +64,8 @@ class Results:
     segments: Segments
     axis: Axis
     length: int
+    names: tuple[str, ...]
     n_features: int | None = None
-    joined: bool = False
     # Windows whose last pane is this or later are provisional.
     provisional_from: int = MAX_PANE
     # Give segment values back in the type that they came in, where that is not text.
@@ -75,16 +86,17 @@ class Results:
         for name, pane in (("window_start", panes + 1 - self.length), ("window_end", panes + 1)):
             bounds = to_arrow(self.axis.starts_of(pane), kind=self._bound_type)
             columns[name] = bounds if self.axis.step else pa.nulls(len(pane), pa.int64())
-        counts, figures = figure_grids(windows.states, order, self.n_features, joined=self.joined)
-        values = _grid_columns(COUNTS + JOIN_COUNTS, counts, pa.int64())
-        values |= _grid_columns(FIGURES + JOIN_FIGURES, figures, pa.float64())
+        read = wanted(tuple(name for name in self.names if name in NEEDS))
+        counts, figures = figure_grids(windows.states, read, order, self.n_features)
+        values = _grid_columns(read.counts, counts, pa.int64()) | _grid_columns(
+            read.figures, figures, pa.float64()
+        )
         values["status"] = _statuses().take(values["status"])
-        columns |= {name: values.pop(name) for name in _LEADING}
         if r2_within is not None:
-            columns["r2_within"] = to_arrow(r2_within[order])
-        if self.joined:
+            values["r2_within"] = to_arrow(r2_within[order])
+        if "provisional" in self.names:
             values["provisional"] = to_arrow(panes >= self.provisional_from)
-        columns |= {name: values[name] for name in _JOIN_COLUMNS + FIGURES + COUNTS if name in values}
+        columns |= {name: values[name] for name in self.names if name in values}
         return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 
     def whole_table(self, slices: Iterable[Panes]) -> pa.Table:
@@ -107,4 +119,4 @@ class Results:
 
 def _grid_columns(names: tuple[str, ...], grid: Any, kind: pa.DataType) -> dict[str, pa.Array]:
     whole, rows = to_arrow(grid.reshape(-1), kind=kind), grid.shape[1]
-    return {name: whole.slice(index * rows, rows) for index, name in enumerate(names[: len(grid)])}
+    return {name: whole.slice(index * rows, rows) for index, name in enumerate(names)}

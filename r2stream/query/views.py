@@ -13,7 +13,7 @@ from r2stream.jit import Ints
 from r2stream.query.history import Grouping, History, results_of
 from r2stream.query.results import pool
 from r2stream.query.steps import LongerSteps
-from r2stream.settings import steps_in
+from r2stream.settings import Names, Settings, steps_in
 from r2stream.stats.keys import MAX_PANE, pane_keys
 from r2stream.stats.panes import NO_PANES, Panes
 from r2stream.stats.windows import StoredPanes, stored_windows
@@ -33,6 +33,7 @@ class View:
     since: Any = None
     until: Any = None
     last: Length | None = None
+    figures: Names = None
 
 
 def range_of(history: History, view: View) -> tuple[int, int]:
@@ -74,7 +75,9 @@ def query(history: History, view: View, *, typed: bool = False) -> Iterator[pa.T
     if typed:
         grouping.segments.load_types(history.checkpoint.segment_types)
     chosen = history.matching(sum(read_conditions(view.where, "--where"), ()))
-    results = results_of(history.settings, grouping.segments, history.join, typed=typed)
+    settings = replace(history.settings, figures=Settings.of(figures=view.figures).figures)
+    settings.check_figures(settings.figures, "--figures")
+    results = results_of(settings, grouping.segments, history.join, typed=typed)
     start, high = range_of(history, view)
     low, last = max(start, history.horizon), _newest_by_group(history, grouping)
     panes: StoredPanes = history.panes

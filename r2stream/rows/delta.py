@@ -28,6 +28,8 @@ class Reading(msgspec.Struct, tag=True):
     held_sides: list[str] = []
     # With windows of rows: how many each segment has had.
     row_counts: bytes = b""
+    # Whether any row has had a baseline that differs from its prediction.
+    has_compared: bool = False
     # The limit on segments that last rejected rows, and until when that stays a trouble.
     crowded: tuple[int, int] = (0, 0)
 

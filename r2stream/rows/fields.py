@@ -1,6 +1,7 @@
 """From a batch of records to rows of numbers: picking fields, filtering, and unnesting lists."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,8 +9,8 @@ import pyarrow as pa
 
 from r2stream.errors import InputError, TooManySegments
 from r2stream.io.batch import RECORD_KEY, RECORD_TIME, Batch, Wanted
-from r2stream.jit import Bytes, Codes, Ints
-from r2stream.rows.counts import LABELS, PREDICTIONS
+from r2stream.jit import Bytes, Codes, Floats, Ints
+from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
@@ -18,7 +19,7 @@ from r2stream.rows.selection import Key, Selection
 from r2stream.rows.withdrawals import ERASING, TIMED, TOMBSTONE, WITHDRAWAL, Withdrawals
 from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.summarize import skipped_rows
-from r2stream.stats.values import CAUSES, UNWEIGHTED, Values
+from r2stream.stats.values import CAUSES, NO_TICKS, NO_VALUES, UNWEIGHTED, Values
 from r2stream.text.buffers import Mask, is_text, text_array, to_arrow, valid_of, values_of
 from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids
@@ -30,6 +31,7 @@ from r2stream.text.times import MAX_TIME_US, NO_TIME, TimeReader, all_in_range
 _LIKELY_WORDS = {
     "y_true": ("actual", "true", "truth", "label", "target", "observed", "outcome", "real"),
     "y_pred": ("pred", "forecast", "hat", "estimate", "output", "score"),
+    "baseline": ("base", "naive", "last", "previous", "champion"),
     "time": ("time", "date", "ts", "_at", "unnamed", "index"),
     "id": ("id", "key"),
 }
@@ -62,6 +64,18 @@ class Rows:
     has_other_keys: bool = False
     # Whether they are changes to a table, of which the last stands.
     are_changes: bool = False
+    # The segments and values of each predictor after the first.
+    later_predictors: Sequence[tuple[Codes, Floats]] = ()
+
+    def by_predictor(self) -> list[Rows]:
+        """They share all else."""
+        if not self.later_predictors:
+            return [self]
+        first = replace(self, later_predictors=(), values=self.values._replace(rival=NO_VALUES))
+        later = (
+            replace(first, segments=own, values=self.values._replace(p=p)) for own, p in self.later_predictors
+        )
+        return [first, *later]
 
     @property
     def times_or_zero(self) -> Ints:
@@ -80,6 +94,7 @@ class Rows:
         taken.records = self.records_of(rows)
         taken.ids = self.ids and self.ids.take(rows)
         taken.withdrawals = None if self.withdrawals is None else self.withdrawals[rows]
+        taken.later_predictors = [(segments[rows], p[rows]) for segments, p in self.later_predictors]
         return taken
 
     def place(self, row: int) -> str:
@@ -95,13 +110,20 @@ class Fields:
         """With `is_timed`, labels that name no time take their record's."""
         self.side, self._settings, self._segments = side, settings, segments
         labels = side == LABELS
-        self._y = Key(settings.y_pred if side == PREDICTIONS else settings.y_true, "number")
-        self._p = Key(settings.y_true if labels else settings.y_pred, "number")
+        self._y = Key(settings.y_pred[0] if side == PREDICTIONS else settings.y_true, "number")
+        self._p = Key(settings.y_true if labels else settings.y_pred[0], "number")
+        self._later = [Key(path, "number") for path in settings.y_pred[1:] if not labels]
+        self._baseline = (
+            Key(settings.baseline_column, "number") if settings.baseline_column and not labels else None
+        )
+        peers = [*self._later, *filter(None, [self._baseline])]
+        # A stream may lack these for long, as it does a challenger that starts later.
+        self._optional = {key.path for key in peers} - {self._y.path, self._p.path}
         self._weight = Key(settings.weight, "number") if settings.weight and not labels else None
         time = (settings.label_time or (RECORD_TIME if is_timed else None)) if labels else settings.time
         self._time = Key(time, "time") if time else None
         self._outputs = settings.output_names
-        by = () if labels else settings.by
+        by = () if labels else settings.by[:-1] if settings.predictors else settings.by
         self._by = [_OUTPUT if self._outputs and path == OUTPUT else Key(path) for path in by]
         self._ids = [Key(path) for path in (settings.label_id if labels else settings.id)]
         prefix = "label_" if labels else ""
@@ -111,6 +133,8 @@ class Fields:
             *((Key(path), prefix + "where") for path in self._where),
             *((key, "by") for key in self._by if key != _OUTPUT),
             *((key, prefix + "id") for key in self._ids),
+            (self._baseline, "baseline"),
+            *((key, "y_pred") for key in self._later),
             (self._weight, "weight"),
             (self._time, prefix + "time"),
             (self._p, "y_true" if labels else "y_pred"),
@@ -121,7 +145,7 @@ class Fields:
         paths = [*self.settings_by_path, *(self._withdrawals.paths if self._withdrawals else ())]
         names = dict.fromkeys(name for path in paths for name in self.top_level_names(path))
         self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT))
-        self._lists = Lists([self._p, self._y], self._ids, len(self._outputs))
+        self._lists = Lists([self._p, self._y], self._ids, len(self._outputs), peers)
         time_format = None if time == RECORD_TIME else settings.time_format
         self._time_reader = TimeReader(settings.timezone, time_format)
         self._lenient_time_reader = TimeReader(settings.timezone, time_format, may_stop=False)
@@ -205,7 +229,8 @@ class Fields:
                 is_nameless = is_nameless[chosen.reject("tombstone", is_nameless & is_tombstone)]
             chosen.reject("no_id", is_nameless)
         times = self._read_times(chosen)
-        values = self._read_numbers(chosen)
+        numbers_by_key = self._read_numbers(chosen)
+        values = self._values(numbers_by_key)
         by = {key.path: self._segments.named(chosen.columns[key], key.path) for key in self._by}
         ids = None
         if self._ids:
@@ -214,7 +239,7 @@ class Fields:
         # Last, so that rows that are refused use up no segments.
         segments = self._segments.encode(list(by.values()), chosen.size, may_overflow=may_overflow)
         rows = Rows(batch, values, segments, times, chosen.records, chosen.rejected, selected, ids)
-        rows.absent, rows.absent_to_delete = frozenset(absent), frozenset(unmarked)
+        rows.absent, rows.absent_to_delete = frozenset(absent - self._optional), frozenset(unmarked)
         if WITHDRAWAL in chosen.columns:
             rows.withdrawals = values_of(chosen.columns[WITHDRAWAL], np.uint8)
             y = np.where(rows.withdrawals, 0.0, values.y)
@@ -223,13 +248,19 @@ class Fields:
             rows.has_other_keys = self._withdrawals.has_other_keys(chosen, ids)
             rows.are_changes = self._withdrawals.are_changes(batch)
         rows.types = {path: column.type for path, column in by.items()}
-        if self._by and chosen.size and segments.min() < 0:
+        if (self._by or self._later) and chosen.size and segments.min() < 0:
             if batch.spelling.is_local and NOT_TEXT in segments:
                 place = batch.place(int(chosen.records_of(np.flatnonzero(segments == NOT_TEXT))[0]))
                 advice = "Try --encoding cp1252"
                 raise InputError(f"a --by value at {place} is not UTF-8, or is too long. {advice}")
             rows = rows.only(chosen.reject("bad_segment", segments == NOT_TEXT))
             rows = rows.only(chosen.reject(TOO_MANY_SEGMENTS, rows.segments == NO_ROOM))
+        if self._later:
+            later = (numbers_by_key[key] for key in self._later)
+            kept = slice(None) if rows.values.size == values.size else np.flatnonzero(segments >= 0)
+            own = self._segments.of_later_predictors(rows.segments)
+            rows.later_predictors = [(each, p[kept]) for each, p in zip(own, later, strict=True)]
+            rows.selected += len(self._later) * rows.values.size
         return chosen, rows
 
     def _filter(self, chosen: Selection) -> None:
@@ -269,9 +300,9 @@ class Fields:
             times = times[chosen.reject("bad_time", times == NO_TIME)]
         return times
 
-    def _read_numbers(self, chosen: Selection) -> Values:
+    def _read_numbers(self, chosen: Selection) -> dict[Key, Floats]:
         spelling = chosen.batch.spelling
-        columns = {key: chosen.columns[key] for key in (self._y, self._p, self._weight) if key}
+        columns = {key: chosen.columns[key] for key in self._keys if key.kind == "number"}
         decimal = spelling.settled.get("decimal")
         if spelling.is_local and not decimal:
             decimal = find_decimal_mark(
@@ -284,9 +315,28 @@ class Fields:
             if decimal:
                 decimal = spelling.settled.setdefault("decimal", decimal)
         decimal = decimal or self._settings.decimal
-        numbers = {key: to_floats(column, f'"{key.path}"', decimal) for key, column in columns.items()}
+        return {key: to_floats(column, f'"{key.path}"', decimal) for key, column in columns.items()}
+
+    def _values(self, numbers: dict[Key, Floats]) -> Values:
+        """Of the first predictor. It transforms all of `numbers` in place."""
         weights = numbers[self._weight] if self._weight else UNWEIGHTED
-        return Values(numbers[self._y], numbers[self._p], weights)
+        if transform := self._settings.transform:
+            numbers |= {key: _transformed(values, transform) for key, values in numbers.items()}
+        others = [numbers[self._baseline]] if self._baseline else []
+        if self._later and self.side == ROWS:  # A join finds the first predictor's values itself.
+            others.append(numbers[self._p])
+        return Values(numbers[self._y], numbers[self._p], weights, NO_TICKS, *others)
+
+
+@np.errstate(all="ignore")
+def _transformed(values: Floats, transform: str) -> Floats:
+    """A value that has no logarithm becomes NaN, and a null stays one."""
+    logs: Floats = getattr(np, transform)(values)
+    return (
+        logs
+        if np.isfinite(logs.sum())
+        else np.where(np.isnan(values), values, np.where(logs == -np.inf, np.nan, logs))
+    )
 
 
 def unusable(rows: Rows) -> tuple[Ints, list[Rejected]]:

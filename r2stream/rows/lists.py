@@ -33,8 +33,14 @@ def _sums(values: Ints | Mask, counts: Ints) -> Ints:
 class Lists:
     """One row for each element. Lists pair by position, and other fields repeat."""
 
-    def __init__(self, values: Sequence[Key], ids: Sequence[Key], outputs: int) -> None:
-        """`outputs` is how many positions are named outputs, or 0 if lists hold rows."""
+    def __init__(
+        self, values: Sequence[Key], ids: Sequence[Key], outputs: int, peers: Sequence[Key] = ()
+    ) -> None:
+        """`outputs` is how many positions are named outputs, or 0 if lists hold rows.
+
+        `peers` have the shape of the values, or may be missing.
+        """
+        self._peers = peers
         self._values, self._ids, self._outputs = list(dict.fromkeys(values)), ids, outputs
 
     def _elements(self, chosen: Selection, key: Key, use: Use, rows: Mask) -> tuple[Ints, pa.Array, Mask]:
@@ -46,7 +52,7 @@ class Lists:
                 break
             is_list = are_lists(values) & rows.repeat(counts)
             widths, inner = unnest(values, use, is_list)
-            if self._outputs and key in self._values:  # Shape (n, k)
+            if self._outputs and key in (*self._values, *self._peers):  # Shape (n, k)
                 is_misshapen |= _sums(is_list & (widths != 1) & (widths != self._outputs), counts) > 0
                 counts, values = _sums(widths, counts), inner
             else:  # Shape (n, 1). Anything wider is no single number.
@@ -75,7 +81,7 @@ class Lists:
         for key, (own, _, is_misshapen) in parts.items():
             fits = own == counts
             if key not in self._values:
-                fits |= (own == 1) | (own * width == counts)
+                fits |= (own == 1) | (own * width == counts) | ((own == 0) & (key in self._peers))
             is_unequal |= is_misshapen | ~fits
         if is_unequal.any():
             chosen.reject("unequal_lists", is_unequal)

@@ -23,7 +23,8 @@ from r2stream.rows.worst import WorstRow, pick_worst
 from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes, combine, reduce_rows
-from r2stream.stats.values import NO_TICKS
+from r2stream.stats.state import comparisons_of
+from r2stream.stats.values import NO_TICKS, Values
 from r2stream.text.durations import HOUR_US
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
@@ -44,8 +45,8 @@ class Prepared:
     is_typed: bool
     # Of labels: how far the predictions had been read when they were fetched, which may be long before they count.
     fetched_at_us: int
-    # None where that depends on earlier batches: in a join, and in windows of rows.
-    panes: Panes | None = None
+    # For each predictor. None where that depends on earlier batches: in a join, and in windows of rows.
+    panes: list[Panes] | None = None
     skipped: list[Rejected] = field(default_factory=list)
     worst: list[WorstRow] = field(default_factory=list)
 
@@ -60,6 +61,8 @@ class Reducer:
     sides: tuple[str, ...] = (ROWS,)
     # Whether the last commit left work that the next should follow up at once.
     has_put_off_chores = False
+    # Whether states note when their rows came, which only an interval needs.
+    keeps_order = True
 
     def __init__(
         self, settings: Settings, segments: Segments, notes: Reading | None, *, keeps_worst: bool
@@ -82,7 +85,12 @@ class Reducer:
         by = (OUTPUT,) if self.settings.output_names else ()
         segments = Segments(by, len(self.settings.outputs) + 1)
         settings = self.settings if with_ids else replace(self.settings, id=(), label_id=())
-        return Fields(replace(settings, by=by), side, segments, is_timed=is_timed)
+        return Fields(
+            replace(settings, by=by, y_pred=settings.y_pred[:1], baseline=None),
+            side,
+            segments,
+            is_timed=is_timed,
+        )
 
     def prepare(
         self, fields: Fields, batch: Batch, *, is_typed: bool = False, may_overflow: bool = True
@@ -106,7 +114,7 @@ class Reducer:
             if probe := reader.probe():
                 yield (first := prepare(probe))
                 # Rows spread thinly over many panes need large batches to share their states.
-                is_thin = first.panes is not None and len(first.panes.keys) > probe.size // 16
+                is_thin = first.panes is not None and len(first.panes[0].keys) > probe.size // 16
                 yield from map_in_order(prepare, reader.rest(BATCH_ROWS * (10 if is_thin else 1)))
         except pa.ArrowException as error:
             raise InputError(f"the batch cannot be read as Arrow: {error}") from None
@@ -134,21 +142,27 @@ class Reducer:
                 for each in self.refreshed(batches)
             ]
 
-    def _reduce(self, prepared: Prepared) -> Panes:
-        rows = prepared.rows
-        if self.axis.in_rows:
-            new_segments = max(len(self.segments) - len(self._row_counts), 0)
-            self._row_counts = np.pad(self._row_counts, (0, new_segments))
-            ticks = self.axis.number_rows(rows.segments, self._row_counts)
-            panes = self.axis.panes_of(ticks)
-        else:
+    def _reduce(self, prepared: Prepared) -> list[Panes]:
+        prepared.skipped, prepared.worst, parts = [], [], []
+        panes = None if self.axis.in_rows else self.axis.panes_of(prepared.rows.times_or_zero)
+        for rows in prepared.rows.by_predictor():
             ticks = NO_TICKS if rows.times is None else rows.times
-            panes = self.axis.panes_of(rows.times_or_zero)
-        prepared.panes = reduce_rows(panes, rows.segments, rows.values._replace(t=ticks))
-        prepared.skipped = unusable(rows)[1] if prepared.panes.states["n"].sum() < len(panes) else []
-        if self._keeps_worst:
-            prepared.worst = pick_worst(panes, rows.segments, rows.values, rows.place)
-        return prepared.panes
+            if panes is None or self.axis.in_rows:
+                new_segments = max(len(self.segments) - len(self._row_counts), 0)
+                self._row_counts = np.pad(self._row_counts, (0, new_segments))
+                ticks = self.axis.number_rows(rows.segments, self._row_counts)
+                panes = self.axis.panes_of(ticks)
+            values = rows.values._replace(t=ticks) if self.keeps_order else rows.values
+            parts.append(reduce_rows(panes, rows.segments, values))
+            prepared.skipped += unusable(rows)[1] if parts[-1].states["n"].sum() < len(panes) else []
+            if self._keeps_worst:
+                prepared.worst += pick_worst(panes, rows.segments, rows.values, rows.place)
+        prepared.panes = parts
+        return parts
+
+    def _note_compared(self, values: Values) -> None:
+        if len(values.b) and not self.notes.has_compared:
+            self.notes.has_compared = bool((np.isfinite(values.b + values.p) & (values.b != values.p)).any())
 
     def count(self, prepared: Prepared, horizon: int, now_us: int) -> Delta:
         """Batches of one source must come in order. Panes before `horizon` were pruned, and take no more rows."""
@@ -172,11 +186,14 @@ class Reducer:
         return delta
 
     def _add(self, prepared: Prepared, delta: Delta, _now_us: int) -> None:
-        delta.panes.append(prepared.panes or self._reduce(prepared))
+        delta.panes += prepared.panes or self._reduce(prepared)
+        each = prepared.rows.by_predictor()
+        for rows in each:
+            self._note_compared(rows.values)
         delta.worst += prepared.worst
         delta.rejects += prepared.skipped
         skipped = sum(len(each.records) for each in prepared.skipped)
-        delta.counts[ROWS].counted = prepared.rows.values.size - skipped
+        delta.counts[ROWS].counted = len(each) * prepared.rows.values.size - skipped
 
     def _with_crowded(self, prepared: Prepared) -> Rows:
         """Rows that found no room still move time on, or nothing would ever expire or make room for them."""
@@ -207,7 +224,8 @@ class Reducer:
             return
         if rows.times.min(initial=oldest_us) < oldest_us:
             too_old = rows.times < oldest_us
-            rows.rejected.append(Rejected("too_old", rows.batch, rows.records_of(too_old.nonzero()[0])))
+            records = rows.records_of(too_old.nonzero()[0]).repeat(1 + len(rows.later_predictors))
+            rows.rejected.append(Rejected("too_old", rows.batch, records))
             prepared.rows, prepared.panes = rows.only(~too_old), None
 
     def adopt(self, delta: Delta, used: Callable[[], Ints], now_us: int) -> Delta:
@@ -220,6 +238,8 @@ class Reducer:
         if rows := int(panes.states["n"].sum()):  # The rows are gone, and their panes stand for their times.
             sample = panes.states["n"].cumsum().searchsorted(np.linspace(1, rows, min(rows, _SAMPLE_ROWS)))
             self.progress[ROWS].observe("", self.axis.starts_of(panes.panes[sample]), now_us)
+        if self.settings.compares and len(panes.keys):
+            self.notes.has_compared |= bool(comparisons_of(panes.states)["n"].any())
         adopted = delta.renumbered(numbers)
         crowded = int(panes.states["n"][numbers[panes.segments] == NO_ROOM].sum())
         adopted.counts[ROWS].counted -= crowded
@@ -292,4 +312,10 @@ class Reducer:
 
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         """What is amiss with the input now, by name."""
-        return {}
+        scored = counts[self.sides[0]].counted + counts[self.sides[0]].paired
+        if not (self.settings.compares and scored) or self.notes.has_compared:
+            return {}
+        given = f"--baseline {self.settings.baseline}" if self.settings.baseline else "each --y-pred"
+        return {
+            "nothing_compared": f"no row has had a baseline that differs from its prediction. Check {given}"
+        }

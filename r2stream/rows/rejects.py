@@ -19,7 +19,7 @@ Examples = dict[str, list[tuple[str, str]]]
 TOO_MANY_SEGMENTS = "too_many_segments"
 MEANINGS = {
     "null": "y_true or y_pred is missing",
-    "nan": "y_true or y_pred is NaN, or text that is not a number",
+    "nan": "y_true or y_pred is NaN, is text that is not a number, or has no logarithm for --transform",
     "infinite": "y_true or y_pred is infinite",
     "too_large": "y_true or y_pred is past 1e50",
     "bad_weight": "the weight is missing, negative or past 1e30",

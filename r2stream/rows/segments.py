@@ -43,7 +43,7 @@ def translate(codes: Codes, numbers: Codes) -> Codes:
     return out
 
 
-def show_name(by: Sequence[str], name: Name) -> str:
+def show_name(by: Sequence[str], name: Sequence[str | None]) -> str:
     shown = ("(none)" if value is None else value for value in name)
     return ", ".join(f"{field}={value}" for field, value in zip(by, shown, strict=True))
 
@@ -60,7 +60,16 @@ class Naming(NamedTuple):
 class Segments:
     """Numbers are given out in order of first sight, and stay until they are freed. Safe across threads."""
 
-    def __init__(self, by: Sequence[str], limit: int, names: Iterable[Name] = (), renames: int = 0) -> None:
+    def __init__(
+        self,
+        by: Sequence[str],
+        limit: int,
+        names: Iterable[Name] = (),
+        renames: int = 0,
+        *,
+        predictors: Sequence[str] = (),
+    ) -> None:
+        """With `predictors`, the last field names one of those, and a record is in a segment for each."""
         self.by, self._limit = tuple(by), limit
         self.names: list[Name] = []
         # The types that the fields came in, so that results can give numbers back as numbers.
@@ -74,6 +83,9 @@ class Segments:
         # How often a number has changed its name, which tells a reader to load the names again.
         self.renames = renames
         self._unsaved: set[int] = set()
+        # For each predictor after the first: by the first's segment, its own.
+        self._of_predictors = np.empty((len(predictors[1:]), 1), np.int32)
+        self._predictors = predictors
         self._indexes: defaultdict[str, PrintIndex] = defaultdict(PrintIndex)
         self.lock = threading.RLock()
         self._forget_order()
@@ -201,7 +213,12 @@ class Segments:
         return [time and self._times[field].setdefault(_instant(time), time) for time in times]
 
     def encode(self, columns: Sequence[pa.Array], rows: int, *, may_overflow: bool = False) -> Codes:
-        """Each row's segment. `NOT_TEXT` marks a name that is too long or is not UTF-8."""
+        """Each row's segment. `NOT_TEXT` marks a name that is too long or is not UTF-8.
+
+        Without a column for the predictor, they are the first one's.
+        """
+        if not columns and self._predictors and len(self.by) == 1:
+            return np.full(rows, self._number_each([()], may_overflow)[0], np.int32)
         if not columns:
             return np.zeros(rows, np.int32)
         first = columns[0]
@@ -215,10 +232,26 @@ class Segments:
             return translate(codes, numbers)
         return self._encode(columns, lambda: True, may_overflow)
 
+    def of_later_predictors(self, firsts: Codes) -> list[Codes]:
+        """Given the first one's segments."""
+        with self.lock:
+            return [translate(firsts, own) for own in self._of_predictors]
+
+    def _number_each(self, names: Iterable[Name], may_overflow: bool) -> Codes:
+        """These lack the predictor. There is room for all of a name's predictors, or for none."""
+        with self.lock:
+            whole = [(*name, predictor) for name in names for predictor in self._predictors]
+            numbers = self.number(whole, may_overflow=may_overflow).reshape(-1, len(self._predictors))
+            has_room = (numbers != NO_ROOM).all(axis=1)
+            if (lacking := len(self.names) - self._of_predictors.shape[1]) > 0:
+                self._of_predictors = np.pad(self._of_predictors, ((0, 0), (0, lacking)))
+            self._of_predictors[:, numbers[has_room, 0]] = numbers[has_room, 1:].T
+            return np.where(has_room, numbers[:, 0], np.int32(NO_ROOM))
+
     def _encode(self, columns: Sequence[pa.Array], is_used: Callable[[], Any], may_overflow: bool) -> Codes:
         way, prints = cheap_prints(columns, self.by)
         with self.lock:
-            index = self._indexes[way]
+            index = self._indexes[f"{way} {len(columns)}"]
         codes, misses = index.look_up(prints)
         if not misses:
             return codes
@@ -243,14 +276,20 @@ class Segments:
         """Returns those of `rows` that there is no room for."""
         with self.lock:
             rows = rows[index.look_up(prints.take(rows, axis=0))[0] < 0]
-            values = [_values_at(column, rows, field) for field, column in zip(self.by, columns, strict=True)]
-            for field, column, (texts, _) in zip(self.by, columns, values, strict=True):
+            by = self.by[: len(columns)]
+            values = [_values_at(column, rows, field) for field, column in zip(by, columns, strict=True)]
+            for field, column, (texts, _) in zip(by, columns, values, strict=True):
                 kind = getattr(column.type, "value_type", column.type)
                 if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
                     texts[:] = self._as_first_spelt(texts, field)
             is_text = np.logical_and.reduce([fits for _, fits in values])
             names = zip(*(compress(texts, is_text.tolist()) for texts, _ in values), strict=True)
-            rows, numbers = rows[is_text], self.number(names, may_overflow=may_overflow)
+            rows, is_whole = rows[is_text], by == self.by
+            numbers = (
+                self.number(names, may_overflow=may_overflow)
+                if is_whole
+                else self._number_each(names, may_overflow)
+            )
             has_room = numbers != NO_ROOM
             index.add(prints.take(rows[has_room], axis=0), numbers[has_room])
             crowded: Ints = rows[~has_room]

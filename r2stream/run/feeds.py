@@ -30,6 +30,15 @@ def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings
     return replace(settings, time=RECORD_TIME) if is_timed and not settings.time else settings
 
 
+def label_urls(settings: Settings, sources: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Two models' records that hold their own true values are joined with themselves."""
+    if labels or not (settings.id and settings.baseline) or settings.baseline_column:
+        return list(labels)
+    if "-" in sources:
+        raise InputError(f"--baseline {settings.baseline} cannot read a pipe twice. Give --labels, or a file")
+    return list(sources)
+
+
 class Feed:
     def __init__(self, reducer: Reducer, side: str, source: Source, counts: Counts, home: str | None) -> None:
         self.side, self.source = side, source

@@ -59,6 +59,7 @@ def merge_states(inputs: Sequence[StatePath], state: StatePath) -> None:
             pruned = min((origin.horizon for origin in origins.values()), default=-MAX_PANE)
             segments.free_all_but(Frontier(checkpoint.outbox).segments_from(pruned))
         checkpoint.settings = settings.stored()
+        checkpoint.is_wide = settings.compares
         checkpoint.levels = settings.axis.roll_up_levels()
         engine = StoredEngine(checkpoint, settings.steps_per_window, target)
         for path in inputs:

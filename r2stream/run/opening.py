@@ -17,7 +17,9 @@ _OF_LABELS = ("y_true", "label_id", "label_time", "label_where")
 
 def stored_segments(settings: Settings, checkpoint: Checkpoint, database: Database | None) -> Segments:
     names = database.load_segments() if database and checkpoint.settings else ()
-    segments = Segments(settings.by, settings.max_segments, names, checkpoint.segment_renames)
+    segments = Segments(
+        settings.by, settings.max_segments, names, checkpoint.segment_renames, predictors=settings.predictors
+    )
     segments.load_types(checkpoint.segment_types)
     return segments
 
@@ -78,9 +80,12 @@ def open_parts(
         )
     else:
         reducer = Reducer(settings, segments, checkpoint.reading, keeps_worst=browsable)
+        # Panes that are stored may yet be asked for any figure.
+        reducer.keeps_order = bool(database or browsable) or settings.has_interval
     if database is None:
         return reducer, Engine(checkpoint, length)
     checkpoint.settings = settings.stored()
+    checkpoint.is_wide = settings.compares
     has_roll_ups = browsable or length > 16
     checkpoint.levels = checkpoint.levels or (reducer.axis.roll_up_levels() if has_roll_ups else [1])
     engine = StoredEngine(checkpoint, length, database)

@@ -17,6 +17,7 @@ from r2stream.alerts.windows import judged_figures
 from r2stream.jit import Ints
 from r2stream.query.history import History
 from r2stream.serve.views import health
+from r2stream.stats.figures import NEEDS
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.state import empty_states
 from r2stream.text.buffers import Mask
@@ -35,6 +36,10 @@ _WINDOW_GAUGES = {
     "wape": ("wape_ratio", "The absolute errors as a share of the absolute targets"),
     "mape": ("mape_ratio", "The mean of each absolute error as a share of its target"),
     "bias": ("bias", "The mean of prediction less target"),
+    "skill": ("skill", "One less the squared error as a share of the baseline's"),
+    "skill_low": ("skill_low", "The lower end of the 95% interval for skill"),
+    "skill_high": ("skill_high", "The upper end of the 95% interval for skill"),
+    "n_compared": ("window_compared_rows", "Rows that have a baseline"),
     "target_std": ("target_stddev", "The target's standard deviation"),
     "pred_mean": ("prediction_mean", "The mean of the usable predictions, labelled or not"),
     "pred_std": ("prediction_stddev", "The standard deviation of the usable predictions, labelled or not"),
@@ -99,7 +104,7 @@ class _Snapshot(Collector):
             tuple("(none)" if value is None else value for value in history.segments.names[segment]): row
             for row, segment in enumerate(windows.segments.tolist())
         }
-        windows.states[is_silent[windows.segments]] = empty_states(1)
+        windows.states[is_silent[windows.segments]] = empty_states(1, windows.states.dtype)
         figures = judged_figures(windows.states)
         gauges = {
             name: (metric, f"{text}, in the newest window that is not provisional.")
@@ -111,7 +116,7 @@ class _Snapshot(Collector):
             text = "The age past which a score is stale, given the labels' delay and the window."
             yield GaugeMetricFamily("r2stream_score_max_age_seconds", text, _max_age_us(history) / 1e6)
         for name, (metric, text) in gauges.items():
-            if name != "coverage" or history.join:
+            if history.settings.offers(NEEDS.get(name, "")):
                 family = GaugeMetricFamily(f"r2stream_{metric}", text, labels=labels)
                 values = figures[name].tolist()
                 for label_values, row in rows.items():

@@ -20,7 +20,18 @@ from r2stream.jit import (
 )
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_major, segment_of, split_segment_major
-from r2stream.stats.state import STATE, States, StatesOut, as_floats, as_states, clear, empty_states, merge
+from r2stream.stats.state import (
+    STATE,
+    States,
+    StatesOut,
+    as_floats,
+    as_states,
+    clear,
+    empty_states,
+    merge,
+    state_type,
+    widened_to,
+)
 from r2stream.stats.summarize import set_rows, summarize_groups
 from r2stream.stats.values import BLOCK_ROWS, Values
 
@@ -78,7 +89,7 @@ def _merge_runs(keys: Ints, order: Ints, states: States, out_keys: IntsOut, out:
 
 def regroup(keys: Ints, states: States) -> Panes:
     """Merge the states that share a key."""
-    out_keys, out = np.empty(len(keys), np.int64), np.empty(len(keys), STATE)
+    out_keys, out = np.empty(len(keys), np.int64), np.empty(len(keys), states.dtype)
     count = _merge_runs(keys, keys.argsort(kind="stable"), states, out_keys, out)
     return Panes(out_keys[:count], out[:count])
 
@@ -97,12 +108,14 @@ def combine(parts: Sequence[Panes]) -> Panes:
     parts = [part for part in parts if len(part.keys)]
     if len(parts) < 2:
         return parts[0] if parts else NO_PANES
+    kind = state_type(is_wide=any(part.states.itemsize > STATE.itemsize for part in parts))
+    parts = [Panes(part.keys, widened_to(kind, part.states)) for part in parts]
     keys = np.concatenate([part.keys for part in parts])
     if len(keys) <= _FEW_STATES:
         return regroup(keys, as_states(np.concatenate([as_floats(part.states) for part in parts])))
     keys.sort()
     keys = keys[np.concatenate(([True], keys[1:] != keys[:-1]))]
-    out, taken = np.empty(len(keys), STATE), np.zeros(len(keys), np.int64)
+    out, taken = np.empty(len(keys), kind), np.zeros(len(keys), np.int64)
 
     def fill(start: int, stop: int) -> None:
         for part in parts:
@@ -135,13 +148,13 @@ def _count_slots(
 
 @inline
 def _width(values: Values) -> int:
-    return 2 + (len(values.w) > 0) + (len(values.t) > 0)
+    return 2 + (len(values.w) > 0) + (len(values.b) > 0) + (len(values.rival) > 0) + (len(values.t) > 0)
 
 
 @kernel
 def _scatter(slots: Codes, cursors: CodesOut, values: Values, out: FloatsOut) -> None:
     """Each row's values go side by side, so that a slot is one stream of writes and not several."""
-    width = np.uintp(_width(values))
+    width, b_column = np.uintp(_width(values)), np.uintp(2 + (len(values.w) > 0))
     for row in range(len(slots)):
         slot = np.uint32(slots[row])
         target = np.uintp(np.uint32(cursors[slot])) * width
@@ -150,6 +163,10 @@ def _scatter(slots: Codes, cursors: CodesOut, values: Values, out: FloatsOut) ->
         out[target], out[target + np.uintp(1)] = values.y[row], values.p[row]
         if len(values.w):
             out[target + np.uintp(2)] = values.w[row]
+        if len(values.b):
+            out[target + b_column] = values.b[row]
+            if len(values.rival):
+                out[target + b_column + np.uintp(1)] = values.rival[row]
         if len(values.t):
             out[target + width - np.uintp(1)] = np.int64(values.t[row]).view(np.float64)
 
@@ -166,7 +183,11 @@ def _summarize_scattered(edges: Ints, rows: Floats, values: Values, block: Float
     """`rows` is what `_scatter` made of `values`."""
     width = _width(values)
     ticks = block[width - 1].view(np.int64)
-    own = Values(block[0], block[1], block[2][: len(values.w)], ticks[: len(values.t)])
+    b, rival = (
+        block[2 + (len(values.w) > 0)][: len(values.b)],
+        block[3 + (len(values.w) > 0)][: len(values.rival)],
+    )
+    own = Values(block[0], block[1], block[2][: len(values.w)], ticks[: len(values.t)], b, rival)
     for group in range(len(edges) - 1):
         for start in range(edges[group], edges[group + 1], BLOCK_ROWS):
             count = min(edges[group + 1] - start, BLOCK_ROWS)
@@ -184,7 +205,7 @@ def _summarize_scattered(edges: Ints, rows: Floats, values: Values, block: Float
 
 def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
     """Sort the rows by key, then summarize each run with the vectorised kernel."""
-    rows = len(panes)
+    rows, kind = len(panes), state_type(is_wide=len(values.b) > 0)
     if rows < 2:
         keys, edges = pane_keys(panes, segments), np.arange(rows + 1)
     else:
@@ -199,7 +220,7 @@ def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
                 counts[used] = edges[:-1]
                 grouped = np.empty(sum(map(len, values)))
                 _scatter(slots, counts, values, grouped)
-                states = np.empty(len(keys) + 1, STATE)
+                states = np.empty(len(keys) + 1, kind)
                 _summarize_scattered(edges, grouped, values, np.empty((len(values), BLOCK_ROWS + 8)), states)
                 return Panes(keys, states[:-1])
         else:
@@ -209,7 +230,7 @@ def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
             values = values.take(order)
             edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
             keys = keys[edges[:-1]]
-    states = np.empty(len(keys) + 1, STATE)
+    states = np.empty(len(keys) + 1, kind)
     summarize_groups(edges, values, states)
     return Panes(keys, states[:-1])
 
@@ -261,11 +282,11 @@ def slide(panes: Panes, ends: Ints, length: int) -> Panes:
     """
     keys = segment_major(panes.segments, panes.panes)
     order = keys.argsort()
-    kept, out = np.empty(len(ends), np.int64), np.empty(len(ends), STATE)
+    kept, out = np.empty(len(ends), np.int64), np.empty(len(ends), panes.states.dtype)
     keys = keys[order]
 
     def fill(start: int, stop: int) -> slice:
-        stack = np.empty(min(length, len(keys)) + 1, STATE)
+        stack = np.empty(min(length, len(keys)) + 1, out.dtype)
         count = _slide(keys, order, panes.states, ends[start:stop], length, stack, kept[start:], out[start:])
         return slice(start, start + count)
 

@@ -35,7 +35,7 @@ class Part(NamedTuple):
     # How many floats come before its first. Stored states rely on this, so a new part goes at the end.
     offset: int
     fields: Sequence[Field]
-    # `read(s, out, n_features)` sets these on `out`. A figure that it leaves alone is NaN.
+    # `read(s, out, n_features)` sets these on `out`. A figure starts as NaN, or as 0 if nobody wants it.
     read: Callable[[State, Figures, int], None] | None = None
     figures: Sequence[str] = ()
     counts: Sequence[str] = ()
@@ -46,5 +46,5 @@ class Part(NamedTuple):
     set_block: Callable[[State, Values, bool], None] | None = None
     # `merge(a, b)` adds b to a, before earlier parts do. Without one, each field is a sum.
     merge: Callable[[State, State], None] | None = None
-    # Its figures are then left out of a `Report`, and of results without a label join.
-    needs_join: bool = False
+    # "join" or "baseline", without which results leave out its figures. A `Report` has none of a join's.
+    needs: str = ""

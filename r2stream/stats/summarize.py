@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from r2stream.jit import Ints, IntsOut, helper, inline, kernel
+from r2stream.jit import Floats, Ints, IntsOut, helper, inline, kernel
 from r2stream.stats.part import State
 from r2stream.stats.parts.stretches import level_for, place
-from r2stream.stats.state import PARTS, StatesOut, clear, in_turn, merge
-from r2stream.stats.values import BLOCK_ROWS, Values, block_at, is_usable, row_at, skip_cause
+from r2stream.stats.state import PARTS, NarrowStates, StatesOut, clear, in_turn, merge
+from r2stream.stats.values import BLOCK_ROWS, Values, block_at, is_usable, row_at, skip_cause, uncompared
 
 _set_parts = in_turn(part.set_block for part in PARTS)
 
@@ -47,10 +47,10 @@ def add_in_order(states: StatesOut, values: Values, count: int, first: int, tota
 
 
 @kernel
-def add_rows(states: StatesOut, values: Values, before: int, after: int) -> None:
+def add_rows(states: NarrowStates, y: Floats, p: Floats, w: Floats, t: Ints, before: int, after: int) -> None:
     """These rows follow those of `states[0]` and `before` others, and `after` more will follow them."""
     first = int(states[0].stop_tick) + before
-    add_in_order(states, values, len(values.y), first, first + len(values.y) + after)
+    add_in_order(states, uncompared(y, p, w, t), len(y), first, first + len(y) + after)
 
 
 @kernel

@@ -20,7 +20,8 @@ NULL_VALUE = float(np.int64(_NULL_BITS).view(np.float64))
 # Short enough to stay in the first-level cache, and for plain sums to keep 13 digits.
 BLOCK_ROWS = 1024
 _ONES = np.ones(BLOCK_ROWS)
-UNWEIGHTED: Floats = np.empty(0)
+NO_VALUES: Floats = np.empty(0)
+UNWEIGHTED = NO_VALUES
 NO_TICKS: Ints = np.empty(0, np.int64)
 
 
@@ -32,6 +33,9 @@ class Values(NamedTuple):
     w: Floats = UNWEIGHTED
     # Ticks: each row's time or number, from which the interval learns which rows are neighbours.
     t: Ints = NO_TICKS
+    # What ŷ is compared with: the baseline, and beside it the first of several predictors.
+    b: Floats = NO_VALUES
+    rival: Floats = NO_VALUES
 
     @property
     def size(self) -> int:
@@ -43,7 +47,7 @@ class Values(NamedTuple):
 
     def unlabelled(self) -> Values:
         """With ŷ in place of y, so that a row is usable exactly if its prediction is."""
-        return self._replace(y=self.p)
+        return Values(self.p, self.p, self.w, self.t)
 
 
 @inline
@@ -55,7 +59,13 @@ def row_at(values: Values, row: int) -> tuple[float, float, float]:
 def block_at(values: Values, start: int, stop: int) -> Values:
     """Up to `BLOCK_ROWS` rows, always with weights, so that a loop over them has no branch."""
     w = values.w[start:stop] if len(values.w) else _ONES[: stop - start]
-    return Values(values.y[start:stop], values.p[start:stop], w, values.t[start:stop])
+    y, p, t = values.y[start:stop], values.p[start:stop], values.t[start:stop]
+    return Values(y, p, w, t, values.b[start:stop], values.rival[start:stop])
+
+
+@inline
+def uncompared(y: Floats, p: Floats, w: Floats, t: Ints) -> Values:
+    return Values(y, p, w, t, y[:0], y[:0])
 
 
 @inline

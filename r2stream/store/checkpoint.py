@@ -98,8 +98,10 @@ class Checkpoint(msgspec.Struct):
     identity: str = ""
     # From `Settings.stored`.
     settings: dict[str, Any] | None = None
-    # The lengths of the roll-ups, in panes.
+    # The lengths of the roll-ups, in panes: 1 first, and each divides the next.
     levels: list[int] = []
+    # Whether the panes hold comparisons.
+    is_wide: bool = False
     # Panes before this were pruned.
     horizon: int = -MAX_PANE
     counts: Counts = msgspec.field(default_factory=Counts)

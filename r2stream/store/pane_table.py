@@ -3,13 +3,14 @@
 A block holds one pane of up to 256 segments. A roll-up's `level` is its length in panes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from crc32c import crc32c
 
-from r2stream.jit import IntGrid, Ints, IntsOut, at, kernel
+from r2stream.jit import Ints, IntsOut, at, floats_in, floats_of, inline, kernel
 from r2stream.stats.keys import (
     BLOCKS_PER_PANE,
     MAX_PANE,
@@ -20,50 +21,65 @@ from r2stream.stats.keys import (
     pane_of_block,
 )
 from r2stream.stats.panes import NO_PANES, Panes, combine, regroup
-from r2stream.stats.state import STATE, STATE_FLOATS, as_floats, as_states
+from r2stream.stats.state import STATE_FLOATS, States, StatesOut, state_type, widened_to
+from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
 
 OWN_ORIGIN = 0
 _RUN_FLOATS = 62
 _MORE_RUNS = 1 << _RUN_FLOATS
-_MOST_WORDS = 2 + STATE_FLOATS + STATE_FLOATS // _RUN_FLOATS
 # Adding makes several copies, which should stay in the processor's cache.
 _SLICE_STATES = 4096
 
 
+@inline
+def _pack_floats(floats: Any, start: int, stop: int, words: IntsOut, filled: int) -> int:
+    """As runs, each a mask of the fields that are not zero, and those fields."""
+    for first in range(start, stop, _RUN_FLOATS):
+        head, mask = filled, _MORE_RUNS if first + _RUN_FLOATS < stop else 0
+        filled += 1
+        for field in range(min(stop - first, _RUN_FLOATS)):
+            words[np.uintp(filled)] = value = np.float64(floats[first + field]).view(np.int64)
+            mask |= int(value != 0) << field
+            filled += int(value != 0)
+        words[head] = mask
+    return filled
+
+
 @kernel
-def _pack(keys: Ints, states: IntGrid, words: IntsOut, ends: IntsOut) -> None:
-    """Each state as its key and then runs, each a mask of the fields that are not zero, and those fields."""
+def _pack(keys: Ints, states: States, words: IntsOut, ends: IntsOut) -> None:
+    """Each state as its key, its own fields, and then any comparisons."""
     filled = 0
     for row in range(len(keys)):
-        words[filled] = keys[row]
-        filled += 1
-        for first in range(0, STATE_FLOATS, _RUN_FLOATS):
-            head, mask = filled, _MORE_RUNS if first + _RUN_FLOATS < STATE_FLOATS else 0
-            filled += 1
-            for field in range(min(STATE_FLOATS - first, _RUN_FLOATS)):
-                words[np.uintp(filled)] = value = states[row, first + field]
-                mask |= int(value != 0) << field
-                filled += value != 0
-            words[head] = mask
-        ends[row] = filled
+        words[filled], floats = keys[row], floats_of(states[row])
+        filled = _pack_floats(floats, 0, STATE_FLOATS, words, filled + 1)
+        ends[row] = filled = _pack_floats(floats, STATE_FLOATS, floats_in(states[row]), words, filled)
+
+
+@inline
+def _unpack_floats(words: Ints, position: int, floats: Any, start: int, stop: int) -> int:
+    """An older state has fewer fields and maybe fewer runs. The rest are zero."""
+    mask = _MORE_RUNS
+    for first in range(start, stop, _RUN_FLOATS):
+        has_run = int(mask & _MORE_RUNS != 0)
+        mask = at(words, min(position, len(words) - 1)) * has_run
+        position += has_run
+        for field in range(min(stop - first, _RUN_FLOATS)):
+            present = mask >> field & 1
+            floats[first + field] = np.int64(at(words, min(position, len(words) - 1)) * present).view(
+                np.float64
+            )
+            position += present
+    return position
 
 
 @kernel
-def _unpack(words: Ints, keys: IntsOut, states: IntGrid) -> int:
-    """An older state has fewer fields and maybe fewer runs. The rest are zero."""
+def _unpack(words: Ints, keys: IntsOut, states: StatesOut) -> int:
     position = row = 0
     while position + 2 <= len(words) and row < len(keys):
-        keys[row], mask = words[position], _MORE_RUNS
-        position += 1
-        for first in range(0, STATE_FLOATS, _RUN_FLOATS):
-            has_run = int(mask & _MORE_RUNS != 0)
-            mask = at(words, min(position, len(words) - 1)) * has_run
-            position += has_run
-            for field in range(min(STATE_FLOATS - first, _RUN_FLOATS)):
-                present = mask >> field & 1
-                states[row, first + field] = at(words, min(position, len(words) - 1)) * present
-                position += present
+        keys[row], floats = words[position], floats_of(states[row])
+        position = _unpack_floats(words, position + 1, floats, 0, STATE_FLOATS)
+        position = _unpack_floats(words, position, floats, STATE_FLOATS, floats_in(states[row]))
         row += 1
     return row if position == len(words) else -1
 
@@ -73,9 +89,9 @@ def coarsen(panes: Panes, factor: int) -> Panes:
 
 
 class PaneTable:
-    def __init__(self, database: Database, levels: Sequence[int]) -> None:
-        """`levels` starts with 1, and each divides the next."""
-        self._database, self._sql, self.levels = database, database.sql, levels
+    def __init__(self, database: Database, checkpoint: Checkpoint) -> None:
+        self._database, self._sql, self.levels = database, database.sql, checkpoint.levels
+        self._kind = state_type(is_wide=checkpoint.is_wide)
 
     def _decode(self, rows: Iterable[tuple[int, bytes]]) -> Panes:
         blocks = []
@@ -87,11 +103,11 @@ class PaneTable:
             return NO_PANES
         words = np.frombuffer(b"".join(blocks), "<i8")
         most = min(len(words) // 2, len(blocks) * SEGMENTS_PER_BLOCK)
-        keys, states = np.empty(most, np.int64), np.empty((most, STATE_FLOATS), np.int64)
+        keys, states = np.empty(most, np.int64), np.empty(most, self._kind)
         count = _unpack(words, keys, states)
         if count < 0:
             raise self._database.damaged("a block of panes is cut short")
-        panes = Panes(keys[:count], as_states(states[:count].view(np.float64)))
+        panes = Panes(keys[:count], states[:count])
         several_origins = len(blocks) > 1 and (panes.keys[1:] <= panes.keys[:-1]).any()
         return regroup(*panes) if several_origins else panes
 
@@ -121,6 +137,18 @@ class PaneTable:
         first, last = (self._sql.execute(query.format(end), bounds).fetchone()[0] for end in ("min", "max"))
         return None if first is None else (pane_of_block(first), pane_of_block(last) + 1)
 
+    def even_edges(self, low: int, high: int, parts: int) -> list[int]:
+        """They cut the range into up to so many parts, with about equally many panes that are not empty."""
+        query = "SELECT DISTINCT block & ? FROM panes WHERE level = ? AND block >= ? AND block < ? ORDER BY 1"
+        starts: list[int] = []
+        for level in reversed(self.levels):
+            bounds = (first_block(-(-low // level)), first_block(-(-high // level)))
+            blocks = self._sql.execute(query, (-BLOCKS_PER_PANE, level, *bounds))
+            if len(starts := [pane_of_block(block) * level for (block,) in blocks]) >= 2 * parts:
+                break
+        inner = {starts[len(starts) * part // parts] for part in range(1, parts) if starts}
+        return sorted({low, *inner, high}) if low < high else []
+
     def count_between(self, low: int, high: int) -> int:
         """At most how many panes in the range are not empty."""
         top = self.levels[-1]
@@ -136,9 +164,10 @@ class PaneTable:
         )
 
     def _write(self, panes: Panes, level: int, origin: int) -> None:
-        words = np.empty(len(panes.keys) * _MOST_WORDS, "<i8")
+        floats = self._kind.itemsize // 8
+        words = np.empty(len(panes.keys) * (3 + floats + floats // _RUN_FLOATS), "<i8")
         ends = np.empty(len(panes.keys), np.int64)
-        _pack(panes.keys, as_floats(np.require(panes.states, STATE, "W")).view(np.int64), words, ends)
+        _pack(panes.keys, widened_to(self._kind, panes.states), words, ends)
         ends_by_block = dict(zip(block_of(panes.keys).tolist(), ends.tolist(), strict=True))
         blobs = (words.data[start:stop] for start, stop in pairwise([0, *ends_by_block.values()]))
         rows = (

@@ -51,7 +51,8 @@ def _in_even_months(times_us: Ints) -> Ints:
     months = np.arange(times_us.min() // MONTH_US - 1, times_us.max() // MONTH_US + 2)
     starts = _month_starts(months)
     places = starts.searchsorted(times_us, "right") - 1
-    return months[places] * MONTH_US + np.minimum(times_us - starts[places], MONTH_US - 1)
+    even: Ints = months[places] * MONTH_US + np.minimum(times_us - starts[places], MONTH_US - 1)
+    return even
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def test_stretches_hold_exact_sums_in_any_order_and_batches(seed):
         expected[:, stretch] += [w, w * (y - mean) ** 2, w * Fraction(float(y - p)) ** 2]
     values = Values(*np.array(rows).T.copy(), ticks)
     batches = np.array_split(rng.permutation(len(rows)), rng.integers(1, len(rows) + 1))
-    for panes in (state_of(*values), combine([state_of(*values.take(batch)) for batch in batches])):
+    for panes in (state_of(*values[:4]), combine([state_of(*values.take(batch)[:4]) for batch in batches])):
         for name, sums in zip(("weight", "dy2", "e2"), expected.astype(float), strict=True):
             assert panes.states[f"stretch_{name}"][0] == pytest.approx(sums, rel=0, abs=1e-10 * sums.sum()), (
                 name

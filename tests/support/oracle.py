@@ -87,6 +87,13 @@ def exact_r2(rows):
     return float(1 - sum(w * (y - p) ** 2 for y, p, w in rows) / ss_tot) if ss_tot else None
 
 
+def exact_skill(rows):
+    """Of (y, ŷ, w, b) rows: how many are compared, and the skill or None."""
+    rows = [[Fraction(float(each)) for each in row] for row in rows if usable(*row[:3]) and usable(0, row[3])]
+    base = sum(w * (y - b) ** 2 for y, _, w, b in rows)
+    return len(rows), float(1 - sum(w * (y - p) ** 2 for y, p, w, _ in rows) / base) if base else None
+
+
 # The powers of dy, dp, de and e in each weighted sum of a state.
 _POWERS = {
     "weight": (0, 0, 0, 0),

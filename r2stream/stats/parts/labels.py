@@ -15,4 +15,4 @@ def _read(s: State, out: Figures, _n_features: int) -> None:
 # `predictions` are labelled or not. `repeats` are pairs whose label also serves an earlier prediction of
 # the same segment, and `pooled_repeats` of any segment.
 _FIELDS = plain("predictions", "repeats", "pooled_repeats")
-PART = Part(24, _FIELDS, _read, counts=["predictions"], figures=["coverage"], needs_join=True)
+PART = Part(24, _FIELDS, _read, counts=["predictions"], figures=["coverage"], needs="join")

@@ -29,7 +29,7 @@ _MAX_SHARE = 1e200
 
 
 @inline
-def _moved_moments(s: State, by: float) -> tuple[float, float, float, float]:
+def moved_moments(s: State, by: float) -> tuple[float, float, float, float]:
     """The higher moments about a point `by` below the mean of y."""
     return (
         s.dy3 + by * (3.0 * s.ss_tot + by * by * s.weight),
@@ -49,8 +49,8 @@ def _merge(a: State, b: State) -> None:
     a.e_mean, a.e_mean_low, e_gap = merge_means(
         a.e_mean, a.e_mean_low, b.e_mean, b.e_mean_low, a_share, b_share
     )
-    a.dy3, a.dy4, a.e2_dy, a.e2_dy2 = _moved_moments(a, -y_gap * b_share)
-    dy3, dy4, e2_dy, e2_dy2 = _moved_moments(b, y_gap * a_share)
+    a.dy3, a.dy4, a.e2_dy, a.e2_dy2 = moved_moments(a, -y_gap * b_share)
+    dy3, dy4, e2_dy, e2_dy2 = moved_moments(b, y_gap * a_share)
     a.dy3 += dy3
     a.dy4 += dy4
     a.e2_dy += e2_dy
@@ -145,8 +145,8 @@ def _set_sums(s: State, rows: Values, is_plain: bool) -> None:
             & (e1 * e_off <= MAX_CANCELLED * s.de2)
         )
         if near or guess == MAX_GUESSES - 1:
-            s.dy3, s.dy4, s.e2_dy, s.e2_dy2 = _moved_moments(s, -y_off)
-            # `_moved_moments` takes the first moment to be zero; these are its terms.
+            s.dy3, s.dy4, s.e2_dy, s.e2_dy2 = moved_moments(s, -y_off)
+            # `moved_moments` takes the first moment to be zero; these are its terms.
             s.dy3 += 3.0 * y_off * y_off * y1
             s.dy4 -= 4.0 * y_off * y_off * y_off * y1
             s.ss_tot -= y1 * y_off
@@ -188,7 +188,8 @@ def _read(s: State, out: Figures, n_features: int) -> None:
     if out.status:
         return
     per_tot = 1.0 / out.ss_tot
-    out.r2_low, out.r2_high, out.row_error = interval(s, out.ss_res * per_tot)
+    if out.r2_low or out.r2_high:
+        out.r2_low, out.r2_high, out.row_error = interval(s, out.ss_res * per_tot)
     if 0 <= n_features < s.n - 1.0:
         out.adjusted_r2 = 1.0 - (1.0 - out.r2) * (s.n - 1.0) / (s.n - n_features - 1.0)
     out.explained_variance = 1.0 - s.de2 * per_tot

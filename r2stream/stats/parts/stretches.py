@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from r2stream.jit import add_any_order, add_product, helper, inline
+from r2stream.stats.comparison import STRETCHES, comparison, comparisons_in
 from r2stream.stats.core import shares
 from r2stream.stats.part import Field, Part, State, plain
 from r2stream.stats.values import Values, block_at, is_usable
 
-STRETCHES = 8
 # With fewer rows, finding each stretch's run costs more than vectorised sums save.
-_MIN_ROWS_FOR_RUNS = 128
+MIN_ROWS_FOR_RUNS = 128
 
 
 @inline
@@ -27,12 +27,12 @@ def level_for(first: int, last: int) -> int:
 
 
 @inline
-def _level(s: State) -> int:
+def level_of(s: State) -> int:
     return level_for(int(s.first_tick), int(s.stop_tick) - 1)
 
 
 @inline
-def _stretch(tick: int, first_tick: int, level: int) -> int:
+def stretch_at(tick: int, first_tick: int, level: int) -> int:
     """Clipped, since a float rounds ticks that are centuries away."""
     return min(max((tick >> level) - (first_tick >> level), 0), STRETCHES - 1)
 
@@ -64,7 +64,7 @@ def _sum_rows(s: State, rows: Values) -> tuple[float, float, float, float]:
 
 
 @inline
-def _run_end(rows: Values, start: int, level: int) -> int:
+def run_end(rows: Values, start: int, level: int) -> int:
     """Where the stretch of row `start` ends, among rows in order."""
     last, count = start, len(rows.t) - start
     while count > 1:
@@ -84,11 +84,11 @@ def _set_sums(s: State, rows: Values) -> None:
         first, last = min(first, rows.t[row]), max(last, rows.t[row])
     s.stretch_n, s.first_tick, s.stop_tick = s.n, first, last + 1
     level, are_usable = level_for(first, last), s.n == len(rows.t)
-    if is_sorted and are_usable and len(rows.t) >= _MIN_ROWS_FOR_RUNS:
+    if is_sorted and are_usable and len(rows.t) >= MIN_ROWS_FOR_RUNS:
         start = 0
         while start < len(rows.t):
-            stop = _run_end(rows, start, level)
-            _add(s, _stretch(rows.t[start], first, level), *_sum_rows(s, block_at(rows, start, stop)))
+            stop = run_end(rows, start, level)
+            _add(s, stretch_at(rows.t[start], first, level), *_sum_rows(s, block_at(rows, start, stop)))
             start = stop
         return
     # Four rows far apart at a time, since additions to one stretch have to wait for each other.
@@ -116,7 +116,17 @@ def place(s: State, start: int, stop: int) -> None:
 
 
 @inline
+def _carry_comparisons(a: State, target: int, b: State, source: int) -> None:
+    for slot in range(comparisons_in(a)):
+        comparison(a, slot).stretch_e2[target] += comparison(b, slot).stretch_e2[source]
+        comparison(a, slot).stretch_d2[target] += comparison(b, slot).stretch_d2[source]
+
+
+@inline
 def _move(s: State, source: int, target: int) -> None:
+    _carry_comparisons(s, target, s, source)
+    for slot in range(comparisons_in(s)):
+        comparison(s, slot).stretch_e2[source] = comparison(s, slot).stretch_d2[source] = 0.0
     _add(s, target, *_sums(s, source))
     s.stretch_weight[source] = s.stretch_dy[source] = s.stretch_dy2[source] = s.stretch_e2[source] = 0.0
 
@@ -124,17 +134,17 @@ def _move(s: State, source: int, target: int) -> None:
 @helper
 def _recut(s: State, first_tick: float, stop_tick: float, delay: int) -> None:
     """Move each stretch to where its middle is among those of the new ticks, once `delay` is added to it."""
-    old_level, old_first = _level(s), int(s.first_tick)
+    old_level, old_first = level_of(s), int(s.first_tick)
     s.first_tick, s.stop_tick = first_tick, stop_tick
-    level, first, last = _level(s), int(first_tick), int(stop_tick) - 1
+    level, first, last = level_of(s), int(first_tick), int(stop_tick) - 1
     middle = (old_first >> old_level << old_level) + (1 << old_level >> 1) + delay
     # In these orders, no stretch lands on one that has yet to leave.
     for source in range(STRETCHES):
-        target = _stretch(min(middle + (source << old_level), last), first, level)
+        target = stretch_at(min(middle + (source << old_level), last), first, level)
         if target < source:
             _move(s, source, target)
     for source in range(STRETCHES - 1, -1, -1):
-        target = _stretch(min(middle + (source << old_level), last), first, level)
+        target = stretch_at(min(middle + (source << old_level), last), first, level)
         if target > source:
             _move(s, source, target)
 
@@ -155,7 +165,7 @@ def _merge(a: State, b: State) -> None:
     first_tick, stop_tick = min(a.first_tick, b.first_tick), max(a.stop_tick, b.stop_tick)
     first = int(first_tick)
     level = level_for(first, int(stop_tick) - 1)
-    if level != _level(a) or first >> level != int(a.first_tick) >> level:
+    if level != level_of(a) or first >> level != int(a.first_tick) >> level:
         _recut(a, first_tick, stop_tick, 0)
     a.first_tick, a.stop_tick = first_tick, stop_tick
     a.stretch_n += b.stretch_n
@@ -168,21 +178,23 @@ def _merge(a: State, b: State) -> None:
         a.stretch_dy[stretch] += by * a.stretch_weight[stretch]
     by = gap * a_share
     b_first, b_last = int(b.first_tick), int(b.stop_tick) - 1
+    b_level = level_of(b)
+    for source in range(stretch_at(b_last, b_first, b_level) + 1 if comparisons_in(a) else 0):
+        _carry_comparisons(a, stretch_at(b_first + (source << b_level), first, level), b, source)
     if b_first >> level == b_last >> level:  # As a pane does in a long window.
         weight, dy2 = b.weight + b.weight_low, b.ss_tot + b.ss_tot_low
         _add(
             a,
-            _stretch(b_first, first, level),
+            stretch_at(b_first, first, level),
             weight,
             by * weight,
             dy2 + by * by * weight,
             b.ss_res + b.ss_res_low,
         )
         return
-    b_level = _level(b)
-    for source in range(_stretch(b_last, b_first, b_level) + 1):
+    for source in range(stretch_at(b_last, b_first, b_level) + 1):
         weight, dy, dy2, e2 = _sums(b, source)
-        target = _stretch(b_first + (source << b_level), first, level)
+        target = stretch_at(b_first + (source << b_level), first, level)
         _add(a, target, weight, dy + by * weight, dy2 + by * (2.0 * dy + by * weight), e2)
 
 
