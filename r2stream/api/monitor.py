@@ -18,7 +18,9 @@ from r2stream.errors import (
 )
 from r2stream.io import RECORD_TIME, Source, open_sides
 from r2stream.io.batch import Spelling
+from r2stream.query.compare import compare
 from r2stream.query.history import History
+from r2stream.query.verdict_text import rows_of
 from r2stream.query.views import View, query
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Inflow
@@ -193,6 +195,23 @@ class Monitor:
             by = [by] if isinstance(by, str) else by
             view = View(window, step, by, where, since, until, last, figures or self._settings.figures)
             return pa.concat_tables(query(history, view, typed=True))
+
+    @python_errors()
+    def compare(
+        self,
+        *,
+        by: Names = None,
+        where: Conditions = None,
+        since: Any = None,
+        until: Any = None,
+        last: Length | None = None,
+    ) -> pa.Table:
+        """Like `r2stream compare`."""
+        with self._history() as history:
+            view = View(
+                by=[by] if isinstance(by, str) else by, where=where, since=since, until=until, last=last
+            )
+            return pa.Table.from_pylist(rows_of(list(compare(history, view)), history.settings))
 
     @contextmanager
     def _history(self) -> Iterator[History]:

@@ -92,6 +92,17 @@ def explain(state: Path, where: tuple[str, ...], **bounds: str | None) -> None:
     write_explanation(state, where, **bounds)
 
 
+@app.command(params=[flags.STATE_FILE, *flags.VIEW])
+def compare(state: Path, **given: Any) -> None:
+    """Say whether each model beats its baseline, and the first of several.
+
+    A verdict holds however often you look.
+    """
+    from r2stream.cli.reading import take_view, write_comparison
+
+    write_comparison(state, take_view(given))
+
+
 @app.command(params=[flags.STATE_FILE, *_SERVING, flags.CONFIG])
 def serve(**given: Any) -> None:
     """Serve the dashboard from a state file."""

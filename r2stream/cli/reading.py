@@ -64,6 +64,28 @@ def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -
             show_rows([row.pop("select") | _rounded(row) for row in found[name]])
 
 
+def write_comparison(state: Path, view: View) -> None:
+    from r2stream.query.compare import compare
+    from r2stream.query.verdict_text import rows_of
+
+    with opened_history(state) as history:
+        rows = rows_of(list(compare(history, view)), history.settings)
+    if not rows:
+        raise InputError(f"{state} has no scored rows{' there' * (view != View())} to compare")
+    if not sys.stdout.isatty():
+        show_rows(rows)
+        return
+    print("\n\n".join(printable(row["sentence"]) for row in rows if row["sentence"]))
+    if segments := [row for row in rows if row["scope"] == "segment"]:
+        print()
+        show_rows(
+            [
+                _rounded({name: row[name] for name in row if name not in ("scope", "sentence")})
+                for row in segments
+            ]
+        )
+
+
 def serve_state(request: Request) -> None:
     from r2stream.serve.server import Server
 

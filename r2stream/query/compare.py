@@ -1,0 +1,124 @@
+"""`r2stream compare`: each model against what it is compared with, overall and in each segment."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from r2stream.errors import InputError
+from r2stream.jit import Floats, Ints
+from r2stream.query.history import Grouping, History
+from r2stream.query.results import pool
+from r2stream.query.views import View, range_of
+from r2stream.rows.segments import Name
+from r2stream.settings import Settings
+from r2stream.stats.comparison import BASELINE, COMPARISON, RIVAL, STRETCHES
+from r2stream.stats.panes import Panes, combine
+from r2stream.stats.state import WIDE_STATE, comparisons_of, widened_to
+from r2stream.stats.verdicts import Evidence, judge
+from r2stream.text.buffers import Mask
+from r2stream.text.conditions import read_conditions
+
+# Of ever getting a verdict between equals: overall, and in any one of the segments.
+_CHANCE, _SEGMENTS_CHANCE = 0.05, 0.01
+# The range is read in so many parts, each of which has its stretches.
+_PARTS = 16
+_VERDICTS = {1: "better", -1: "worse", 0: "undecided"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    # The fields that name the model; and the rest of its segment, or None for all of them.
+    model: dict[str, str | None]
+    segment: dict[str, str | None] | None
+    against: str
+    verdict: str
+    skill: float
+    skill_low: float
+    skill_high: float
+    n_compared: int
+
+
+def evidence_of(history: History, low: int, high: int, groups: Ints, slot: int) -> Evidence:
+    """`groups` gives each stored segment's entry, or -1 to leave it out."""
+    size, edges = int(groups.max(initial=-1)) + 1, history.panes.even_edges(low, high, _PARTS)
+    stretches, whole = np.zeros((2, size, len(edges), STRETCHES)), combine([])
+    for part, (start, stop) in enumerate(pairwise(edges)):
+        totals = history.panes.total(start, stop)
+        totals = pool(totals.where(groups[totals.keys] >= 0), groups)[0]
+        own = comparisons_of(widened_to(WIDE_STATE, totals.states))[:, slot]
+        stretches[:, totals.keys, part] = own["stretch_e2"], own["stretch_d2"]
+        whole = combine([whole, totals])
+    return Evidence(
+        *_sums_of(whole, size, slot),
+        *stretches.reshape(2, size, len(edges) * STRETCHES) * _is_ordered(history),
+    )
+
+
+def _is_ordered(history: History) -> bool:
+    """A join without a time gives all its rows the same one."""
+    return bool(history.settings.time or history.axis.in_rows)
+
+
+@np.errstate(all="ignore")
+def _sums_of(whole: Panes, size: int, slot: int) -> tuple[NDArray[np.void], Floats]:
+    """And the effective rows, which are NaN where no row counts at all."""
+    sums, rows, states = (
+        np.zeros(size, COMPARISON),
+        np.full(size, np.nan),
+        widened_to(WIDE_STATE, whole.states),
+    )
+    sums[whole.keys] = own = comparisons_of(states)[:, slot]
+    rows[whole.keys] = own["weight"] / states["typical_weight"] * (1 - states["repeats"] / states["n"])
+    return sums, rows
+
+
+def _rivals(settings: Settings) -> list[tuple[int, str, bool]]:
+    """Each slot, whom it compares with, and whether that is one of the models."""
+    rivals = [(BASELINE, settings.baseline_column, False)] if settings.baseline_column else []
+    if settings.reference:
+        rivals.insert(0, (RIVAL if rivals else BASELINE, settings.reference[1], True))
+    return rivals
+
+
+def _groups(grouping: Grouping, chosen: Mask) -> Ints:
+    return np.where(chosen, np.arange(len(chosen)) if grouping.numbers is None else grouping.numbers, -1)
+
+
+def _named(by: Sequence[str], name: Name, fields: Sequence[str]) -> dict[str, str | None]:
+    return {field: name[by.index(field)] for field in fields}
+
+
+def compare(history: History, view: View) -> Iterator[Comparison]:
+    """For each rival: the models overall, and then by segment."""
+    settings = history.settings
+    if not settings.compares:
+        raise InputError(
+            f"{history.database.name} has nothing to compare. Make it with --baseline, or several --y-pred"
+        )
+    low, high = range_of(history, view)
+    low, models = max(low, history.horizon), settings.model_fields
+    others = [field for field in (settings.by if view.by is None else view.by) if field not in models]
+    chosen = history.matching(sum(read_conditions(view.where, "--where"), ()))
+    is_reference = np.array(list(map(settings.is_reference, history.segments.names)), np.bool_)
+    for slot, against, is_a_model in _rivals(settings):
+        for fields in ([], others)[: 1 + bool(others)]:
+            grouping = history.grouping([*models, *fields])
+            by, names = grouping.segments.by, grouping.segments.names
+            evidence = evidence_of(
+                history, low, high, _groups(grouping, chosen & ~(is_reference & is_a_model)), slot
+            )
+            (found,) = np.nonzero(~np.isnan(evidence.effective_rows))
+            counts = evidence.sums["n"].astype(int).tolist()
+            chance = _SEGMENTS_CHANCE / max(sum(map(bool, counts)), 1) if fields else _CHANCE
+            verdicts = judge(evidence, chance)
+            signs = verdicts.signs.tolist()
+            for number in found[grouping.segments.ranks()[found].argsort()].tolist():
+                model, segment = _named(by, names[number], models), _named(by, names[number], fields)
+                skill, lowest, highest = (float(each[number]) for each in verdicts)
+                verdict = _VERDICTS[signs[number]]
+                yield Comparison(
+                    model, segment or None, against, verdict, skill, lowest, highest, counts[number]
+                )

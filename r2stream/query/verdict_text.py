@@ -1,0 +1,93 @@
+"""Comparisons as flat rows, and in words."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from r2stream.query.compare import Comparison
+from r2stream.query.results import column_name
+from r2stream.rows.segments import show_name
+from r2stream.settings import Settings
+from r2stream.stats.verdicts import MIN_ROWS
+
+_NAMED_SEGMENTS = 5
+_OWN_NAMES = ("scope", "against", "verdict", "sentence")
+_OPPOSITE = {"better": "worse", "worse": "better"}
+
+
+def _model(found: Comparison, settings: Settings) -> str:
+    return (
+        " ".join("(none)" if value is None else value for value in found.model.values()) or settings.y_pred[0]
+    )
+
+
+def _size(found: Comparison) -> str:
+    rows = f"over {found.n_compared:,} rows"
+    if math.isnan(found.skill):
+        return f"{found.against} has no error {rows}"
+    change = f"{abs(found.skill):.1%} {'lower' if found.skill > 0 else 'higher'}"
+    change = (
+        f"{1 - found.skill:,.1f} times as large"
+        if found.skill < -1
+        else change
+        if found.skill
+        else "the same"
+    )
+    reach = (
+        f", from {found.skill_low:.3g} to {found.skill_high:.3g}" if math.isfinite(found.skill_low) else ""
+    )
+    return f"its squared error is {change} {rows} (skill {found.skill:.3g}{reach})"
+
+
+def _listed(segments: Sequence[Comparison]) -> str:
+    names = [
+        f"{show_name(list(each.segment or ()), list((each.segment or {}).values()))} (skill {each.skill:.3g})"
+        for each in sorted(segments, key=lambda each: -abs(each.skill))[:_NAMED_SEGMENTS]
+    ]
+    return "; ".join(
+        names + [f"and {len(segments) - _NAMED_SEGMENTS:,} more"] * (len(segments) > _NAMED_SEGMENTS)
+    )
+
+
+def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Settings) -> str:
+    model = _model(overall, settings)
+    if not overall.n_compared:
+        return f"{model} has no row in common with {overall.against}."
+    if overall.verdict in _OPPOSITE:
+        said = f"{model} is {overall.verdict} than {overall.against}: {_size(overall)}."
+    else:
+        said = f"{model} against {overall.against} is undecided: {_size(overall)}."
+        if not math.isfinite(overall.skill_low):
+            said += f" A verdict takes {MIN_ROWS} rows or more, from several times."
+    for verdict in _OPPOSITE.keys() - {overall.verdict} if overall.verdict in _OPPOSITE else _OPPOSITE:
+        if exceptions := [each for each in segments if each.verdict == verdict]:
+            said += f" But it is {verdict} for {_listed(exceptions)}."
+    if not (settings.time or settings.axis.in_rows):
+        said += " The rows have no time, so they are taken to be independent."
+    return said
+
+
+def rows_of(found: Sequence[Comparison], settings: Settings) -> list[dict[str, Any]]:
+    """An overall one has null for the segment's fields, and a sentence that names any that go the other way."""
+    fields = {field: None for each in found for field in each.segment or ()}
+    rows = []
+    for each in found:
+        named = each.model | (each.segment or fields)
+        row = {
+            f"by_{field}" if field in _OWN_NAMES else column_name(field): value
+            for field, value in named.items()
+        }
+        row |= {
+            "scope": "segment" if each.segment else "overall",
+            "against": each.against,
+            "verdict": each.verdict,
+        }
+        figures = {"skill": each.skill, "skill_low": each.skill_low, "skill_high": each.skill_high}
+        sentence = None
+        if not each.segment:
+            own = [
+                one for one in found if one.segment and (one.model, one.against) == (each.model, each.against)
+            ]
+            sentence = _sentence(each, own, settings)
+        rows.append(row | figures | {"n_compared": each.n_compared, "sentence": sentence})
+    return rows

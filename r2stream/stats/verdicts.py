@@ -1,0 +1,91 @@
+"""Which of two predictors has the smaller squared error, by a test that holds however often it is looked at.
+
+The evidence is a mixture of likelihood ratios over the sizes that the difference may have, as in Choe and Ramdas,
+"Comparing Sequential Forecasters". It has the form of Lai's t-test, on long batches of rows, so that dependent errors
+count for no more than they say. By Ville's inequality it reaches 1/α with a chance of at most α, as far as the batches'
+sums are normal and independent. docs/simulations.md has what that comes to.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from r2stream.jit import Floats, Ints
+from r2stream.stats.core import MIN_SS_TOT
+
+MIN_ROWS = 100
+_MAX_BATCHES, _BATCH_ROWS = 64, 50
+# The mixture: standard deviations of the log of the ratio of squared errors, and their weights.
+_SCALES, _WEIGHTS = np.array([[0.05], [0.3], [2.0]]), np.array([[0.65], [0.25], [0.1]])
+_MAX_T = 1e6
+
+
+class Evidence(NamedTuple):
+    """One entry, or row, for each comparison."""
+
+    sums: NDArray[np.void]
+    effective_rows: Floats
+    # The same sums of e² and d², by consecutive stretches. All zero where rows have no order.
+    e2: Floats
+    d2: Floats
+
+
+class Verdicts(NamedTuple):
+    skill: Floats
+    # An interval that holds at every look at once. It leaves out 0 exactly where there is a verdict.
+    low: Floats
+    high: Floats
+
+    @property
+    def signs(self) -> Ints:
+        return (self.low > 0).astype(np.int64) - (self.high < 0)
+
+
+def _between_batches(evidence: Evidence) -> tuple[Floats, Floats]:
+    """The variance of Σ(e² − d²) / Σ(e² + d²), and its degrees of freedom. Batches get equal shares of the latter."""
+    total = (evidence.e2 + evidence.d2).sum(axis=1, keepdims=True)
+    shares, gaps = (
+        np.nan_to_num((evidence.e2 + evidence.d2) / total),
+        np.nan_to_num((evidence.e2 - evidence.d2) / total),
+    )
+    count = np.clip(np.nan_to_num(evidence.effective_rows) // _BATCH_ROWS, 2, _MAX_BATCHES)[:, np.newaxis]
+    batches = np.minimum((shares.cumsum(axis=1) - shares / 2) * count, count - 1).astype(np.int64)
+    slots = (batches + _MAX_BATCHES * np.arange(len(batches))[:, np.newaxis]).ravel()
+    shares, gaps = (
+        np.bincount(slots, each.ravel(), _MAX_BATCHES * len(batches)).reshape(-1, _MAX_BATCHES)
+        for each in (shares, gaps)
+    )
+    rests = gaps - shares * gaps.sum(axis=1, keepdims=True)
+    return (rests**2 / np.maximum(1 - shares, 0.01)).sum(axis=1), 1 / (shares**2).sum(axis=1) - 1
+
+
+def _needed_t(error: Floats, freedom: Floats, chance: Floats | float) -> Floats:
+    """At which the evidence is 1 / `chance`. It is infinite where no t would do."""
+    widening = 1 + (_SCALES / error) ** 2
+    low, high = np.zeros(len(error)), np.full(len(error), np.log(_MAX_T))
+    for _ in range(30):
+        middle = (low + high) / 2
+        spread = np.exp(2 * middle) / freedom
+        logs = (freedom + 1) / 2 * (np.log1p(spread) - np.log1p(spread / widening)) - np.log(widening) / 2
+        is_enough = (_WEIGHTS * np.exp(logs)).sum(axis=0) * chance >= 1
+        low, high = np.where(is_enough, low, middle), np.where(is_enough, middle, high)
+    return np.where(high < np.log(_MAX_T), np.exp(high), np.inf)
+
+
+@np.errstate(all="ignore")
+def judge(evidence: Evidence, chance: Floats | float) -> Verdicts:
+    """`chance` is that of ever getting a verdict between equals."""
+    sums, rows = evidence.sums, evidence.effective_rows
+    e2, d2 = sums["e2"] + sums["e2_low"], sums["d2"] + sums["d2_low"]
+    total, gap = e2 + d2, np.clip((e2 - d2) / (e2 + d2), -1 + 1e-12, 1 - 1e-12)
+    squares = (sums["e4"] - 2 * sums["e2_d2"] + sums["d4"]) / total * (sums["weight"] / total)
+    between, freedom = _between_batches(evidence)
+    freedom = np.minimum(freedom, rows - 1)
+    deviation = np.sqrt(np.maximum(np.maximum((squares - gap**2) / (rows - 1), between), 1e-24))
+    # The difference is tested, since one wild row cannot move it by more than its own error. It is shown as a ratio.
+    log_ratio = 2 * np.arctanh(gap)
+    error = deviation * np.where(np.abs(gap) > 1e-8, log_ratio / gap, 2.0)
+    reach = np.where((rows >= MIN_ROWS) & (freedom > 0.5), error * _needed_t(error, freedom, chance), np.inf)
+    skill = np.where(d2 >= MIN_SS_TOT, 1 - e2 / d2, np.nan)
+    return Verdicts(skill, -np.expm1(log_ratio + reach), -np.expm1(log_ratio - reach))
