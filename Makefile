@@ -48,6 +48,7 @@ kafka: .venv/.base
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.baselines
 	$(BIN)/python -m benchmarks.files
 
 bench-kafka bench-join: .venv/quix/.ready
@@ -57,6 +58,7 @@ bench-kafka bench-join bench-kept bench-serve bench-spark: bench-%: .venv/.bench
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --crashes 10000
 	$(BIN)/python -m tests.simulation.incidents
+	$(BIN)/python -m tests.simulation.peeking
 	$(BIN)/python -m benchmarks.simulations
 
 soak: .venv/.dev

@@ -129,7 +129,7 @@ def test_stored_rolled_up_and_merged_and_the_interval_ignores_order(tmp_path):
         assert 'r2stream_skill{city="a",predictor="new"} 0.' in client.get("/metrics").text
         for view in ("explain", "series", "segments"):
             client.get(f"/api/{view}").raise_for_status()
-    with pytest.raises(StateError, match="--baseline naive|baseline="):
+    with pytest.raises(StateError, match=r"--baseline naive|baseline="):
         Monitor(state=states[0], **SETTINGS)
 
 
@@ -186,7 +186,7 @@ def test_records_that_hold_their_own_labels_need_no_second_source(tmp_path):
 
 def test_a_baseline_that_is_mistyped_is_named(tmp_path):
     frame = traffic(30).rename({"new": "y_pred"})
-    with pytest.raises(InputError, match='no field "niave".*naive'):
+    with pytest.raises(InputError, match=r'no field "niave".*naive'):
         windowed_r2(frame, baseline="niave")
     done = r2stream("run", write_lines(tmp_path / "rows.jsonl", frame.to_dicts()), "--baseline", "niave")
     assert "Check --baseline niave" in done.stderr

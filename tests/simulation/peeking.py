@@ -78,7 +78,7 @@ def rows_against_diebold_mariano(pair, streams, looks):
 
 if __name__ == "__main__":
     print(
-        "| Errors | Autocorrelation | Verdicts between equals | Rows to find 5%: half; four fifths | Diebold-Mariano's rows |"
+        "| Errors | Autocorrelation | Verdicts between equals | Rows to find 5%: half; four fifths | DM's rows |"
     )
     print("|---" * 5 + "|")
     for each in (Pair(0), Pair(0.8), Pair(0.8, 0.97), Pair(0.8, kind="losses"), Pair(0.8, kind="heavy")):
