@@ -8,7 +8,6 @@ from r2stream.query.compare import Comparison
 from r2stream.query.results import column_name
 from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
-from r2stream.stats.verdicts import MIN_ROWS
 
 _NAMED_SEGMENTS = 5
 _OWN_NAMES = ("scope", "against", "verdict", "sentence")
@@ -58,7 +57,7 @@ def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Set
     else:
         said = f"{model} against {overall.against} is undecided: {_size(overall)}."
         if not math.isfinite(overall.skill_low):
-            said += f" A verdict takes {MIN_ROWS} rows or more, from several times."
+            said += " A verdict takes more rows, from more times."
     for verdict in _OPPOSITE.keys() - {overall.verdict} if overall.verdict in _OPPOSITE else _OPPOSITE:
         if exceptions := [each for each in segments if each.verdict == verdict]:
             said += f" But it is {verdict} for {_listed(exceptions)}."

@@ -15,7 +15,7 @@ from r2stream.jit import Floats, Ints
 from r2stream.stats.core import MIN_SS_TOT
 
 MIN_ROWS = 100
-_MAX_BATCHES, _BATCH_ROWS = 64, 50
+_MAX_BATCHES, _BATCH_ROWS = 64, 40
 # The mixture: standard deviations of the log of the ratio of squared errors, and their weights.
 _SCALES, _WEIGHTS = np.array([[0.05], [0.3], [2.0]]), np.array([[0.65], [0.25], [0.1]])
 _MAX_T = 1e6
@@ -49,7 +49,7 @@ def _between_batches(evidence: Evidence) -> tuple[Floats, Floats]:
         np.nan_to_num((evidence.e2 + evidence.d2) / total),
         np.nan_to_num((evidence.e2 - evidence.d2) / total),
     )
-    count = np.clip(np.nan_to_num(evidence.effective_rows) // _BATCH_ROWS, 2, _MAX_BATCHES)[:, np.newaxis]
+    count = np.clip(np.nan_to_num(evidence.effective_rows) // _BATCH_ROWS, 4, _MAX_BATCHES)[:, np.newaxis]
     batches = np.minimum((shares.cumsum(axis=1) - shares / 2) * count, count - 1).astype(np.int64)
     slots = (batches + _MAX_BATCHES * np.arange(len(batches))[:, np.newaxis]).ravel()
     shares, gaps = (
