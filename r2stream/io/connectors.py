@@ -36,6 +36,8 @@ class Replaced(NamedTuple):
     name: str
     old: tuple[int, ...]
     new: tuple[int, ...]
+    # The new one is an earlier version again, so the old one is unwanted.
+    is_put_back: bool = False
 
 
 class TakenBack(NamedTuple):

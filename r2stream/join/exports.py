@@ -1,21 +1,25 @@
 """Telling a file that has moved on, as a rolling export or a nightly forecast does, from one that was corrected."""
 
+import math
 from dataclasses import dataclass, field
 
 from r2stream.jit import Ints
+from r2stream.join.sources import Summary
 
 # Fewer missing labels than this are an edit, even beside as many new ones.
 _FEW = 10
+# A file that has left labels behind so often is a rolling export, whatever its next version looks like.
+ROLLING_MOVES = 2
 
 
 @dataclass
 class Ages:
-    """Of some rows' predictions, in seconds before the newest of their file."""
+    """Of some rows, by their own times or their predictions', in seconds before their file's newest prediction."""
 
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
-    greatest: float = 0.0
+    greatest: float = -math.inf
 
     def add(self, ages_us: Ints) -> None:
         ages = ages_us / 1e6
@@ -24,11 +28,14 @@ class Ages:
         self.total += float(ages.sum())
         self.squares += float((ages * ages).sum())
 
-    def are_above(self, others: Ages) -> bool:
-        """By the others' standard deviation, or by three times what chance would give a sample of them."""
-        mean = others.total / others.count
-        deviation = max(others.squares / others.count - mean**2, 0.0) ** 0.5
-        return bool(self.total / self.count - mean > deviation * min(3 / self.count**0.5, 1) + 1)
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def are_above(self, others: Ages, deviations: float) -> bool:
+        """By so many of the others' standard deviations, and by a second."""
+        deviation = max(others.squares / others.count - others.mean**2, 0.0) ** 0.5
+        return bool(self.mean - others.mean > deviations * deviation + 1)
 
 
 @dataclass
@@ -43,6 +50,7 @@ class Difference:
     missing: Ages = field(default_factory=Ages)
     has_lost_first: bool = False
     has_lost_last: bool = False
+    has_expired: bool = False
 
     @property
     def _has_lost_oldest(self) -> bool:
@@ -53,13 +61,21 @@ class Difference:
         is_mostly_other = self.shared < self.missing.count
         return self.missing.count > 0 and (self.added > 0 or self._has_lost_oldest or is_mostly_other)
 
-    def have_labels_moved_on(self, *, as_before: bool) -> bool:
+    @property
+    def have_aged(self) -> bool:
+        """The missing are older than the rest by a standard deviation, or by three times what chance would give."""
+        return self.missing.are_above(self.restated, min(3 / self.missing.count**0.5, 1))
+
+    def have_labels_moved_on(self, old: Summary) -> bool:
         """In doubt they have, since a label that is kept can still be taken back."""
-        missing, is_moving = self.missing, as_before or self.added > 0
-        if not missing.count or self.shared < missing.count:
-            return missing.count > 0 or (as_before and self.added > 0)
-        if missing.count < _FEW:
-            may_have_aged = self.has_lost_first or self.has_lost_last or missing.are_above(self.restated)
-            return (is_moving and may_have_aged) or (as_before and self.added > 0)
-        have_aged = missing.are_above(self.restated) and (is_moving or self._has_lost_oldest)
-        return self.has_lost_first or have_aged or 4 * self.added >= missing.count
+        missing, has_added = self.missing, self.added > 0
+        if old.moves >= ROLLING_MOVES or (has_added and old.moves) or self.shared < missing.count:
+            return True
+        if not missing.count:
+            return has_added and (old.has_grown or self.has_expired)
+        if self.have_aged and (has_added or self._has_lost_oldest):
+            return True
+        if missing.count >= _FEW:
+            return self.has_lost_first or 4 * self.added >= missing.count
+        is_older_in_export = old.has_grown and missing.are_above(self.restated, 0)
+        return has_added and (self.has_lost_first or self.has_lost_last or is_older_in_export)

@@ -7,14 +7,29 @@ import numpy as np
 from r2stream.errors import log
 from r2stream.io.connectors import Replaced
 from r2stream.join import repairs
-from r2stream.join.exports import Difference
+from r2stream.join.exports import ROLLING_MOVES, Difference
 from r2stream.join.index import END
 from r2stream.join.kept import Kept
 from r2stream.join.notes import JoinNotes
 from r2stream.join.revisions import Revisions
+from r2stream.join.row import UNTIMED
 from r2stream.join.sources import Sources, Summary
 from r2stream.rows.counts import LABELS
 from r2stream.rows.delta import Delta
+
+
+def _say(side: str, name: str, found: Difference, *, has_moved_on: bool) -> None:
+    missing = found.missing.count
+    if not has_moved_on:
+        lost = f", with {missing:,} that it no longer has" * (missing > 0)
+        late = "; windows whose rows have expired stay as they were" * found.has_expired
+        log.warning("%s was corrected, so its old %s are taken back%s%s", name, side, lost, late)
+    elif missing:
+        log.warning(
+            "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
+            "If they were wrong, use `r2stream forget --replaced STATE FILE`",
+            *(name, f"{missing:,}"),
+        )
 
 
 class Rewrites:
@@ -40,7 +55,7 @@ class Rewrites:
             is_restated = table.marked(repairs.mark_restated, places, np.array(replaced.new))
             is_spent = table.marked(repairs.mark_spent, places, table.delay_us)
             ages_us = last_us - table.rows["time"][places]
-            if side == LABELS:
+            if side == LABELS and table.have(places, UNTIMED).any():
                 partners, times_us = table.partners(table.rows.take(places))
                 ages_us = np.where(partners == END, 0, last_us - times_us)
             found.restated.add(ages_us[is_restated])
@@ -61,24 +76,15 @@ class Rewrites:
         found.shared = min(found.restated.count + judged, new.restating)
         found.added = new.rows - new.restating
         found.has_lost_first, found.has_lost_last = self._lost_ends(old, replaced.new)
-        if side == LABELS:
-            has_moved_on = found.have_labels_moved_on(as_before=old.has_moved_on)
-        elif has_moved_on := found.have_predictions_moved_on():
+        found.has_expired = old.first_us < self._notes.horizon_us
+        has_moved_on = not replaced.is_put_back and (
+            found.have_labels_moved_on(old) if side == LABELS else found.have_predictions_moved_on()
+        )
+        if has_moved_on and side != LABELS:
             return
-        self._sources[replaced.new[-1]].has_moved_on = has_moved_on
-        self._say(side, replaced.name, old, found.missing.count, has_moved_on=has_moved_on)
+        latest = self._sources[replaced.new[-1]]
+        latest.has_grown = old.has_grown or found.added > 0
+        latest.moves = old.moves + (found.missing.count > 0) if has_moved_on else 0
+        if not (has_moved_on and old.moves >= ROLLING_MOVES and found.missing.count and found.have_aged):
+            _say(side, replaced.name, found, has_moved_on=has_moved_on)
         yield from self._revisions.supersede(replaced.old, replaced.new, only_repeated=has_moved_on)
-
-    def _say(self, side: str, name: str, old: Summary, missing: int, *, has_moved_on: bool) -> None:
-        if not has_moved_on:
-            lost = f", with {missing:,} that it no longer has" * (missing > 0)
-            late = "; windows whose rows have expired stay as they were" * (
-                old.first_us < self._notes.horizon_us
-            )
-            log.warning("%s was corrected, so its old %s are taken back%s%s", name, side, lost, late)
-        elif missing:
-            log.warning(
-                "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
-                "If they were wrong, use `r2stream forget --replaced`",
-                *(name, f"{missing:,}"),
-            )

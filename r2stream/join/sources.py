@@ -24,8 +24,9 @@ class Summary(msgspec.Struct, array_like=True):
     last_us: int = -MAX_TIME_US
     # The ids of its first and last rows.
     ends: list[tuple[int, int]] = []
-    # Whether it was taken for a rolling export, when it replaced an old version.
-    has_moved_on: bool = False
+    # Of its file's versions since the last correction: whether any added labels, and how many left some behind.
+    has_grown: bool = False
+    moves: int = 0
 
     def cover(self, times_us: Ints) -> None:
         self.first_us = int(times_us.min(initial=self.first_us))
@@ -50,7 +51,8 @@ class Sources:
         for each in map(self.__getitem__, sources):
             total.rows += each.rows
             total.restating += each.restating
-            total.has_moved_on |= each.has_moved_on
+            total.has_grown |= each.has_grown
+            total.moves = max(total.moves, each.moves)
             total.first_us = min(total.first_us, each.first_us)
             total.last_us = max(total.last_us, each.last_us)
             total.ends = total.ends[:1] + each.ends[len(total.ends[:1]) :] if each.ends else total.ends

@@ -326,6 +326,43 @@ def test_a_file_that_is_emptied_says_that_its_labels_stay(shop, caplog, suffix):
     assert "200 labels taken back" in shop.forget(name)[0]
 
 
+@pytest.mark.parametrize("name", ["p/all.csv", "p/all.parquet", "l/all.csv", "l/all.parquet"])
+@pytest.mark.parametrize("forgets", [False, True])
+def test_an_earlier_version_may_be_put_back(shop, name, forgets):
+    is_label = name[0] == "l"
+    first = without(RIGHT, [50, 199]) if is_label else PREDICTED
+    second = {order: value + 0.3 for order, value in without(RIGHT, [60] * is_label).items()}
+    if not is_label:
+        (shop.folder / "p/all.csv").unlink()
+        shop.write("l/all.csv", RIGHT)
+    for version in (first, second):
+        shop.write(name, version)
+        shop.run()
+    if forgets:
+        shop.forget(name, versions=slice(0, None))
+    for version in (first, second, first):
+        shop.write(name, version)
+        shop.run()
+        shop.check(*((version,) if is_label else (RIGHT, version)))
+
+
+def test_an_export_loses_no_label_in_a_quiet_spell(shop):
+    for first in range(5):
+        shop.write("l/recent.csv", without(RIGHT, range(first)))
+        shop.run()
+    shop.check(RIGHT)
+
+
+def test_forgetting_a_night_of_an_export_that_outlasts_the_delay(shop):
+    shop.settings |= {"max_delay": "3d", "label_time": "ts"}
+    for stop in (128, 152, 176, 200):
+        wrong = dict.fromkeys(range(176, stop), -1.0)
+        shop.write("l/recent.csv", {order: RIGHT[order] for order in range(stop - 128, stop)} | wrong)
+        shop.run()
+    assert "24 labels" in shop.forget("l/recent.csv", partly=True)[0]
+    shop.check(without(RIGHT, range(176, 200)))
+
+
 def test_a_correction_is_followed_live(shop):
     shop.write("l/labels.csv", RIGHT | WRONG)
     flags = ["--id", "id", "--time", "ts", "--window", "3650d", "--max-delay", "30d", "--follow"]

@@ -40,7 +40,8 @@ class NotYet(Exception):
 class Rewritten(InputError):
     def __init__(self, origin: str, *, may_forget: bool = False) -> None:
         advice = (
-            ". To have it read again, stop the run and take the old rows back with `r2stream forget`"
+            ". If it corrects them, stop the run and take them back with `r2stream forget`. "
+            "If it is an export that has moved on, give each one a name of its own: rows that repeat count once"
             if may_forget
             else ", and they cannot be taken back. "
             "Put only the new rows in a file of another name, or start a new state file"
@@ -139,7 +140,7 @@ class FileReader:
             return None
         old = ledger.sources_only_in(number, found.path) if ledger.contents[number].can_be_taken_back else ()
         own = tuple(source for source, _ in new.sources)
-        return Replaced(found.origin, old, own) if old and own else None
+        return Replaced(found.origin, old, own, new.is_put_back) if old and own else None
 
     def _rewritten(self, found: Found, number: int) -> Rewritten:
         return Rewritten(found.origin, may_forget=self._ledger.contents[number].can_be_taken_back)
@@ -182,16 +183,23 @@ class FileReader:
         )
         return is_later and unrotated(found.path) == found.path
 
+    def _goes_back_to(self, found: Found, number: int) -> bool:
+        """In a join: the file starts as a version of its own that another has replaced."""
+        before, contents = self._held_before(found.path), self._ledger.contents
+        if before is None or before == number or unrotated(found.path) != found.path:
+            return False
+        is_own = any(writer == found.path for _, writer in contents[number].sources)
+        return is_own and contents[before].can_be_taken_back
+
     def _is_new_version(self, found: Found, number: int, length: int) -> bool:
         """Of labels: the file has so much of this content, where it used to hold more of it, or another."""
         before = self._held_before(found.path)
-        if not self._is_correctable(before) or unrotated(found.path) != found.path:
+        if before is None or not self._is_correctable(before) or unrotated(found.path) != found.path:
             return False
         if number == before:
             return length < self._ledger.places[found.path].held
         # A log whose old rows were rotated away, and whose new rows were first met in a copy, is only going on.
-        is_own = any(writer == found.path for _, writer in self._ledger.contents[number].sources)
-        return is_own or before is None or self._ledger.paths_of(before) == [found.path]
+        return self._ledger.paths_of(before) == [found.path]
 
     def _refuse_rewrite(
         self, found: Found, marks: bytes, attempt: Attempt, rows: _Unread, own: int | None
@@ -219,10 +227,15 @@ class FileReader:
         marks = MARK.pack(end.length, end.digest)
         same = [each for each in ledger.like(marks) if ledger.contents[each].marks == marks]
         number = max(same, key=lambda each: ledger.contents[each].written_ns, default=None)
-        before = self._held_before(found.path)
+        before, is_put_back = (
+            self._held_before(found.path),
+            any(self._goes_back_to(found, each) for each in same),
+        )
         if before is not None and ledger.contents[before].marks == marks:
             number = before
-        elif number is not None and (self._restates(found, number) or self._is_new_version(found, number, 0)):
+        elif number is not None and (
+            is_put_back or self._restates(found, number) or self._is_new_version(found, number, 0)
+        ):
             number = None
         if before not in (None, number):
             yield from attempt.read_rotated()
@@ -230,7 +243,9 @@ class FileReader:
             if attempt.must_continue:
                 return
             self._refuse_rewrite(found, marks, attempt, lambda: self.rows(found, file.parts(wanted)), None)
-        fresh = Content(end, marks, replaces=before, written_ns=found.signature.modified_ns)
+        fresh = Content(
+            end, marks, replaces=before, is_put_back=is_put_back, written_ns=found.signature.modified_ns
+        )
         content = fresh if number is None else ledger.contents[number]
         is_done = content.is_finished or content.is_forgotten
         content, source = (content, 0) if is_done else self._written_by(found, content)
@@ -299,6 +314,9 @@ class FileReader:
             self._note_emptied(found, before)
         if layout is None or (known is None and attempt.must_continue):
             return
+        is_put_back = False
+        if known and not attempt.must_continue and self._goes_back_to(found, known.number):
+            is_put_back, known = _is_all_of(file, ledger.contents[known.number]), None
         if known and ledger.contents[known.number].is_forgotten:
             if attempt.must_continue or _is_all_of(file, ledger.contents[known.number]):
                 ledger.note_holder(found.path, known.number, found.signature.modified_ns)
@@ -312,7 +330,7 @@ class FileReader:
             self._note_copy(found, known, before)
             return
         hasher, number = new_hasher(found.origin), None
-        base = replace(NOTHING, settled=dict(attempt.settled), replaces=before)
+        base = replace(NOTHING, settled=dict(attempt.settled), replaces=before, is_put_back=is_put_back)
         if known:
             hasher, base = known.hasher, ledger.contents[known.number]
             number = known.number if known.stop == base.end else None

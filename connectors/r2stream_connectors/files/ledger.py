@@ -59,6 +59,8 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
     sources: tuple[tuple[int, str], ...] = ()
     # Its rows were taken back. The same bytes stay out, and any others are read from their start.
     is_forgotten: bool = False
+    # It is, byte for byte, an earlier version of its file.
+    is_put_back: bool = False
 
     @property
     def can_be_taken_back(self) -> bool:
