@@ -76,8 +76,9 @@ class Source(Protocol):
     is_endless: bool = False
     # What its pieces' backlog counts: "records" or "bytes".
     backlog_unit: str = "records"
-    # What it reads, under names that hold from run to run and have no secret. A join waits for one that is left out.
-    names: tuple[str, ...] = ()
+    # What it reads, under names that hold from run to run and have no secret, and whether each is sure to be read again.
+    # A join waits for one that is left out.
+    names: Mapping[str, bool] = {}
 
     @property
     def continuous(self) -> bool:

@@ -1,5 +1,6 @@
 """The topics and folders that feed a join. One that a run leaves out may hold rows whose partners are kept."""
 
+import os
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -13,34 +14,40 @@ PATIENCE_DAYS = 30
 
 
 class Inlet(msgspec.Struct, array_like=True):
-    # A stream is at once. Anything else must bring rows in two runs in a row, as a file named by its date does not.
+    # Unless its source says so, it must bring rows in a second run, as a file that is named by its date does not.
     is_regular: bool = False
+    has_rows: bool = False
     reached_us: int = NO_TIME
     missed_since_us: int | None = None
+    # Its name from the state file's folder, which holds when the two move together.
+    near: str = ""
 
 
 class Inlets:
     def __init__(self, stored: dict[str, dict[str, Inlet]]) -> None:
         self._known = stored
         self._missing = {(side, name): inlet for side, own in stored.items() for name, inlet in own.items()}
-        self._heard: set[tuple[str, tuple[str, ...]]] = set()
+        self._heard: set[tuple[str, str]] = set()
 
-    def name(self, side: str, names: Iterable[str], *, is_stream: bool) -> None:
+    def name(self, side: str, names: Mapping[str, bool], home: str | None) -> None:
         """This run reads them."""
-        for name in names:
-            if inlet := self._missing.pop((side, name), None):
-                inlet.missed_since_us = None
-            if is_stream:
-                self._known.setdefault(side, {}).setdefault(name, Inlet()).is_regular = True
+        known = self._known.setdefault(side, {})
+        by_near = {inlet.near: name for name, inlet in known.items()}
+        for name, is_regular in names.items():
+            near = os.path.relpath(name, home) if home and os.path.isabs(name) else name
+            old = name if name in known else by_near.get(near, name)
+            self._missing.pop((side, old), None)
+            inlet = known[name] = known.pop(old, Inlet())
+            inlet.is_regular |= is_regular
+            inlet.missed_since_us, inlet.near = None, near
 
-    def hear(self, side: str, names: tuple[str, ...]) -> None:
+    def hear(self, side: str, names: Iterable[str]) -> None:
         """They have brought rows."""
-        if (side, names) not in self._heard:
-            self._heard.add((side, names))
-            known = self._known.setdefault(side, {})
-            for name in names:
-                is_known = name in known
-                known.setdefault(name, Inlet()).is_regular = is_known
+        for name in names:
+            if (side, name) not in self._heard:
+                self._heard.add((side, name))
+                inlet = self._known[side][name]
+                inlet.is_regular, inlet.has_rows = inlet.is_regular or inlet.has_rows, True
 
     def wait(self, now_us: int) -> None:
         """Rows are coming from the others."""

@@ -107,8 +107,8 @@ class Join(Reducer):
             yield from (Delta() for _ in self.kept.load_format_1())
             yield from self.revisions.follow_delay()
 
-    def expect(self, side: str, source: Source) -> None:
-        self._inlets.name(side, source.names, is_stream=source.is_endless or source.continuous)
+    def expect(self, side: str, source: Source, home: str | None) -> None:
+        self._inlets.name(side, source.names, home)
 
     def hear(self, side: str, source: Source) -> None:
         self._inlets.hear(side, source.names)

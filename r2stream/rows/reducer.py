@@ -252,8 +252,8 @@ class Reducer:
         """What settings that have changed since the last run do to the stored rows, a step at a time."""
         return iter(())
 
-    def expect(self, _side: str, _source: Source) -> None:
-        """It is about to be read."""
+    def expect(self, _side: str, _source: Source, _home: str | None) -> None:
+        """It is about to be read, into a state file in the folder `home`."""
 
     def hear(self, _side: str, _source: Source) -> None:
         """It has brought records."""

@@ -105,7 +105,7 @@ class Feeds:
         for side in reducer.sides:  # At once, since a commit may come before any source has spoken.
             self.note_backlog(side)
         for feed in feeds:
-            reducer.expect(feed.side, feed.source)
+            reducer.expect(feed.side, feed.source, feed.reader.home)
             feed.start(positions, clock, self._wake)
 
     def __iter__(self) -> Iterator[Feed]:

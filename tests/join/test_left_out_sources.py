@@ -1,5 +1,6 @@
 """A run that leaves out a topic or a folder must not expire what its unread rows need."""
 
+import shutil
 import time
 
 import pytest
@@ -22,18 +23,17 @@ def run(state, predictions, *labels):
 
 
 @pytest.fixture
-def after_two_runs(tmp_path, state):
+def after_a_run(tmp_path, state):
     """The predictions are read to hour 30, and the folder of labels to hour 10."""
     (tmp_path / "labels").mkdir()
-    for first in (0, 5):
-        write_lines(tmp_path / f"labels/{first}.jsonl", hours(first, first + 5, "y_true"))
-        run(state, write_lines(tmp_path / "p.jsonl", hours(0, 30, "y_pred")), tmp_path / "labels")
+    write_lines(tmp_path / "labels/0.jsonl", hours(0, 10, "y_true"))
+    run(state, write_lines(tmp_path / "p.jsonl", hours(0, 30, "y_pred")), tmp_path / "labels")
     return tmp_path
 
 
 @pytest.mark.parametrize("by_call", [False, True])
-def test_a_one_off_of_late_labels_loses_no_pair_of_the_backlog(after_two_runs, state, caplog, by_call):
-    folder, late = after_two_runs, hours(29, 30, "y_true")
+def test_a_one_off_of_late_labels_loses_no_pair_of_the_backlog(after_a_run, state, caplog, by_call):
+    folder, late = after_a_run, hours(29, 30, "y_true")
     write_lines(folder / "labels/10.jsonl", hours(10, 29, "y_true"))
     if by_call:
         with Monitor(state=state, **JOIN) as monitor:
@@ -44,13 +44,19 @@ def test_a_one_off_of_late_labels_loses_no_pair_of_the_backlog(after_two_runs, s
     assert run(state, folder / "p.jsonl", folder / "labels")["predictions.paired"] == 300
 
 
-def test_one_that_stays_away_is_given_up(after_two_runs, state, monkeypatch):
-    folder = after_two_runs
+def test_one_that_stays_away_is_given_up(after_a_run, state, monkeypatch):
+    folder = after_a_run
     first = write_lines(folder / "a.jsonl", hours(28, 29, "y_true"))
     assert not run(state, folder / "p.jsonl", first)["predictions.expired"]
     monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + 31 * 86_400 * 10**9)
     second = write_lines(folder / "b.jsonl", hours(29, 30, "y_true"))
     assert run(state, folder / "p.jsonl", second)["predictions.expired"] > 100
+
+
+def test_a_folder_that_moves_with_the_state_is_not_left_out(after_a_run, state, tmp_path_factory):
+    there = shutil.copytree(after_a_run, tmp_path_factory.mktemp("elsewhere") / "project")
+    write_lines(there / "labels/late.jsonl", hours(29, 30, "y_true"))
+    assert run(there / state.name, there / "p.jsonl", there / "labels")["predictions.expired"] > 100
 
 
 @pytest.mark.parametrize("files_a_run", [1, 3])

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from types import MappingProxyType
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +34,7 @@ class ScriptedSource:
 
     is_timed = may_turn_continuous = False
     is_endless = True
-    names = ()
+    names = MappingProxyType({})
     backlog_unit = "records"
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,12 +33,15 @@ def _is_pipe(path: str) -> bool:
     return path == "-" or (os.path.exists(path) and not (os.path.isdir(path) or os.path.isfile(path)))
 
 
-def _lasting_names(patterns: Sequence[str]) -> tuple[str, ...]:
-    """Several files of one folder are likely a shell's glob, whose files come and go."""
+def _lasting_names(patterns: Sequence[str], *, follows: bool) -> dict[str, bool]:
+    """Several files of one folder are likely a shell's glob, whose files come and go. Digits are likely a date."""
     paths = list(map(os.path.abspath, patterns))
     files = Counter(os.path.dirname(path) for path in paths if os.path.isfile(path))
-    names = (folder if files[folder := os.path.dirname(path)] > 1 else path for path in paths)
-    return tuple(dict.fromkeys(names))
+    return {
+        folder if files[folder := os.path.dirname(path)] > 1 else path: follows
+        or not (os.path.isfile(path) or re.search(r"\d", os.path.basename(path)))
+        for path in paths
+    }
 
 
 def _refuse(_name: str, why: str) -> NoReturn:
@@ -52,7 +56,7 @@ class FileSource(Source):
         self._options = options
         self._pipe_paths = [path for path in paths if _is_pipe(path)]
         self._patterns = [path for path in paths if path not in self._pipe_paths]
-        self.names = _lasting_names(self._patterns)
+        self.names = _lasting_names(self._patterns, follows=options.follow)
         self._listing = Listing(self._patterns, options.own_files)
         self._pipe: Pipe | None = None
         if options.follow and self._pipe_paths and self._patterns:

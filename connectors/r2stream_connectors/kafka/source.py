@@ -51,7 +51,7 @@ class KafkaSource(Source):
             advice = "For several clusters, run one monitor each and `r2stream merge`"
             raise InputError(f"these topics must share one broker address. {advice}")
         self._topics = list(dict.fromkeys(topic for address in addresses for topic in address.topics))
-        self.names = tuple(f"topic {topic}" for topic in self._topics)
+        self.names = {f"topic {topic}": True for topic in self._topics}
         if options.start not in ("earliest", "latest"):
             parse_time(options.start, "--start")
         settings = user_settings(options.kafka, RawConsumer)
