@@ -27,7 +27,7 @@ from r2stream.join.table import Arrival, Predictions
 from r2stream.rows import withdrawals
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
 from r2stream.rows.delta import Delta
-from r2stream.rows.fields import Rows, unusable
+from r2stream.rows.fields import Fields, Rows, unusable
 from r2stream.rows.progress import WITNESSES, Inflow
 from r2stream.rows.reducer import Prepared, Reducer
 from r2stream.rows.rejects import Rejected
@@ -106,6 +106,11 @@ class Join(Reducer):
             self.kept.load()
             yield from (Delta() for _ in self.kept.load_format_1())
             yield from self.revisions.follow_delay()
+
+    def fields(self, side: str, *, is_timed: bool = False) -> Fields:
+        fields = super().fields(side, is_timed=is_timed)
+        fields.recall_delete_fields(self.notes.delete_fields)
+        return fields
 
     def expect(self, side: str, source: Source, home: str | None) -> None:
         self._inlets.name(side, source.names, home)

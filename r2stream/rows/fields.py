@@ -58,7 +58,7 @@ class Rows:
     types: dict[str, pa.DataType] = field(default_factory=dict)
     # Of labels: each row's kind of withdrawal or 0, if there are any. Such a row's value means nothing.
     withdrawals: Bytes | None = None
-    # The fields of --label-delete that no record has.
+    # The fields of --label-delete that no label has had.
     absent_to_delete: frozenset[str] = frozenset()
     # Whether these records' keys are something other than their ids.
     has_other_keys: bool = False
@@ -149,6 +149,11 @@ class Fields:
         time_format = None if time == RECORD_TIME else settings.time_format
         self._time_reader = TimeReader(settings.timezone, time_format)
         self._lenient_time_reader = TimeReader(settings.timezone, time_format, may_stop=False)
+
+    def recall_delete_fields(self, paths: Sequence[str]) -> None:
+        """Labels of an earlier run had these."""
+        if self._withdrawals:
+            self._withdrawals.seen.update(paths)
 
     def top_level_names(self, path: str) -> list[str]:
         """The fields of a record in which `path` may start."""

@@ -16,7 +16,7 @@ from r2stream.jit import Ints
 from r2stream.rows.paths import AS_WRITTEN, column_at, first_not_null, may_hold_lists
 from r2stream.rows.selection import Key, Selection
 from r2stream.settings import Settings
-from r2stream.text.buffers import is_text, raw_values, take, text_array, to_arrow, values_of
+from r2stream.text.buffers import is_text, raw_values, take, text_array, to_arrow, valid_of, values_of
 from r2stream.text.conditions import Condition, by_field, matches
 from r2stream.text.ids import Ids, read_ids
 
@@ -37,6 +37,8 @@ class Withdrawals:
     def __init__(self, settings: Settings, ids: Sequence[Key], *, has_keys: bool) -> None:
         self._settings, self._ids, self._has_keys = settings, ids, has_keys and bool(ids)
         self._conditions = by_field(settings.label_delete + settings.also_label_delete)
+        # The fields of those that some label has had.
+        self.seen: set[str] = set()
         event = _CHANGE_EVENT.match(settings.y_true)
         self._op = [f"{event[1]}op"] if event else []
         self.paths = [*self._conditions, *self._op, *[RECORD_KEY] * self._has_keys]
@@ -68,17 +70,25 @@ class Withdrawals:
 
     def _check_spelling(self, batch: Batch, path: str) -> None:
         """Withdrawals may come in files of their own, so only a name that looks mistyped is an error at once."""
-        names = batch.names()
+        names, likeness = batch.names(), 0.7 if batch.has_schema else 0.85
         if batch.size and difflib.get_close_matches(
-            path.lower(), [name.lower() for name in names], cutoff=0.7
+            path.lower(), list(map(str.lower, names)), cutoff=likeness
         ):
             lack = f'no field "{path}" in {batch.origin}; it has: {", ".join(names[:40])}'
             raise InputError(f"{lack}. Check --label-delete")
 
+    def _has_field(self, batch: Batch, path: str, column: pa.Array | None) -> bool:
+        """JSON leaves out what is null, so there it is enough that some label has had it."""
+        if column is not None and (batch.has_schema or column.null_count < batch.size):
+            self.seen.add(path)
+        elif batch.has_schema or (batch.spelling.may_stop and path not in {*self.seen, *batch.names()}):
+            self._check_spelling(batch, path)
+        return path in self.seen
+
     def mark(self, chosen: Selection, value: Key) -> set[str]:
         """If the batch has any, add their column, blank their lists, and give tombstones the ids in their keys.
 
-        Returns the fields of --label-delete that it lacks.
+        Returns the fields of --label-delete that no label has had.
         """
         batch, tombstones = chosen.batch, chosen.batch.faults.get("tombstone", ())
         has_tombstones = len(tombstones) > 0 and RECORD_KEY in batch.columns
@@ -87,11 +97,13 @@ class Withdrawals:
             return set()
         is_deleted, absent = np.full(batch.size, bool(self._conditions)), set()
         for path, condition in self._conditions.items():
-            if (column := column_at(batch, path)) is None and batch.has_schema:
-                self._check_spelling(batch, path)
-            if column is None or (column.null_count == batch.size and not batch.has_schema):
-                absent.add(path)
+            column = column_at(batch, path)
             is_deleted &= matches(pa.nulls(batch.size) if column is None else column, path, condition)
+            if not self._has_field(batch, path, column):
+                absent.add(path)
+                is_deleted &= ~valid_of(
+                    chosen.columns[value]
+                )  # Or a mistyped `F=` would withdraw every label.
         if ops is not None:
             is_deleted |= matches(ops, self._op[0], Condition(("d",)))
         is_timed = self._settings.label_time and ops is None

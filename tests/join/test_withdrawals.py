@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import nullcontext
 
 import pytest
 
@@ -106,6 +107,15 @@ def test_a_field_that_no_label_has_is_reported_until_one_does(tmp_path, state, l
     assert said in r2stream(*command, tmp_path / "l.txt", "--state", state).stderr
     (tmp_path / "voids.csv").write_text("id,kind\n1,void\n")
     assert said not in r2stream(*command, tmp_path / "voids.csv", "--state", state).stderr
+
+
+@pytest.mark.parametrize("condition", ["staus=", "staus=void", "kind="])
+def test_a_mistyped_field_in_json_withdraws_nothing(tmp_path, state, condition):
+    labels = write_lines(tmp_path / "l.jsonl", [label | {"status": "paid"} for label in LABELS])
+    with Monitor(label_delete=condition, state=state, **JOIN) as monitor:
+        with pytest.raises(InputError, match=r"it has: .*status") if "staus" in condition else nullcontext():
+            list(monitor.consume(str(write_lines(tmp_path / "p.jsonl", PREDICTIONS)), str(labels)))
+        assert "labels.withdrawals" not in monitor.counts
 
 
 def test_a_delete_in_a_file_of_change_events():
