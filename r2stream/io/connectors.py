@@ -76,7 +76,7 @@ class Source(Protocol):
     is_endless: bool = False
     # What its pieces' backlog counts: "records" or "bytes".
     backlog_unit: str = "records"
-    # What it reads, under names that hold from run to run and have no secret, and whether each is sure to be read again.
+    # What it reads, under lasting names that have no secret, and whether each is sure to be read again.
     # A join waits for one that is left out.
     names: Mapping[str, bool] = {}
 
