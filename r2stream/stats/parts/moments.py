@@ -24,9 +24,6 @@ from r2stream.stats.interval import interval
 from r2stream.stats.part import Figures, Part, State, plain, weighted
 from r2stream.stats.values import MAX_VALUE, Values, is_usable, row_at
 
-# So that the sum stays finite, however small a target is.
-_MAX_SHARE = 1e200
-
 
 @inline
 def moved_moments(s: State, by: float) -> tuple[float, float, float, float]:
@@ -81,11 +78,6 @@ def _terms(rows: Values, row: int, y_guess: float, p_guess: float, is_plain: boo
 
 
 @inline
-def _share(e: float, y: float) -> float:
-    return min(abs(e) / abs(y), _MAX_SHARE) if y != 0.0 else 0.0
-
-
-@inline
 def _sum_about(s: State, rows: Values, is_plain: bool) -> tuple[float, float, float]:
     """Fill `s` with sums about the means that it holds. Returns the first moments.
 
@@ -94,7 +86,7 @@ def _sum_about(s: State, rows: Values, is_plain: bool) -> tuple[float, float, fl
     y_guess, p_guess, e_guess = s.y_mean, s.p_mean, s.e_mean
     y1 = p1 = e1 = dy2 = dp2 = de2 = dy_dp = dp_de = e2 = abs_e = dy3 = dy4 = e4 = e2_dy = e2_dy2 = 0.0
     n = weight = weight2 = float(len(rows.y)) if is_plain else 0.0
-    abs_y = abs_share = nonzero_weight = 0.0
+    abs_y = abs_share = 0.0
     per_weight = 1.0 / s.typical_weight
     # Two loops, so that each one's sums fit in AVX2's 16 registers.
     for row in range(len(rows.y)):
@@ -112,16 +104,15 @@ def _sum_about(s: State, rows: Values, is_plain: bool) -> tuple[float, float, fl
         e2, abs_e = add_any_order(e2, w_e2), add_product(abs_e, w_row, abs(e))
         dy3, dy4 = add_product(dy3, w_dy, dy * dy), add_product(dy4, w_dy * dy, dy * dy)
         e4 = add_product(e4, w_e2, e * e)
-        y = rows.y[row] if is_plain or w_row > 0.0 else 0.0
-        abs_y, abs_share = add_product(abs_y, w_row, abs(y)), add_product(abs_share, w_row, _share(e, y))
-        nonzero_weight = add_any_order(nonzero_weight, w_row if y != 0.0 else 0.0)
         e2_dy, e2_dy2 = add_product(e2_dy, w_e2, dy), add_product(e2_dy2, w_e2, dy * dy)
+        size = abs(rows.y[row]) if is_plain or w_row > 0.0 else 1.0
+        abs_y, abs_share = add_product(abs_y, w_row, size), add_product(abs_share, w_row, abs(e) / size)
         if not is_plain:
             weight, weight2 = add_any_order(weight, w_row), add_product(weight2, w_row * per_weight, w_row)
     s.n, s.weight, s.ss_tot, s.ss_res, s.abs_e = n, weight, dy2, e2, abs_e
     s.dp2, s.de2, s.dy_dp, s.dp_de = dp2, de2, dy_dp, dp_de
     s.dy3, s.dy4, s.e4, s.e2_dy, s.e2_dy2 = dy3, dy4, e4, e2_dy, e2_dy2
-    s.abs_y, s.abs_share, s.nonzero_weight = abs_y, abs_share, nonzero_weight
+    s.abs_y, s.abs_share, s.nonzero_weight = abs_y, abs_share, weight
     s.typical_weight = min(weight2 / weight * s.typical_weight, weight)
     return y1, p1, e1
 
@@ -165,7 +156,7 @@ def _set_block(s: State, rows: Values, is_plain: bool) -> None:
             e = y - p
             s.n, s.weight, s.typical_weight, s.y_mean, s.p_mean, s.e_mean = 1.0, w, w, y, p, e
             s.ss_res, s.abs_e, s.e4 = w * e * e, w * abs(e), w * e * e * (e * e)
-            s.abs_y, s.abs_share, s.nonzero_weight = w * abs(y), w * _share(e, y), w * (y != 0.0)
+            s.abs_y, s.abs_share, s.nonzero_weight = w * abs(y), w * abs(e / y), w
             break
     if s.n and len(rows.y) > 1:
         _set_sums(s, rows, is_plain)
