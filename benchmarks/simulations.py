@@ -12,7 +12,7 @@ from r2stream.alerts import drift
 from r2stream.query.causes import log_losses
 from r2stream.query.explain import explain_periods, periods
 from r2stream.query.history import opened_history
-from r2stream.stats.panes import reduce_rows
+from r2stream.stats.grouping import reduce_rows
 from r2stream.stats.values import Values
 
 WINDOW_ROWS = 500

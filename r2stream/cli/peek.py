@@ -67,7 +67,7 @@ def peek_at(request: Request, limit: int) -> None:
                 say(f"{batch.origin} has: {', '.join(batch.names())}")
             rows, has_records = fields.pick(batch), True
             look.see(rows, rows.rejected + unusable(rows)[1], continuous=False)
-            each = (_described(own, side, segments, limit) for own in rows.by_predictor())
+            each = (_described(own, side, segments, limit) for own in rows.by_predictor(segments))
             shown += [entry for _, entry in heapq.merge(*each, key=itemgetter(0))][: limit - len(shown)]
             if len(shown) >= limit:
                 break

@@ -147,7 +147,7 @@ class Join(Reducer):
         if prepared.fields.side == LABELS:
             self._add_labels(prepared.rows, delta, now_us)
         else:
-            for rows in prepared.rows.by_predictor():
+            for rows in prepared.rows.by_predictor(self.segments):
                 self._add_predictions(replace(rows, values=rows.values._replace(y=rows.values.p)), delta)
         self._answer_refused(prepared)
 

@@ -13,8 +13,9 @@ from r2stream.join.table import Predictions
 from r2stream.rows.delta import Delta
 from r2stream.rows.worst import pick_worst
 from r2stream.stats.arrivals import prediction_panes
+from r2stream.stats.grouping import reduce_rows
 from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_of
-from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine, reduce_rows
+from r2stream.stats.panes import NO_PANES, PaneBuffer, Panes, combine
 from r2stream.stats.state import empty_states
 from r2stream.text.axis import Axis
 from r2stream.text.times import NO_TIME

@@ -10,7 +10,7 @@ import pyarrow as pa
 from r2stream.errors import InputError, TooManySegments
 from r2stream.io.batch import RECORD_KEY, RECORD_TIME, Batch, Wanted
 from r2stream.jit import Bytes, Codes, Floats, Ints
-from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
+from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
@@ -19,7 +19,7 @@ from r2stream.rows.selection import Key, Selection
 from r2stream.rows.withdrawals import ERASING, TIMED, TOMBSTONE, WITHDRAWAL, Withdrawals
 from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.summarize import skipped_rows
-from r2stream.stats.values import CAUSES, NO_TICKS, NO_VALUES, UNWEIGHTED, Values
+from r2stream.stats.values import CAUSES, NO_VALUES, UNWEIGHTED, Values
 from r2stream.text.buffers import Mask, is_text, text_array, to_arrow, valid_of, values_of
 from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids
@@ -64,18 +64,18 @@ class Rows:
     has_other_keys: bool = False
     # Whether they are changes to a table, of which the last stands.
     are_changes: bool = False
-    # The segments and values of each predictor after the first.
-    later_predictors: Sequence[tuple[Codes, Floats]] = ()
+    # The values of each predictor after the first, whose values and segments the above are.
+    later: Sequence[Floats] = ()
 
-    def by_predictor(self) -> list[Rows]:
-        """They share all else."""
-        if not self.later_predictors:
+    def by_predictor(self, segments: Segments) -> list[Rows]:
+        if not self.later:
             return [self]
-        first = replace(self, later_predictors=(), values=self.values._replace(rival=NO_VALUES))
-        later = (
-            replace(first, segments=own, values=self.values._replace(p=p)) for own, p in self.later_predictors
+        each = zip(
+            (self.segments, *segments.of_later_predictors(self.segments)),
+            (self.values.p, *self.later),
+            strict=True,
         )
-        return [first, *later]
+        return [replace(self, later=(), segments=own, values=self.values._replace(p=p)) for own, p in each]
 
     @property
     def times_or_zero(self) -> Ints:
@@ -94,7 +94,7 @@ class Rows:
         taken.records = self.records_of(rows)
         taken.ids = self.ids and self.ids.take(rows)
         taken.withdrawals = None if self.withdrawals is None else self.withdrawals[rows]
-        taken.later_predictors = [(segments[rows], p[rows]) for segments, p in self.later_predictors]
+        taken.later = [p[rows] for p in self.later]
         return taken
 
     def place(self, row: int) -> str:
@@ -244,6 +244,7 @@ class Fields:
         # Last, so that rows that are refused use up no segments.
         segments = self._segments.encode(list(by.values()), chosen.size, may_overflow=may_overflow)
         rows = Rows(batch, values, segments, times, chosen.records, chosen.rejected, selected, ids)
+        rows.later = [numbers_by_key[key] for key in self._later]
         rows.absent, rows.absent_to_delete = frozenset(absent - self._optional), frozenset(unmarked)
         if WITHDRAWAL in chosen.columns:
             rows.withdrawals = values_of(chosen.columns[WITHDRAWAL], np.uint8)
@@ -260,12 +261,7 @@ class Fields:
                 raise InputError(f"a --by value at {place} is not UTF-8, or is too long. {advice}")
             rows = rows.only(chosen.reject("bad_segment", segments == NOT_TEXT))
             rows = rows.only(chosen.reject(TOO_MANY_SEGMENTS, rows.segments == NO_ROOM))
-        if self._later:
-            later = (numbers_by_key[key] for key in self._later)
-            kept = slice(None) if rows.values.size == values.size else np.flatnonzero(segments >= 0)
-            own = self._segments.of_later_predictors(rows.segments)
-            rows.later_predictors = [(each, p[kept]) for each, p in zip(own, later, strict=True)]
-            rows.selected += len(self._later) * rows.values.size
+        rows.selected += len(self._later) * rows.values.size
         return chosen, rows
 
     def _filter(self, chosen: Selection) -> None:
@@ -327,10 +323,8 @@ class Fields:
         weights = numbers[self._weight] if self._weight else UNWEIGHTED
         if transform := self._settings.transform:
             numbers |= {key: _transformed(values, transform) for key, values in numbers.items()}
-        others = [numbers[self._baseline]] if self._baseline else []
-        if self._later and self.side == ROWS:  # A join finds the first predictor's values itself.
-            others.append(numbers[self._p])
-        return Values(numbers[self._y], numbers[self._p], weights, NO_TICKS, *others)
+        baselines = numbers[self._baseline] if self._baseline else NO_VALUES
+        return Values(numbers[self._y], numbers[self._p], weights, b=baselines)
 
 
 @np.errstate(all="ignore")

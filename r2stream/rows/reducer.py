@@ -21,8 +21,9 @@ from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, Segments
 from r2stream.rows.worst import WorstRow, pick_worst
 from r2stream.settings import OUTPUT, Settings
+from r2stream.stats.grouping import reduce_predictors
 from r2stream.stats.keys import MAX_PANE
-from r2stream.stats.panes import Panes, combine, reduce_rows
+from r2stream.stats.panes import Panes, combine
 from r2stream.stats.state import comparisons_of
 from r2stream.stats.values import NO_TICKS, Values
 from r2stream.text.durations import HOUR_US
@@ -45,8 +46,8 @@ class Prepared:
     is_typed: bool
     # Of labels: how far the predictions had been read when they were fetched, which may be long before they count.
     fetched_at_us: int
-    # For each predictor. None where that depends on earlier batches: in a join, and in windows of rows.
-    panes: list[Panes] | None = None
+    # None where that depends on earlier batches: in a join, and in windows of rows.
+    panes: Panes | None = None
     skipped: list[Rejected] = field(default_factory=list)
     worst: list[WorstRow] = field(default_factory=list)
 
@@ -114,7 +115,7 @@ class Reducer:
             if probe := reader.probe():
                 yield (first := prepare(probe))
                 # Rows spread thinly over many panes need large batches to share their states.
-                is_thin = first.panes is not None and len(first.panes[0].keys) > probe.size // 16
+                is_thin = first.panes is not None and len(first.panes.keys) > probe.size // 16
                 yield from map_in_order(prepare, reader.rest(BATCH_ROWS * (10 if is_thin else 1)))
         except pa.ArrowException as error:
             raise InputError(f"the batch cannot be read as Arrow: {error}") from None
@@ -142,23 +143,28 @@ class Reducer:
                 for each in self.refreshed(batches)
             ]
 
-    def _reduce(self, prepared: Prepared) -> list[Panes]:
-        prepared.skipped, prepared.worst, parts = [], [], []
-        panes = None if self.axis.in_rows else self.axis.panes_of(prepared.rows.times_or_zero)
-        for rows in prepared.rows.by_predictor():
+    def _reduce(self, prepared: Prepared) -> Panes:
+        rows = prepared.rows
+        if self.axis.in_rows:
+            new_segments = max(len(self.segments) - len(self._row_counts), 0)
+            self._row_counts = np.pad(self._row_counts, (0, new_segments))
+            ticks = self.axis.number_rows(rows.segments, self._row_counts)
+            panes = self.axis.panes_of(ticks)
+        else:
             ticks = NO_TICKS if rows.times is None else rows.times
-            if panes is None or self.axis.in_rows:
-                new_segments = max(len(self.segments) - len(self._row_counts), 0)
-                self._row_counts = np.pad(self._row_counts, (0, new_segments))
-                ticks = self.axis.number_rows(rows.segments, self._row_counts)
-                panes = self.axis.panes_of(ticks)
-            values = rows.values._replace(t=ticks) if self.keeps_order else rows.values
-            parts.append(reduce_rows(panes, rows.segments, values))
-            prepared.skipped += unusable(rows)[1] if parts[-1].states["n"].sum() < len(panes) else []
-            if self._keeps_worst:
-                prepared.worst += pick_worst(panes, rows.segments, rows.values, rows.place)
-        prepared.panes = parts
-        return parts
+            panes = self.axis.panes_of(rows.times_or_zero)
+        values = rows.values._replace(t=ticks) if self.keeps_order else rows.values
+        prepared.panes = reduce_predictors(
+            panes, rows.segments, values, rows.later, self.segments.of_later_predictors
+        )
+        has_skipped = prepared.panes.states["n"].sum() < len(panes) * (1 + len(rows.later))
+        prepared.skipped, prepared.worst = [], []
+        for own in rows.by_predictor(self.segments) if has_skipped or self._keeps_worst else ():
+            prepared.skipped += unusable(own)[1] if has_skipped else []
+            prepared.worst += (
+                pick_worst(panes, own.segments, own.values, own.place) if self._keeps_worst else []
+            )
+        return prepared.panes
 
     def _note_compared(self, values: Values) -> None:
         if len(values.b) and not self.notes.has_compared:
@@ -186,14 +192,14 @@ class Reducer:
         return delta
 
     def _add(self, prepared: Prepared, delta: Delta, _now_us: int) -> None:
-        delta.panes += prepared.panes or self._reduce(prepared)
-        each = prepared.rows.by_predictor()
-        for rows in each:
-            self._note_compared(rows.values)
+        delta.panes.append(prepared.panes or self._reduce(prepared))
+        values, later = prepared.rows.values, prepared.rows.later
+        for p in (values.p, *later) if self.settings.compares and not self.notes.has_compared else ():
+            self._note_compared(Values(values.y, p, b=values.b if len(values.b) else values.p))
         delta.worst += prepared.worst
         delta.rejects += prepared.skipped
         skipped = sum(len(each.records) for each in prepared.skipped)
-        delta.counts[ROWS].counted = len(each) * prepared.rows.values.size - skipped
+        delta.counts[ROWS].counted = (1 + len(later)) * values.size - skipped
 
     def _with_crowded(self, prepared: Prepared) -> Rows:
         """Rows that found no room still move time on, or nothing would ever expire or make room for them."""
@@ -224,7 +230,7 @@ class Reducer:
             return
         if rows.times.min(initial=oldest_us) < oldest_us:
             too_old = rows.times < oldest_us
-            records = rows.records_of(too_old.nonzero()[0]).repeat(1 + len(rows.later_predictors))
+            records = rows.records_of(too_old.nonzero()[0]).repeat(1 + len(rows.later))
             rows.rejected.append(Rejected("too_old", rows.batch, records))
             prepared.rows, prepared.panes = rows.only(~too_old), None
 

@@ -1,7 +1,8 @@
 """The panes that a label join adds for predictions, whether or not a label ever comes."""
 
 from r2stream.jit import Codes, Ints
-from r2stream.stats.panes import Panes, reduce_rows
+from r2stream.stats.grouping import reduce_rows
+from r2stream.stats.panes import Panes
 from r2stream.stats.state import empty_states
 from r2stream.stats.values import Values
 

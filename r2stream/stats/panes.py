@@ -6,20 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from r2stream.jit import (
-    Codes,
-    CodesOut,
-    FloatGrid,
-    Floats,
-    FloatsOut,
     Ints,
     IntsOut,
     at,
     inline,
     kernel,
-    prefetch,
 )
 from r2stream.jit.threads import map_ranges
-from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_major, segment_of, split_segment_major
+from r2stream.stats.keys import pane_keys, pane_of, segment_major, segment_of, split_segment_major
 from r2stream.stats.state import (
     STATE,
     States,
@@ -32,8 +26,6 @@ from r2stream.stats.state import (
     state_type,
     widened_to,
 )
-from r2stream.stats.summarize import set_rows, summarize_groups
-from r2stream.stats.values import BLOCK_ROWS, Values
 
 NO_INTS: Ints = np.empty(0, np.int64)
 
@@ -125,114 +117,6 @@ def combine(parts: Sequence[Panes]) -> Panes:
 
     map_ranges(fill, len(keys), 20)
     return Panes(keys, out)
-
-
-@kernel
-def _extent(panes: Ints, segments: Codes) -> tuple[int, int, int]:
-    low, high, last_segment = MAX_PANE, -MAX_PANE, 0
-    for row in range(len(panes)):
-        low = min(low, panes[row])
-        high = max(high, panes[row])
-        last_segment = max(last_segment, segments[row])
-    return low, high, last_segment + 1
-
-
-@kernel
-def _count_slots(
-    panes: Ints, segments: Codes, low: int, width: int, slots: CodesOut, counts: CodesOut
-) -> None:
-    for row in range(len(panes)):
-        slots[row] = slot = (panes[row] - low) * width + segments[row]
-        counts[np.uintp(slot)] += 1
-
-
-@inline
-def _width(values: Values) -> int:
-    return 2 + (len(values.w) > 0) + (len(values.b) > 0) + (len(values.rival) > 0) + (len(values.t) > 0)
-
-
-@kernel
-def _scatter(slots: Codes, cursors: CodesOut, values: Values, out: FloatsOut) -> None:
-    """Each row's values go side by side, so that a slot is one stream of writes and not several."""
-    width, b_column = np.uintp(_width(values)), np.uintp(2 + (len(values.w) > 0))
-    for row in range(len(slots)):
-        slot = np.uint32(slots[row])
-        target = np.uintp(np.uint32(cursors[slot])) * width
-        cursors[slot] += 1
-        prefetch(out, np.int64(target) + 16)
-        out[target], out[target + np.uintp(1)] = values.y[row], values.p[row]
-        if len(values.w):
-            out[target + np.uintp(2)] = values.w[row]
-        if len(values.b):
-            out[target + b_column] = values.b[row]
-            if len(values.rival):
-                out[target + b_column + np.uintp(1)] = values.rival[row]
-        if len(values.t):
-            out[target + width - np.uintp(1)] = np.int64(values.t[row]).view(np.float64)
-
-
-@inline
-def _gather(rows: Floats, width: int, count: int, block: FloatGrid) -> None:
-    for row in range(count):
-        for column in range(width):
-            block[column, row] = at(rows, width * row + column)
-
-
-@kernel
-def _summarize_scattered(edges: Ints, rows: Floats, values: Values, block: FloatGrid, out: StatesOut) -> None:
-    """`rows` is what `_scatter` made of `values`."""
-    width = _width(values)
-    ticks = block[width - 1].view(np.int64)
-    b, rival = (
-        block[2 + (len(values.w) > 0)][: len(values.b)],
-        block[3 + (len(values.w) > 0)][: len(values.rival)],
-    )
-    own = Values(block[0], block[1], block[2][: len(values.w)], ticks[: len(values.t)], b, rival)
-    for group in range(len(edges) - 1):
-        for start in range(edges[group], edges[group + 1], BLOCK_ROWS):
-            count = min(edges[group + 1] - start, BLOCK_ROWS)
-            if width == 2:  # The usual widths, which are vectorised when they are constants.
-                _gather(rows[width * start :], 2, count, block)
-            elif width == 3:
-                _gather(rows[width * start :], 3, count, block)
-            else:
-                _gather(rows[width * start :], width, count, block)
-            is_first = start == edges[group]
-            set_rows(out[group if is_first else group + 1], out[group + 1], own, 0, count)
-            if not is_first:
-                merge(out[group], out[group + 1])
-
-
-def reduce_rows(panes: Ints, segments: Codes, values: Values) -> Panes:
-    """Sort the rows by key, then summarize each run with the vectorised kernel."""
-    rows, kind = len(panes), state_type(is_wide=len(values.b) > 0)
-    if rows < 2:
-        keys, edges = pane_keys(panes, segments), np.arange(rows + 1)
-    else:
-        low, high, width = _extent(panes, segments)
-        if (high - low + 1) * width <= 4 * rows + 1024:
-            slots, counts = np.empty(rows, np.int32), np.zeros((high - low + 1) * width, np.int32)
-            _count_slots(panes, segments, low, width, slots, counts)
-            used = counts.nonzero()[0]
-            keys = pane_keys(used // width + low, used % width)
-            edges = np.concatenate(([0], counts[used].cumsum()))
-            if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
-                counts[used] = edges[:-1]
-                grouped = np.empty(sum(map(len, values)))
-                _scatter(slots, counts, values, grouped)
-                states = np.empty(len(keys) + 1, kind)
-                _summarize_scattered(edges, grouped, values, np.empty((len(values), BLOCK_ROWS + 8)), states)
-                return Panes(keys, states[:-1])
-        else:
-            keys = pane_keys(panes, segments)
-            order = keys.argsort()
-            keys = keys[order]
-            values = values.take(order)
-            edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
-            keys = keys[edges[:-1]]
-    states = np.empty(len(keys) + 1, kind)
-    summarize_groups(edges, values, states)
-    return Panes(keys, states[:-1])
 
 
 @inline

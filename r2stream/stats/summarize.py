@@ -54,7 +54,7 @@ def add_rows(states: NarrowStates, y: Floats, p: Floats, w: Floats, t: Ints, bef
 
 
 @kernel
-def summarize_groups(edges: Ints, values: Values, out: StatesOut) -> None:
+def summarize_groups(edges: Ints, values: Values, out: NarrowStates) -> None:
     """`out` has one state more than there are groups, as a spare."""
     for group in range(len(edges) - 1):
         set_rows(out[group], out[group + 1], values, edges[group], edges[group + 1])

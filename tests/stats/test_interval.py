@@ -11,7 +11,8 @@ from benchmarks import simulations
 from r2stream import DecayedR2, Monitor, OnlineR2, RollingR2, windowed_r2
 from r2stream.query.causes import split_change
 from r2stream.stats.figures import figures_of
-from r2stream.stats.panes import combine, reduce_rows
+from r2stream.stats.grouping import reduce_rows
+from r2stream.stats.panes import combine
 from r2stream.stats.state import as_floats, merge_into
 from r2stream.stats.values import NO_TICKS, Values
 from tests.support.command import ROOT, r2stream

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from r2stream.stats.figures import figures_of
-from r2stream.stats.panes import reduce_rows
+from r2stream.stats.grouping import reduce_rows
 from r2stream.stats.state import STATE, as_floats, empty_states, merge_into
 from r2stream.stats.values import Values
 from tests.support.oracle import awkward_rows, exact_moments, exact_rows, usable
