@@ -22,6 +22,7 @@ from r2stream.stats.core import (
 )
 from r2stream.stats.interval import interval
 from r2stream.stats.part import Figures, Part, State, plain, weighted
+from r2stream.stats.parts.relative import share_of
 from r2stream.stats.values import MAX_VALUE, Values, is_usable, row_at
 
 
@@ -156,7 +157,7 @@ def _set_block(s: State, rows: Values, is_plain: bool) -> None:
             e = y - p
             s.n, s.weight, s.typical_weight, s.y_mean, s.p_mean, s.e_mean = 1.0, w, w, y, p, e
             s.ss_res, s.abs_e, s.e4 = w * e * e, w * abs(e), w * e * e * (e * e)
-            s.abs_y, s.abs_share, s.nonzero_weight = w * abs(y), w * abs(e / y), w
+            s.abs_y, s.abs_share, s.nonzero_weight = w * abs(y), w * share_of(e, y), w * (y != 0.0)
             break
     if s.n and len(rows.y) > 1:
         _set_sums(s, rows, is_plain)
