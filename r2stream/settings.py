@@ -23,8 +23,10 @@ MAX_STEPS_PER_WINDOW = 100_000
 OUTPUT = "output"
 # The segment field that several --y-pred add.
 PREDICTOR = "predictor"
-# Segments that differ in such a field are versions of a model, which replace each other and can be compared.
+# Segments that differ in such a field are versions of a model, which replace each other.
 VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
+# Of those, the ones that surely describe the model, as car_model and app_version do not.
+_MODEL_FIELD = re.compile("model.*|version|variant|release|revision|experiment", re.IGNORECASE)
 TRANSFORMS = ("log", "log1p")
 _AS_ROWS = ("rows",)
 _OF_ROWS = Is.FIXED | Is.PEEKED
@@ -218,6 +220,11 @@ class Settings:
             return field, value
         return (PREDICTOR, self.y_pred[0]) if self.predictors else None
 
+    @property
+    def own_baseline(self) -> tuple[str, str] | None:
+        """The reference, where its skill is against itself, and so says nothing."""
+        return None if self.baseline_column else self.reference
+
     def is_reference(self, segment: Sequence[str | None]) -> bool:
         return self.reference is not None and segment[self.by.index(self.reference[0])] == self.reference[1]
 
@@ -226,7 +233,9 @@ class Settings:
         """The segment fields that tell the contenders apart."""
         if self.predictors or not self.reference:
             return (PREDICTOR,) * bool(self.predictors)
-        return tuple(field for field in self.by if field == self.reference[0] or VERSION_FIELD.search(field))
+        return tuple(
+            field for field in self.by if field == self.reference[0] or _MODEL_FIELD.fullmatch(field)
+        )
 
     @property
     def axis(self) -> Axis:

@@ -13,7 +13,7 @@ from r2stream.cli.reporting import progress_bar, summary
 from r2stream.cli.request import Request
 from r2stream.errors import InputError, R2StreamError
 from r2stream.io import Sink, open_sides, open_sink
-from r2stream.join.pairing import NOTHING_TO_DELETE
+from r2stream.join.pairing import IDS_RECUR, NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.delivery import ToSinks
 from r2stream.run.feeds import label_urls, with_default_time
@@ -122,10 +122,13 @@ def run_monitor(request: Request) -> None:
         outputs.close()
         if request.serve and not feeds.was_stopped:
             wait_for_stop_signal()
+    warnings = job.checkpoint.health.warnings if job.checkpoint.health else {}
+    if is_finite and IDS_RECUR in warnings and not request.labels:
+        raise InputError("these results are not of each record's own true value")
     if labels and is_finite and not request.state:
         if not job.checkpoint.counts[PREDICTIONS].paired:
             raise InputError("no prediction has a label")
-        if job.checkpoint.health and NOTHING_TO_DELETE in job.checkpoint.health.warnings:
+        if NOTHING_TO_DELETE in warnings:
             raise InputError("--label-delete found no such field, so void labels may have counted")
     if not request.state and any(job.checkpoint.alerts.unsent.values()):
         raise R2StreamError("some alerts could not be sent")

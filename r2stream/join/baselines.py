@@ -1,8 +1,10 @@
 """What a kept prediction is compared with: a column of its own, or its peer, another prediction with its id.
 
 A peer is the baseline model's prediction, or the first predictor's. Its segment differs only in the fields that name a
-model. Of several, it is the nearest in time.
+model. Of several, it is the nearest in time, and none if two such differ.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -17,21 +19,17 @@ from r2stream.text.buffers import Mask
 
 
 @inline
-def _peer_of(rows: KeptRows, heads: CodesOut, place: int, roles: Codes, delay: int) -> int:
-    own, best, least = rows[place], END, delay
-    role = roles[own.tag & SEGMENT_MASK]
+def _peer_value(rows: KeptRows, heads: CodesOut, own: Any, roles: Codes, delay: int) -> float:
+    role, value, least = roles[own.tag & SEGMENT_MASK], np.nan, delay + 1
     if role & 1:
-        return place
+        return float(own.value)
     index = first_of_id(rows, heads, own)
     while index != END:
         row, gap = rows[index], abs(rows[index].time - own.time)
         if is_prediction(row) and roles[row.tag & SEGMENT_MASK] == role | 1 and gap <= least:
-            # Ties go by value, so that the order of arrival does not matter.
-            is_first = best == END or gap < least or rows[best].value != rows[best].value
-            if is_first or row.value < rows[best].value:
-                best, least = index, gap
+            value, least = row.value if gap < least or row.value == value else np.nan, gap
         index = next_of_id(rows, index)
-    return best
+    return value
 
 
 @kernel
@@ -39,8 +37,7 @@ def find_peers(
     rows: KeptRows, heads: CodesOut, places: Ints, roles: Codes, delay: int, values: FloatsOut
 ) -> None:
     for number, place in enumerate(places):
-        peer = _peer_of(rows, heads, place, roles, delay)
-        values[number] = np.nan if peer == END else rows[peer].value
+        values[number] = _peer_value(rows, heads, rows[place], roles, delay)
 
 
 class Baselines:

@@ -41,7 +41,7 @@ from r2stream.text.fingerprints import Prints
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
-NOTHING_TO_DELETE = "nothing_to_delete"
+NOTHING_TO_DELETE, IDS_RECUR = "nothing_to_delete", "ids_recur"
 _UNBOUNDED_US = 2 * MAX_TIME_US
 # Rows outlive --max-delay by this share of it, which is how far out of order a source may be.
 _DISORDER = 0.1
@@ -97,6 +97,7 @@ class Join(Reducer):
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
         self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions)
         self._inlets = Inlets(notes.inlets)
+        self._names = {side: set[str]() for side in self.sides}
         self._untimed_us = NO_TIME
         self._has_new_labels = False
         self._has_refused = False
@@ -114,6 +115,7 @@ class Join(Reducer):
 
     def expect(self, side: str, source: Source, home: str | None) -> None:
         self._inlets.name(side, source.names, home)
+        self._names[side].update(source.names)
 
     def hear(self, side: str, source: Source) -> None:
         self._inlets.hear(side, source.names)
@@ -394,6 +396,12 @@ class Join(Reducer):
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         has_ended, continuous = inflow.has_ended, inflow.continuous
         found = super().warnings(counts, inflow) | (self._silences(counts) if continuous else {})
+        has_own_labels = self._names[LABELS] and self._names[LABELS] == self._names[PREDICTIONS]
+        if has_own_labels and self.settings.reference and counts[LABELS].corrections:
+            found[IDS_RECUR] = (
+                "records with one id have different true values, so all are scored against the last. "
+                "Add the field that tells them apart, such as the day, to --id"
+            )
         missed_us, name = self._inlets.slowest_missing
         if name and self._max_delay_us and self._reached_us > missed_us + self._max_delay_us:
             found["source_left_out"] = (

@@ -247,3 +247,31 @@ def test_the_flights_give_their_published_figures(state):
     assert (found["verdict"], found["skill"]) == ("better", pytest.approx(0.7500240589097751, rel=1e-11))
     found = r2stream("compare", state, "--until", "2013-03-01").results[0]
     assert (found["verdict"], found["skill"]) == ("undecided", 0)
+
+
+def test_a_shadow_is_compared_only_with_one_clear_record():
+    records = [
+        (1, "old", "1", "x", 3),
+        (1, "old", "1", "y", 30),
+        (1, "new", "2", "x", 2),
+        (1, "new", "2", "y", 2),
+    ]
+    records += [(2, "old", "1", "x", 5), (2, "old", "0", "x", 7), (2, "new", "2", "x", 1)]
+    names = ("id", "model", "version", "car_model", "y_pred")
+    with Monitor(by=["version", "car_model"], id="id", baseline="model=old") as monitor:
+        monitor.add_predictions(pl.DataFrame(records, names, orient="row"))
+        monitor.add_labels({"id": [1, 2], "y_true": [0, 0]})
+        found = monitor.query(where="model=new").to_pylist()
+        assert monitor.compare()["scope"].to_pylist() == ["overall", "segment", "segment"]
+    assert [(each["n_compared"], each["skill"]) for each in found] == [(1, 1 - 4 / 9), (1, 1 - 4 / 900)]
+
+
+def test_records_with_their_own_labels_must_not_share_an_id_over_time(tmp_path):
+    rows = [
+        {"id": "oslo", "day": day, "model": model, "y_true": day, "y_pred": day + error}
+        for day in range(5)
+        for model, error in (("old", 2), ("new", 1))
+    ]
+    command = ["run", write_lines(tmp_path / "log.jsonl", rows), "--id", "id", "--baseline", "model=old"]
+    assert "Add the field that tells them apart" in r2stream(*command, status=2).stderr
+    assert r2stream(*command, "--id", "day", "--by", "day").results[0]["skill"] == 0.75
