@@ -24,6 +24,7 @@ class Gate(Sink):
 
     def __init__(self, rules: Sequence[str], settings: Settings) -> None:
         self._rules, self._by = [Threshold.parse(rule, "--fail-if") for rule in rules], settings.by
+        self._settings = settings
         for rule in self._rules:
             rule.check_fields(settings)
             read = ["skipped", "skipped_zero_weight", *["predictions"] * bool(settings.id)]
@@ -43,7 +44,7 @@ class Gate(Sink):
     def write(self, results: pa.Table) -> None:
         for rule in self._rules if results.num_rows else ():
             chosen = np.ones(results.num_rows, np.bool_)
-            for field, condition in by_field(rule.conditions).items():
+            for field, condition in by_field(rule.conditions_in(self._settings)).items():
                 chosen &= matches(results[column_name(field)].combine_chunks(), field, condition)
             values = _values(results, rule.figure)
             failed = np.flatnonzero(chosen & (rule.crosses(values) | np.isnan(values)))

@@ -81,13 +81,13 @@ class Messages:
             found = explain_periods(
                 history, period, reference, chosen, [self._totals(period), self._totals(reference)]
             )
+            if figure.startswith("skill"):
+                detail += f" Before, skill was {self._windows(reference)['skill'][number]:.3g}."
             if found["cause"]:
                 more["explanation"] = found
                 detail += f" {found['sentence']}"
             else:
-                shown = "skill" if figure.startswith("skill") else "r2"
-                before = self._windows(reference)[shown][number]
-                detail += f" Before, {shown.replace('r2', 'R²')} was {before:.3g}."
+                detail += f" Before, R² was {found['reference']['r2']:.3g}."
         elif is_bad and history.axis.step:
             detail += " No good stretch was found before it."
         return self.about(number, period, detail, reference) | more

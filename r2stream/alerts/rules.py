@@ -77,6 +77,11 @@ class Threshold(NamedTuple):
         if not settings.offers(needs := NEEDS.get(self.figure, "")):
             raise InputError(f'the rule "{self}" needs {"--labels" if needs == "join" else "--baseline"}')
 
+    def conditions_in(self, settings: Settings) -> tuple[str, ...]:
+        """Those of the segments that it judges."""
+        own = settings.own_baseline if self.needs_baseline else None
+        return (*self.conditions, "!=".join(own)) if own and own[0] in settings.by else self.conditions
+
     @property
     def needs_baseline(self) -> bool:
         return NEEDS.get(self.figure) == "baseline"

@@ -18,6 +18,8 @@ from r2stream.text.durations import DAY_US
 
 DRIFT, PREDICTION_DRIFT, NOT_JUDGING = "drift", "prediction_drift", "not_judging"
 _CONSTANT_ROWS = 50
+# Skill and its standard error are both near 1 where one row has all of the baseline's error.
+_SWAMPED = 0.9
 # After both of these, moved predictions are the norm.
 _NORM_WINDOWS = 43
 _NORM_US = 7 * DAY_US
@@ -54,7 +56,10 @@ class ScoreRules:
     def judge(self, cases: Cases) -> bool:
         """Returns whether any score was judged that had not been."""
         evidence, join = cases.evidence, cases.history.join
-        chosen = {rule: cases.history.matching(rule.conditions)[: evidence.size] for rule in self._thresholds}
+        chosen = {
+            rule: cases.history.matching(rule.conditions_in(cases.history.settings))[: evidence.size]
+            for rule in self._thresholds
+        }
         self.unmatched = next((rule for rule in chosen if not _has_segments(cases, rule, chosen[rule])), None)
         aged = cases.aged(self.names)
         for windows in (*evidence.of_predictions(), *aged):
@@ -125,6 +130,9 @@ def _judge_undefined(cases: Cases, windows: Windows, needs_r2: bool, needs_skill
         np.isnan(windows["r2"]) & needs_r2,
         (windows["n_compared"] < MIN_ROWS) & needs_skill,
     )
+    is_swamped = (windows["skill"] > _SWAMPED) & (windows["skill_row_error"] > _SWAMPED) & needs_skill
+    is_perfect = np.isnan(windows["skill"]) & ~lacks_skill & needs_skill
+    lacks_skill |= is_swamped | is_perfect
     is_constant = is_telling & lacks_r2
     if is_constant.any():
         is_constant = is_constant & ~(
@@ -135,7 +143,9 @@ def _judge_undefined(cases: Cases, windows: Windows, needs_r2: bool, needs_skill
         detail = f"R² is undefined, since every target is {windows['target_mean'][number]:.6g}."
         if not is_constant[number]:
             compared, rows = windows["n_compared"][number], windows["n"][number]
-            detail = f"Skill cannot be judged: {compared:.0f} of {rows:,.0f} rows have a baseline."
+            why = f"{compared:.0f} of {rows:,.0f} rows have a baseline"
+            why = "one wild value holds nearly all of the baseline's error" if is_swamped[number] else why
+            detail = f"Skill cannot be judged: {'the baseline has no error' if is_perfect[number] else why}."
         return cases.messages.about(number, windows.period(number), detail)
 
     verdict = Verdict(is_constant | (is_telling & lacks_skill), ~(lacks_r2 | lacks_skill), windows["n"])

@@ -92,3 +92,30 @@ def test_alerts_on_skill_and_on_a_baseline_that_stops(tmp_path, spread, has_base
     flags = ["--y-pred", "new", "--time", "ts", "--window", "1d", "--alert", "skill<0", "--alert", "r2<0.5"]
     stderr = r2stream("run", tmp_path / "rows.csv", *flags, "--baseline", "old").stderr
     assert said in stderr if said else "FIRING" not in stderr
+
+
+def test_one_wild_baseline_does_not_hide_an_incident(tmp_path):
+    rows = cities({"Oslo": 2}, 2000).with_columns(
+        old=pl.when(pl.col("ts") % 36_000 != START_S % 36_000).then("old").otherwise(-9999)
+    )
+    rows.write_csv(tmp_path / "rows.csv")
+    flags = ["--y-pred", "new", "--baseline", "old", "--time", "ts", "--window", "10h", "--alert", "skill<0"]
+    assert "one wild value" in r2stream("run", tmp_path / "rows.csv", *flags).stderr
+
+
+def test_rules_on_skill_pass_over_the_champion(tmp_path):
+    cities({"Oslo": 0.5}).write_csv(tmp_path / "rows.csv")
+    command = [
+        "run",
+        tmp_path / "rows.csv",
+        "--y-pred",
+        "old",
+        "--y-pred",
+        "new",
+        "--time",
+        "ts",
+        "--window",
+        "2d",
+    ]
+    assert "FIRING" not in r2stream(*command, "--alert", "skill<0.1", "--fail-if", "skill<0.1").stderr
+    assert "predictor=old" not in r2stream(*command, "--fail-if", "skill<0.9", status=3).stderr
