@@ -12,8 +12,8 @@ from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
 from r2stream.errors import InputError
 from r2stream.query.history import opened_history
 from r2stream.query.views import View, query
-from r2stream.settings import Settings
-from r2stream.text.conditions import read_conditions
+from r2stream.settings import PREDICTOR, Settings
+from r2stream.text.conditions import by_field, read_conditions
 from r2stream.text.names import printable
 
 
@@ -50,7 +50,10 @@ def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -
     from r2stream.query.explain import explain_periods, periods
 
     with opened_history(state) as history:
-        chosen = history.matching(read_conditions(where, "--where")[0])
+        conditions = read_conditions(where, "--where")[0]
+        chosen = history.matching(conditions)
+        if PREDICTOR not in by_field(conditions):
+            chosen &= history.select(history.of_one_predictor({}))
         found = explain_periods(history, *periods(history, chosen, **bounds), chosen)
     if not sys.stdout.isatty():
         show_rows([found])

@@ -111,6 +111,10 @@ class History:
             chosen &= condition.is_met(partial(self._has_one_of, field))
         return chosen
 
+    def of_one_predictor(self, selection: Mapping[str, str | None]) -> dict[str, str | None]:
+        """The first, unless it names one. Several together would count each row several times."""
+        return {PREDICTOR: first for first in self.settings.predictors[:1]} | dict(selection)
+
     def _has_one_of(self, field: str, values: Sequence[str]) -> Mask:
         index, texts = self._field_index(field), {text for value in values for text in spellings(value)}
         return np.array([name[index] in texts for name in self.segments.names], np.bool_)

@@ -14,7 +14,11 @@ from r2stream.stats.panes import Panes, slide
 from r2stream.store.pane_table import coarsen
 
 _MAX_STATES = 150_000
-SHOWN = ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
+_SHOWN = ("n", "skipped", "r2", "r2_low", "r2_high", "rmse", "bias")
+
+
+def shown_of(history: History) -> tuple[str, ...]:
+    return _SHOWN + ("skill", "skill_low", "skill_high") * history.settings.compares
 
 
 class Grid(NamedTuple):
@@ -54,7 +58,7 @@ def windows_on(grid: Grid, stretches: Panes, groups: Ints) -> Panes:
     return slide(pooled, segment_major(lines, grid.first + np.arange(grid.windows)).ravel(), grid.length)
 
 
-def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...] = SHOWN) -> dict[str, Any]:
+def lines_of(grid: Grid, windows: Panes, lines: int, names: tuple[str, ...]) -> dict[str, Any]:
     """For each figure, a row a line and a column a window. A window with no rows is NaN."""
     figures = figures_of(windows.states)
     found = {}
@@ -73,7 +77,7 @@ def series(
     lines = []
     for selection in selections:
         windows = windows_on(grid, stretches, np.where(history.select(selection), 0, -1))
-        figures = lines_of(grid, windows, 1, (*SHOWN, "status", "coverage"))
+        figures = lines_of(grid, windows, 1, (*shown_of(history), "status", "coverage"))
         found = {name: rows[0].tolist() for name, rows in figures.items()}
         found["status"] = ["no_rows" if code != code else STATUSES[int(code)] for code in found["status"]]
         found |= {name: np.nan_to_num(figures[name][0]).astype(int).tolist() for name in ("n", "skipped")}

@@ -1,6 +1,6 @@
 """The answers of the JSON API. docs/http.md describes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from r2stream.query.results import pool
 from r2stream.rows.counts import PREDICTIONS, rejected_name
 from r2stream.rows.rejects import MEANINGS
 from r2stream.rows.segments import show_name
-from r2stream.serve.series import SHOWN, lines_of, plan, read_stretches, series, windows_on
+from r2stream.serve.series import lines_of, plan, read_stretches, series, shown_of, windows_on
 from r2stream.settings import steps_in
 from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.keys import MAX_PANE
@@ -39,8 +39,9 @@ def _selections(query: QueryParams) -> list[dict[str, str | None]]:
         raise InputError('select is a JSON object of segment fields, such as {"model": "a"}') from None
 
 
-def _chosen(history: History, query: QueryParams) -> Mask:
-    return np.logical_or.reduce([history.select(selection) for selection in _selections(query)])  # type: ignore[no-any-return]
+def _chosen(history: History, selections: Iterable[dict[str, str | None]]) -> Mask:
+    chosen: Mask = np.logical_or.reduce(list(map(history.select, selections)))
+    return chosen
 
 
 def _length(history: History, query: QueryParams) -> int:
@@ -110,11 +111,12 @@ def about(history: History, _query: QueryParams) -> dict[str, Any]:
 
 
 def series_view(history: History, query: QueryParams) -> dict[str, Any]:
-    return series(history, _span(history, query), _length(history, query), _selections(query), _POINTS)
+    selections = list(map(history.of_one_predictor, _selections(query)))
+    return series(history, _span(history, query), _length(history, query), selections, _POINTS)
 
 
 def explain_view(history: History, query: QueryParams) -> dict[str, Any]:
-    chosen = _chosen(history, query)
+    chosen = _chosen(history, map(history.of_one_predictor, _selections(query)))
     return explain_periods(history, *_periods(history, query, chosen), chosen)
 
 
@@ -122,7 +124,7 @@ def segments_view(history: History, query: QueryParams) -> dict[str, Any]:
     limit = query.get("limit", "50")
     if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_SEGMENTS):
         raise InputError(f"limit is from 1 to {MAX_SEGMENTS}")
-    chosen, grouping = _chosen(history, query), history.grouping(query.getlist("by") or None)
+    chosen, grouping = _chosen(history, _selections(query)), history.grouping(query.getlist("by") or None)
     groups = np.arange(len(chosen)) if grouping.numbers is None else grouping.numbers
     period, reference = _periods(history, query, chosen)
     totals = (totals_of(history, each) for each in (period, reference))
@@ -141,7 +143,7 @@ def segments_view(history: History, query: QueryParams) -> dict[str, Any]:
         sparks = lines_of(grid, windows, len(worst), ("r2",))["r2"]
     coverage, whole_error, by = figures["coverage"], figures["ss_res"].sum(), grouping.segments.by
     rows = [
-        {name: figures[name][row].item() for name in SHOWN}
+        {name: figures[name][row].item() for name in shown_of(history)}
         | {
             "select": dict(zip(by, grouping.segments.names[now.keys[row]], strict=True)),
             "name": show_name(by, grouping.segments.names[now.keys[row]]) or "all rows",

@@ -127,7 +127,9 @@ def test_stored_rolled_up_and_merged_and_the_interval_ignores_order(tmp_path):
         assert [result[name] for result in found] == pytest.approx(expected[name].to_pylist(), rel=1e-9)
     with served(merged) as client:
         assert 'r2stream_skill{city="a",predictor="new"} 0.' in client.get("/metrics").text
-        for view in ("explain", "series", "segments"):
+        (line,) = client.get("/api/series").json()["lines"]
+        assert line["select"] == {"predictor": "old"} and 0 < line["skill"][-1] < 1
+        for view in ("explain", "segments"):
             client.get(f"/api/{view}").raise_for_status()
     with pytest.raises(StateError, match=r"--baseline naive|baseline="):
         Monitor(state=states[0], **SETTINGS)
