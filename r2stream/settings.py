@@ -233,9 +233,7 @@ class Settings:
         """The segment fields that tell the contenders apart."""
         if self.predictors or not self.reference:
             return (PREDICTOR,) * bool(self.predictors)
-        return tuple(
-            field for field in self.by if field == self.reference[0] or _MODEL_FIELD.fullmatch(field)
-        )
+        return tuple(dict.fromkeys((self.reference[0], *filter(_MODEL_FIELD.fullmatch, self.by))))
 
     @property
     def axis(self) -> Axis:

@@ -18,9 +18,8 @@ from r2stream.errors import (
 )
 from r2stream.io import RECORD_TIME, Source, open_sides
 from r2stream.io.batch import Spelling
-from r2stream.query.compare import compare
 from r2stream.query.history import History
-from r2stream.query.verdict_text import rows_of
+from r2stream.query.verdict_text import comparison_rows
 from r2stream.query.views import View, query
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Inflow
@@ -211,7 +210,7 @@ class Monitor:
             view = View(
                 by=[by] if isinstance(by, str) else by, where=where, since=since, until=until, last=last
             )
-            return pa.Table.from_pylist(rows_of(list(compare(history, view)), history.settings))
+            return pa.Table.from_pylist(comparison_rows(history, view))
 
     @contextmanager
     def _history(self) -> Iterator[History]:

@@ -68,22 +68,29 @@ def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -
 
 
 def write_comparison(state: Path, view: View) -> None:
-    from r2stream.query.compare import compare
-    from r2stream.query.verdict_text import rows_of
+    from r2stream.query.verdict_text import comparison_rows
 
     with opened_history(state) as history:
-        rows = rows_of(list(compare(history, view)), history.settings)
+        rows = comparison_rows(history, view)
     if not rows:
         raise InputError(f"{state} has no scored rows{' there' * (view != View())} to compare")
     if not sys.stdout.isatty():
         show_rows(rows)
         return
+    if rows[0]["window_start"] is not None:
+        print(f"From {rows[0]['window_start']} to {rows[0]['window_end']}\n")
     print("\n\n".join(printable(row["sentence"]) for row in rows if row["sentence"]))
     if segments := [row for row in rows if row["scope"] == "segment"]:
         print()
         show_rows(
             [
-                _rounded({name: row[name] for name in row if name not in ("scope", "sentence")})
+                _rounded(
+                    {
+                        name: row[name]
+                        for name in row
+                        if name not in ("scope", "sentence", "window_start", "window_end")
+                    }
+                )
                 for row in segments
             ]
         )

@@ -39,6 +39,8 @@ class Comparison:
     skill_low: float
     skill_high: float
     n_compared: int
+    n: int
+    is_lopsided: bool
 
 
 def evidence_of(history: History, low: int, high: int, groups: Ints, slot: int) -> Evidence:
@@ -51,9 +53,10 @@ def evidence_of(history: History, low: int, high: int, groups: Ints, slot: int) 
         own = comparisons_of(widened_to(WIDE_STATE, totals.states))[:, slot]
         stretches[:, totals.keys, part] = own["stretch_e2"], own["stretch_d2"]
         whole = combine([whole, totals])
+    sums, effective_rows = _sums_of(whole, size, slot)
+    e2, d2 = stretches.reshape(2, size, len(edges) * STRETCHES) * _is_ordered(history)
     return Evidence(
-        *_sums_of(whole, size, slot),
-        *stretches.reshape(2, size, len(edges) * STRETCHES) * _is_ordered(history),
+        sums, effective_rows, e2, d2, np.bincount(whole.keys, whole.states["n"], size).astype(float)
     )
 
 
@@ -91,6 +94,11 @@ def _named(by: Sequence[str], name: Name, fields: Sequence[str]) -> dict[str, st
     return {field: name[by.index(field)] for field in fields}
 
 
+def judged_range(history: History, view: View) -> tuple[int, int]:
+    low, high = range_of(history, view)
+    return history.panes.extent(max(low, history.horizon), high) or (0, 0)
+
+
 def compare(history: History, view: View) -> Iterator[Comparison]:
     """For each rival: the models overall, and then by segment."""
     settings = history.settings
@@ -98,8 +106,7 @@ def compare(history: History, view: View) -> Iterator[Comparison]:
         raise InputError(
             f"{history.database.name} has nothing to compare. Make it with --baseline, or several --y-pred"
         )
-    low, high = range_of(history, view)
-    low, models = max(low, history.horizon), settings.model_fields
+    (low, high), models = judged_range(history, view), settings.model_fields
     others = [field for field in (settings.by if view.by is None else view.by) if field not in models]
     chosen = history.matching(sum(read_conditions(view.where, "--where"), ()))
     is_reference = np.array(list(map(settings.is_reference, history.segments.names)), np.bool_)
@@ -114,11 +121,20 @@ def compare(history: History, view: View) -> Iterator[Comparison]:
             counts = evidence.sums["n"].astype(int).tolist()
             chance = _SEGMENTS_CHANCE / max(sum(map(bool, counts)), 1) if fields else _CHANCE
             verdicts = judge(evidence, chance)
-            signs = verdicts.signs.tolist()
+            signs, are_lopsided = verdicts.signs.tolist(), evidence.are_lopsided.tolist()
             for number in found[grouping.segments.ranks()[found].argsort()].tolist():
                 model, segment = _named(by, names[number], models), _named(by, names[number], fields)
                 skill, lowest, highest = (float(each[number]) for each in verdicts)
                 verdict = _VERDICTS[signs[number]]
                 yield Comparison(
-                    model, segment or None, against, verdict, skill, lowest, highest, counts[number]
+                    model,
+                    segment or None,
+                    against,
+                    verdict,
+                    skill,
+                    lowest,
+                    highest,
+                    counts[number],
+                    int(evidence.rows[number]),
+                    are_lopsided[number],
                 )

@@ -113,7 +113,9 @@ class History:
 
     def of_one_predictor(self, selection: Mapping[str, str | None]) -> dict[str, str | None]:
         """The first, unless it names one. Several together would count each row several times."""
-        return {PREDICTOR: first for first in self.settings.predictors[:1]} | dict(selection)
+        return (
+            {PREDICTOR: self.settings.y_pred[0], **selection} if self.settings.predictors else dict(selection)
+        )
 
     def _has_one_of(self, field: str, values: Sequence[str]) -> Mask:
         index, texts = self._field_index(field), {text for value in values for text in spellings(value)}

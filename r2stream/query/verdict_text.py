@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from r2stream.query.compare import Comparison
+from r2stream.query.compare import Comparison, compare, judged_range
+from r2stream.query.history import History
 from r2stream.query.results import column_name
+from r2stream.query.views import View
 from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
 
 _NAMED_SEGMENTS = 5
+_NEARLY_ALL = 0.99
 _OWN_NAMES = ("scope", "against", "verdict", "sentence")
 _OPPOSITE = {"better": "worse", "worse": "better"}
 
@@ -56,18 +59,26 @@ def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Set
         said = f"{model} is {overall.verdict} than {overall.against}: {_size(overall)}."
     else:
         said = f"{model} against {overall.against} is undecided: {_size(overall)}."
-        if not math.isfinite(overall.skill_low):
+        if overall.is_lopsided:
+            said += " One short stretch holds most of the error: `r2stream explain` shows its rows."
+        elif not math.isfinite(overall.skill_low):
             said += " A verdict takes more rows, from more times."
     for verdict in _OPPOSITE.keys() - {overall.verdict} if overall.verdict in _OPPOSITE else _OPPOSITE:
         if exceptions := [each for each in segments if each.verdict == verdict]:
             said += f" But it is {verdict} for {_listed(exceptions)}."
+    if overall.n_compared < _NEARLY_ALL * overall.n:
+        said += f" Another {overall.n - overall.n_compared:,} of its rows have nothing to be compared with."
     if not (settings.time or settings.axis.in_rows):
         said += " The rows have no time, so they are taken to be independent."
     return said
 
 
-def rows_of(found: Sequence[Comparison], settings: Settings) -> list[dict[str, Any]]:
+def comparison_rows(history: History, view: View) -> list[dict[str, Any]]:
     """An overall one has null for the segment's fields, and a sentence that names any that go the other way."""
+    found, settings = list(compare(history, view)), history.settings
+    bounds = dict(
+        zip(("window_start", "window_end"), map(history.edge, judged_range(history, view)), strict=True)
+    )
     fields = {field: None for each in found for field in each.segment or ()}
     rows = []
     for each in found:
@@ -88,5 +99,5 @@ def rows_of(found: Sequence[Comparison], settings: Settings) -> list[dict[str, A
                 one for one in found if one.segment and (one.model, one.against) == (each.model, each.against)
             ]
             sentence = _sentence(each, own, settings)
-        rows.append(row | figures | {"n_compared": each.n_compared, "sentence": sentence})
+        rows.append(row | bounds | figures | {"n_compared": each.n_compared, "sentence": sentence})
     return rows

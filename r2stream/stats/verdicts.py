@@ -19,6 +19,8 @@ _MAX_BATCHES, _BATCH_ROWS = 64, 40
 # The mixture: standard deviations of the log of the ratio of squared errors, and their weights.
 _SCALES, _WEIGHTS = np.array([[0.05], [0.3], [2.0]]), np.array([[0.65], [0.25], [0.1]])
 _MAX_T = 1e6
+# Below this it is rounding.
+_LEAST_VARIANCE = 1e-24
 
 
 class Evidence(NamedTuple):
@@ -29,6 +31,17 @@ class Evidence(NamedTuple):
     # The same sums of e² and d², by consecutive stretches. All zero where rows have no order.
     e2: Floats
     d2: Floats
+    # The model's own rows, compared or not.
+    rows: Floats
+
+    @property
+    def are_lopsided(self) -> NDArray[np.bool_]:
+        """Whether one of many stretches has most of the error."""
+        errors = self.e2 + self.d2
+        found: NDArray[np.bool_] = (2 * errors.max(axis=1, initial=0) > errors.sum(axis=1)) & (
+            (errors > 0).sum(axis=1) > 3
+        )
+        return found
 
 
 class Verdicts(NamedTuple):
@@ -57,7 +70,18 @@ def _between_batches(evidence: Evidence) -> tuple[Floats, Floats]:
         for each in (shares, gaps)
     )
     rests = gaps - shares * gaps.sum(axis=1, keepdims=True)
-    return (rests**2 / np.maximum(1 - shares, 0.01)).sum(axis=1), 1 / (shares**2).sum(axis=1) - 1
+    variance, freedom = (rests**2 / np.maximum(1 - shares, 0.01)).sum(axis=1), 1 / (shares**2).sum(axis=1) - 1
+    # Empty batches go last, so that neighbours stand side by side.
+    rests = np.take_along_axis(rests, (shares == 0).argsort(axis=1, kind="stable"), axis=1)
+    # Neighbours are alike where errors outlast a batch, as those of one day do. They then count as fewer.
+    likeness = 1 - (np.diff(rests, axis=1) ** 2 * (rests[:, 1:] != 0)).sum(axis=1) / (
+        2 * (rests**2).sum(axis=1)
+    )
+    likeness = np.where(variance > _LEAST_VARIANCE, np.clip(likeness, 0, 0.99), 0.0)
+    stretch = 1 + 2 * likeness / (1 - likeness) * np.minimum(
+        likeness * np.sqrt(np.minimum(freedom, _MAX_BATCHES)) / 2, 1
+    )
+    return variance * stretch, np.where(freedom >= 1, np.maximum((freedom + 1) / stretch - 1, 1), freedom)
 
 
 def _needed_t(error: Floats, freedom: Floats, chance: Floats | float) -> Floats:
@@ -82,10 +106,11 @@ def judge(evidence: Evidence, chance: Floats | float) -> Verdicts:
     squares = (sums["e4"] - 2 * sums["e2_d2"] + sums["d4"]) / total * (sums["weight"] / total)
     between, freedom = _between_batches(evidence)
     freedom = np.minimum(freedom, rows - 1)
-    deviation = np.sqrt(np.maximum(np.maximum((squares - gap**2) / (rows - 1), between), 1e-24))
+    deviation = np.sqrt(np.maximum(np.maximum((squares - gap**2) / (rows - 1), between), _LEAST_VARIANCE))
     # The difference is tested, since one wild row cannot move it by more than its own error. It is shown as a ratio.
     log_ratio = 2 * np.arctanh(gap)
     error = deviation * np.where(np.abs(gap) > 1e-8, log_ratio / gap, 2.0)
     reach = np.where((rows >= MIN_ROWS) & (freedom > 0.5), error * _needed_t(error, freedom, chance), np.inf)
     skill = np.where(d2 >= MIN_SS_TOT, 1 - e2 / d2, np.nan)
-    return Verdicts(skill, -np.expm1(log_ratio + reach), -np.expm1(log_ratio - reach))
+    reach = np.where((gap == 0) & (reach < 1e-9), 0.0, reach)
+    return Verdicts(skill, 0.0 - np.expm1(log_ratio + reach), 0.0 - np.expm1(log_ratio - reach))

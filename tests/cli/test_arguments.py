@@ -146,7 +146,7 @@ def test_every_way_into_a_monitor_names_arguments(tmp_path):
 @pytest.mark.parametrize(
     "words",
     [
-        "run a.csv --y-pred a --y-pred=b",
+        "run a.csv --y-true a --y-true=b",
         "query s.db --since 1 --pooled --since 2",
         "merge a.db --state b --state c",
         "run a.csv --kafka acks=1 --kafka acks=all",

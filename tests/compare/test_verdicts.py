@@ -15,6 +15,10 @@ def test_peeking_seldom_finds_a_winner_between_equals(pair):
     assert np.mean(first_verdicts(pair, 200, 40, 50)[0] != 0) <= 0.05
 
 
+def test_errors_that_last_a_day_count_as_days():
+    assert np.mean(first_verdicts(Pair(0, kind="daily"), 100, 24 * 8, 40, first_look=24 * 7)[0] != 0) <= 0.05
+
+
 def test_a_twentieth_is_found_in_three_times_the_rows_of_a_fixed_test():
     assert max(rows_against_diebold_mariano(Pair(0.5, 0.95, ratio=0.95), 100, 30)[0]) <= 3
 

@@ -2,6 +2,7 @@
 
 import math
 
+from r2stream.join.baselines import Baselines
 from r2stream.join.kept import Kept
 from r2stream.query.views import View, query
 from r2stream.store.kept_table import KeptTable
@@ -43,7 +44,10 @@ def check_counters(counts, expected):
 
 
 def stored_rows(history):
-    kept = Kept(KeptTable(history.database), history.join, history.join.delay_us, is_mirrored=False)
+    baselines = Baselines(history.settings, history.segments)
+    kept = Kept(
+        KeptTable(history.database), history.join, history.join.delay_us, baselines, is_mirrored=False
+    )
     kept.load()
     return kept.count
 

@@ -21,10 +21,11 @@ class Pair(NamedTuple):
     likeness: float = 0.7
     # The model's squared error, as a share of the baseline's.
     ratio: float = 1.0
-    # "errors" that follow each other; "losses", whose difference has that autocorrelation itself; or "heavy" tails.
+    # "errors" that follow each other; "losses", whose difference has that autocorrelation itself; "heavy" tails;
+    # or "daily", where each model has a bias of its own for 24 looks.
     kind: str = "errors"
 
-    def errors(self, rng, rows, streams):
+    def errors(self, rng, rows, streams, rows_a_look=10):
         def series():
             shocks = rng.normal(size=(rows + 100, streams))
             return lfilter(
@@ -36,6 +37,11 @@ class Pair(NamedTuple):
             return np.sqrt(self.ratio + swing), np.sqrt(1 - swing)
         common = self.likeness**0.5 * series()
         own, other = (common + (1 - self.likeness) ** 0.5 * series() for _ in range(2))
+        if self.kind == "daily":
+            days = np.arange(rows) // (24 * rows_a_look)
+            own, other = (
+                each + 0.6 * rng.normal(size=(days[-1] + 1, streams))[days] for each in (own, other)
+            )
         size = np.sqrt(5 / rng.chisquare(5, (rows, streams))) if self.kind == "heavy" else 1
         return size * own * self.ratio**0.5, size * other
 
@@ -47,9 +53,9 @@ class Pair(NamedTuple):
         return (ndtri(0.975) + ndtri(power)) ** 2 * variance / ((1 - self.ratio) * np.mean(other**2)) ** 2
 
 
-def first_verdicts(pair, streams, looks, rows_a_look, seed=0):
+def first_verdicts(pair, streams, looks, rows_a_look, seed=0, first_look=0):
     """For each stream: the sign of its first verdict or 0, and the rows that it had then. A look comes every hour."""
-    own, other = pair.errors(np.random.default_rng(seed), looks * rows_a_look, streams)
+    own, other = pair.errors(np.random.default_rng(seed), looks * rows_a_look, streams, rows_a_look)
     signs, rows = np.zeros(streams, int), np.full(streams, np.inf)
     run = Scripted(time="ts", window="1h", by="stream", baseline="b")
     for look in range(looks):
@@ -63,7 +69,7 @@ def first_verdicts(pair, streams, looks, rows_a_look, seed=0):
         with run.job.database.transaction():
             history = History(run.job.database, run.reducer.segments)
             found = judge(evidence_of(history, -MAX_PANE, MAX_PANE, np.arange(streams), BASELINE), 0.05).signs
-        is_first = (signs == 0) & (found != 0)
+        is_first = (signs == 0) & (found != 0) & (look >= first_look)
         signs[is_first], rows[is_first] = found[is_first], new.stop
     run.close()
     return signs, rows
@@ -89,3 +95,6 @@ if __name__ == "__main__":
             f"| {name} | {each.autocorrelation} | {false:.1%} | {half:.1f}×; {most:.1f}× | {rows:,.0f} |",
             flush=True,
         )
+    for days in (0, 7, 14):
+        false = np.mean(first_verdicts(Pair(0, kind="daily"), 200, 700, 40, first_look=24 * days)[0] != 0)
+        print(f"| daily, from day {days} | 0 | {false:.1%} | | |")

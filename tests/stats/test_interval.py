@@ -199,7 +199,7 @@ def test_a_steady_model_with_dependent_errors_is_mostly_within_chance():
     ticks, verdicts = np.arange(2100), []
     for rows in map(Values, y, p, strict=True):
         now, before = (
-            state_of(*rows._replace(t=ticks).take(cut)) for cut in (slice(1800, None), slice(1800))
+            state_of(*rows._replace(t=ticks).take(cut)[:4]) for cut in (slice(1800, None), slice(1800))
         )
         verdicts.append(split_change(now, before).is_significant)
     assert np.mean(verdicts) < 0.12

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 
 import pytest
 
@@ -47,7 +48,10 @@ def test_an_accumulator_goes_on_from_its_first_40_rows(folder, name):
     for number, row in enumerate(rows_of(folder)):
         for accumulator in [fresh] if number < 40 else [fresh, loaded]:
             accumulator.update(row["y_true"], row["y_pred"], t=row["ts"])
-    for field in ("n", *FIGURES):
+    # Only a rolling one has its rows, and so the sums that format 1 lacks.
+    lacking = () if name.startswith("rolling") else ("wape", "mape")
+    assert all(math.isnan(getattr(loaded.report(), field)) for field in lacking)
+    for field in {"n", *FIGURES} - set(lacking):
         # Format 1 did not keep the stretches that may widen the interval.
         rel = 0.03 if field in ("r2_low", "r2_high") else 1e-10
         expected = pytest.approx(getattr(fresh.report(), field), rel=rel, nan_ok=True)
