@@ -18,6 +18,7 @@ MIN_ROWS = 100
 _MAX_BATCHES, _BATCH_ROWS = 64, 40
 # The mixture: standard deviations of the log of the ratio of squared errors, and their weights.
 _SCALES, _WEIGHTS = np.array([[0.05], [0.3], [2.0]]), np.array([[0.65], [0.25], [0.1]])
+_SHARED_ROWS = 12
 _MAX_T = 1e6
 # Below this it is rounding.
 _LEAST_VARIANCE = 1e-24
@@ -81,6 +82,8 @@ def _between_batches(evidence: Evidence) -> tuple[Floats, Floats]:
     stretch = 1 + 2 * likeness / (1 - likeness) * np.minimum(
         likeness * np.sqrt(np.minimum(freedom, _MAX_BATCHES)) / 2, 1
     )
+    # A short batch shares its first and last rows' errors with its neighbours, and so shows too little.
+    variance *= 1 + _SHARED_ROWS * count[:, 0] / np.fmax(evidence.effective_rows, 1)
     return variance * stretch, np.where(freedom >= 1, np.maximum((freedom + 1) / stretch - 1, 1), freedom)
 
 

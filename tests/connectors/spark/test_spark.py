@@ -53,6 +53,7 @@ def assert_same(spark, table, partitions, **settings):
     keys = [(name, "ascending") for name in local.column_names[: local.column_names.index("n")]]
     for ours, theirs in zip(*(each.sort_by(keys).to_pylist() for each in (found, local)), strict=True):
         assert_r2(ours["r2"], None if theirs["status"] != "ok" else theirs["r2"], theirs)
+        assert_r2(ours.get("skill"), theirs.get("skill"))
         for name, value in theirs.items():
             if name.startswith("window") and value:
                 assert ours[name].timestamp() == value.timestamp()
@@ -142,6 +143,21 @@ def test_a_replayed_batch_counts_once_and_a_foreign_checkpoint_is_refused(spark,
     assert counts(state) == {"rows.read": 6001, "rows.counted": 6000, "rows.rejected.malformed": 1}
     assert_windows(command.r2stream("query", state, "--window", "5m").results, windows_of(RECORDS, 300, 60))
     assert command.r2stream("explain", state).results[0]["worst_rows"][0]["place"].startswith(topic)
+
+
+def test_predictors_and_a_baseline(spark, topics, state, tmp_path):
+    records = [
+        each | {"new": each["y_true"] + 1, "naive": 100.0 if each["ts"] % 9 else None} for each in RECORDS
+    ]
+    settings = HOPPING | {"y_pred": ["y_pred", "new"], "baseline": "naive"}
+    assert_same(spark, pa.Table.from_pylist(records), 3, **settings)
+    df = from_topic(spark, topics.broker.address, topics.filled(records, 3))
+    write_state(df, state, tmp_path / "own", trigger={"availableNow": True}, **settings).awaitTermination()
+    found = command.r2stream("query", state, "--window", "5m").results
+    local = r2stream.windowed_r2(records, **settings)
+    for name in ("n_compared", "skill", "skill_low"):
+        assert [each[name] for each in found] == pytest.approx(local[name].to_pylist(), rel=1e-10)
+    assert command.r2stream("compare", state).results[0]["verdict"] == "better"
 
 
 def test_the_documented_label_join(spark, topics, state, tmp_path):
