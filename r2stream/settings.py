@@ -210,12 +210,17 @@ class Settings:
 
     @property
     def baseline_column(self) -> str | None:
-        return self.baseline if self.baseline and "=" not in self.baseline else None
+        return None if self.is_shadowed else self.baseline
+
+    @property
+    def is_shadowed(self) -> bool:
+        """Whether the baseline is another model's records."""
+        return "=" in (self.baseline or "")
 
     @property
     def reference(self) -> tuple[str, str] | None:
         """The segment field and value of the predictions that the others are compared with."""
-        if self.baseline and "=" in self.baseline:
+        if self.baseline and self.is_shadowed:
             field, _, value = self.baseline.partition("=")
             return field, value
         return (PREDICTOR, self.y_pred[0]) if self.predictors else None
@@ -300,7 +305,7 @@ class Settings:
         TimeReader(self.timezone, self.time_format)
         axis, steps = self.axis, self.steps_per_window
         needs_id = next((name for name in _names_of(Is.FOR_LABELS) if getattr(self, name)), "")
-        is_shadowed = self.baseline and not self.baseline_column
+        is_shadowed = self.is_shadowed
         names = (self.y_true, *self.y_pred, self.baseline, self.weight, self.time, self.label_time)
         problems = {
             "a field's name is empty": "" in (*names, *self.by, *self.id, *self.label_id),

@@ -13,7 +13,7 @@ from r2stream.cli.reporting import progress_bar, summary
 from r2stream.cli.request import Request
 from r2stream.errors import InputError, R2StreamError
 from r2stream.io import Sink, open_sides, open_sink
-from r2stream.join.pairing import IDS_RECUR, NOTHING_TO_DELETE
+from r2stream.join.health import IDS_RECUR, NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.delivery import ToSinks
 from r2stream.run.feeds import label_urls, with_default_time

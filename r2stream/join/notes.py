@@ -7,6 +7,9 @@ from r2stream.rows.delta import Reading
 from r2stream.stats.keys import MAX_PANE
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
+# In place of a window or a --max-delay that was not given.
+UNBOUNDED_US = 2 * MAX_TIME_US
+
 
 class JoinNotes(Reading, kw_only=True):
     # Shared labels are counted once in each tumbling window of this length.

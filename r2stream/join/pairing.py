@@ -11,12 +11,12 @@ from r2stream.join import index
 from r2stream.join.baselines import Baselines
 from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
-from r2stream.join.inlets import PATIENCE_DAYS, Inlets
+from r2stream.join.health import Health
+from r2stream.join.inlets import Inlets
 from r2stream.join.kept import Kept
 from r2stream.join.lists import with_whole_lists
 from r2stream.join.maturity import Maturity
-from r2stream.join.notes import JoinNotes
-from r2stream.join.overdue import Limits
+from r2stream.join.notes import UNBOUNDED_US, JoinNotes
 from r2stream.join.revisions import Revisions
 from r2stream.join.rewrites import Rewrites
 from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SUPERSEDES, TOMBSTONE, UNTIMED
@@ -36,17 +36,12 @@ from r2stream.rows.worst import pick_worst
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import pane_of, segment_of
-from r2stream.text.conditions import by_field
 from r2stream.text.fingerprints import Prints
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
-NOTHING_TO_DELETE, IDS_RECUR = "nothing_to_delete", "ids_recur"
-_UNBOUNDED_US = 2 * MAX_TIME_US
 # Rows outlive --max-delay by this share of it, which is how far out of order a source may be.
 _DISORDER = 0.1
-# With this many rows on each side, a run need not catch up before it warns.
-_TELLING_ROWS = 100_000
 # Late labels are spread thinly over many panes, and it takes many to share their states.
 _PAIRS_AT_ONCE, _BATCHES_AT_ONCE = 250_000, 64
 # What a commit may read of the runs, to rebuild panes and again to sweep, since reading waits for it.
@@ -83,8 +78,8 @@ class Join(Reducer):
         """Without `notes`, whatever is on the shelf is about to be cleared."""
         self._is_resumed = notes is not None
         self._max_delay_us = settings.duration_us("max_delay")
-        self._delay_us = self._max_delay_us or _UNBOUNDED_US
-        window_us = settings.duration_us("window") or _UNBOUNDED_US
+        self._delay_us = self._max_delay_us or UNBOUNDED_US
+        window_us = settings.duration_us("window") or UNBOUNDED_US
         notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us, has_labels=False)
         super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
         self.kept = Kept(shelf, notes, self._delay_us, Baselines(settings, segments), is_mirrored=is_durable)
@@ -97,7 +92,7 @@ class Join(Reducer):
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
         self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions)
         self._inlets = Inlets(notes.inlets)
-        self._names = {side: set[str]() for side in self.sides}
+        self._health = Health(settings, notes, self.progress, self._findings, self._inlets)
         self._untimed_us = NO_TIME
         self._has_new_labels = False
         self._has_refused = False
@@ -115,7 +110,6 @@ class Join(Reducer):
 
     def expect(self, side: str, source: Source, home: str | None) -> None:
         self._inlets.name(side, source.names, home)
-        self._names[side].update(source.names)
 
     def hear(self, side: str, source: Source) -> None:
         self._inlets.hear(side, source.names)
@@ -221,7 +215,7 @@ class Join(Reducer):
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
         if rows.values.size:
-            self.notes.delete_fields += tuple(self._unseen_delete_fields - rows.absent_to_delete)
+            self.notes.delete_fields += tuple(self._health.unseen_delete_fields - rows.absent_to_delete)
         bad, rejected = unusable(rows)
         delta.rejects += rejected
         if len(bad):
@@ -394,58 +388,5 @@ class Join(Reducer):
             self._expiry.advance(horizon_us, delta.counts)
 
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
-        has_ended, continuous = inflow.has_ended, inflow.continuous
-        found = super().warnings(counts, inflow) | (self._silences(counts) if continuous else {})
-        has_own_labels = self._names[LABELS] and self._names[LABELS] == self._names[PREDICTIONS]
-        if has_own_labels and self.settings.reference and counts[LABELS].corrections:
-            found[IDS_RECUR] = (
-                "records with one id have different true values, so all are scored against the last. "
-                "Add the field that tells them apart, such as the day, to --id"
-            )
-        missed_us, name = self._inlets.slowest_missing
-        if name and self._max_delay_us and self._reached_us > missed_us + self._max_delay_us:
-            found["source_left_out"] = (
-                f"earlier runs read {name}, and this one does not. Its unread rows may need their partners, "
-                f"so those are kept until it is read again, or for {PATIENCE_DAYS} days"
-            )
-        if (
-            has_ended
-            or not inflow.is_starting
-            or min(counts[each].read for each in self.sides) > _TELLING_ROWS
-        ):
-            for path in self._unseen_delete_fields if counts[LABELS].usable else ():
-                found[NOTHING_TO_DELETE] = f'no label has had the field "{path}". Check --label-delete'
-            found |= self._findings.clashes() | self._unmatched(counts, final=has_ended and not continuous)
-        return found
-
-    @property
-    def _unseen_delete_fields(self) -> set[str]:
-        return by_field(self.settings.label_delete).keys() - self.notes.delete_fields
-
-    def _silences(self, counts: Counts) -> dict[str, str]:
-        found = {}
-        for side, other in ((LABELS, PREDICTIONS), (PREDICTIONS, LABELS)):
-            own, waiting = self.progress[side], counts[other].waiting
-            clock_us = self.notes.clock_us if side == LABELS else NO_TIME
-            own_us = max(own.furthest_us, clock_us, self.notes.first_us)
-            if waiting and not own.is_behind and self.progress[other].reached_us > own_us + self._delay_us:
-                found[f"silent_{side}"] = (
-                    f"the {side} are silent: the {other} are more than {self.settings.max_delay} ahead of them. "
-                    f"Nothing expires until they resume, and {waiting:,} {other} are waiting"
-                )
-        return found
-
-    def _unmatched(self, counts: Counts, *, final: bool) -> dict[str, str]:
-        """With `final`, no more rows are expected."""
-        is_timed = self.settings.time is not None
-        predictions, labels = self.progress[PREDICTIONS], self.progress[LABELS]
-        is_behind = predictions.is_behind or labels.is_behind
-        # A backlog may hold any row's partner, unless both sides have times and --max-delay bounds their order.
-        is_ordered = self._max_delay_us is not None and is_timed and self._untimed_us == NO_TIME
-        reached_us = (predictions.reached_us if is_timed else _UNBOUNDED_US, labels.reached_us)
-        limits = None
-        if not is_behind or (is_ordered and NO_TIME not in reached_us):
-            predictions_us, labels_us = (max(each, -_UNBOUNDED_US) for each in reached_us)
-            limits = Limits(predictions_us, labels_us, self._delay_us, self.notes.window_us, is_timed)
-        out_of_reach = self.notes.out_of_reach
-        return self._findings.unmatched(counts, limits, out_of_reach, final=final, is_behind=is_behind)
+        own = self._health.warnings(counts, inflow, has_untimed_labels=self._untimed_us != NO_TIME)
+        return super().warnings(counts, inflow) | own

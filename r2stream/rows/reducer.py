@@ -322,9 +322,7 @@ class Reducer:
         if not (self.settings.compares and scored) or self.notes.has_compared:
             return {}
         given = f"--baseline {self.settings.baseline}" if self.settings.baseline else "each --y-pred"
-        given += ", and that the two models' records agree in --by" * bool(
-            self.settings.baseline and self.settings.reference
-        )
+        given += ", and that the two models' records agree in --by" * self.settings.is_shadowed
         return {
             "nothing_compared": f"no row has had a baseline that differs from its prediction. Check {given}"
         }

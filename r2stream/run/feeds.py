@@ -32,7 +32,7 @@ def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings
 
 def label_urls(settings: Settings, sources: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Two models' records that hold their own true values are joined with themselves."""
-    if labels or not (settings.id and settings.baseline) or settings.baseline_column:
+    if labels or not (settings.id and settings.is_shadowed):
         return list(labels)
     if "-" in sources:
         raise InputError(f"--baseline {settings.baseline} cannot read a pipe twice. Give --labels, or a file")
