@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from r2stream.errors import InputError
 from r2stream.jit import Floats, Ints
-from r2stream.query.history import Grouping, History
+from r2stream.query.history import History
 from r2stream.query.results import pool
 from r2stream.query.views import View, range_of
 from r2stream.rows.segments import Name
 from r2stream.settings import Settings
 from r2stream.stats.comparison import BASELINE, COMPARISON, RIVAL, STRETCHES
-from r2stream.stats.panes import Panes, combine
+from r2stream.stats.panes import NO_PANES, Panes, combine
 from r2stream.stats.state import WIDE_STATE, comparisons_of, widened_to
 from r2stream.stats.verdicts import Evidence, judge
 from r2stream.text.buffers import Mask
@@ -46,7 +47,7 @@ class Comparison:
 def evidence_of(history: History, low: int, high: int, groups: Ints, slot: int) -> Evidence:
     """`groups` gives each stored segment's entry, or -1 to leave it out."""
     size, edges = int(groups.max(initial=-1)) + 1, history.panes.even_edges(low, high, _PARTS)
-    stretches, whole = np.zeros((2, size, len(edges), STRETCHES)), combine([])
+    stretches, whole = np.zeros((2, size, len(edges), STRETCHES)), NO_PANES
     for part, (start, stop) in enumerate(pairwise(edges)):
         totals = history.panes.total(start, stop)
         totals = pool(totals.where(groups[totals.keys] >= 0), groups)[0]
@@ -67,31 +68,57 @@ def _is_ordered(history: History) -> bool:
 
 @np.errstate(all="ignore")
 def _sums_of(whole: Panes, size: int, slot: int) -> tuple[NDArray[np.void], Floats]:
-    """And the effective rows, which are NaN where no row counts at all."""
-    sums, rows, states = (
-        np.zeros(size, COMPARISON),
-        np.full(size, np.nan),
-        widened_to(WIDE_STATE, whole.states),
-    )
+    """And the effective rows."""
+    sums, rows, states = np.zeros(size, COMPARISON), np.zeros(size), widened_to(WIDE_STATE, whole.states)
     sums[whole.keys] = own = comparisons_of(states)[:, slot]
     rows[whole.keys] = own["weight"] / states["typical_weight"] * (1 - states["repeats"] / states["n"])
     return sums, rows
 
 
-def _rivals(settings: Settings) -> list[tuple[int, str, bool]]:
-    """Each slot, whom it compares with, and whether that is one of the models."""
-    rivals = [(BASELINE, settings.baseline_column, False)] if settings.baseline_column else []
+class _Rival(NamedTuple):
+    slot: int
+    name: str
+    is_a_model: bool
+
+
+def _rivals(settings: Settings) -> Iterator[_Rival]:
     if settings.reference:
-        rivals.insert(0, (RIVAL if rivals else BASELINE, settings.reference[1], True))
-    return rivals
-
-
-def _groups(grouping: Grouping, chosen: Mask) -> Ints:
-    return np.where(chosen, np.arange(len(chosen)) if grouping.numbers is None else grouping.numbers, -1)
+        yield _Rival(RIVAL if settings.baseline_column else BASELINE, settings.reference[1], is_a_model=True)
+    if settings.baseline_column:
+        yield _Rival(BASELINE, settings.baseline_column, is_a_model=False)
 
 
 def _named(by: Sequence[str], name: Name, fields: Sequence[str]) -> dict[str, str | None]:
     return {field: name[by.index(field)] for field in fields}
+
+
+def _judged(
+    history: History, span: tuple[int, int], rival: _Rival, chosen: Mask, fields: Sequence[str]
+) -> Iterator[Comparison]:
+    """Each model for each value of `fields`, or overall if there are none."""
+    models = history.settings.model_fields
+    grouping = history.grouping([*models, *fields])
+    groups = np.arange(len(chosen)) if grouping.numbers is None else grouping.numbers
+    evidence = evidence_of(history, *span, np.where(chosen, groups, -1), rival.slot)
+    compared = evidence.sums["n"]
+    verdicts = judge(
+        evidence, _SEGMENTS_CHANCE / max(int(np.count_nonzero(compared)), 1) if fields else _CHANCE
+    )
+    signs, are_lopsided, segments = verdicts.signs, evidence.are_lopsided, grouping.segments
+    found = np.flatnonzero(evidence.rows)
+    for number in found[segments.ranks()[found].argsort()].tolist():
+        yield Comparison(
+            model=_named(segments.by, segments.names[number], models),
+            segment=_named(segments.by, segments.names[number], fields) or None,
+            against=rival.name,
+            verdict=_VERDICTS[signs[number]],
+            skill=float(verdicts.skill[number]),
+            skill_low=float(verdicts.low[number]),
+            skill_high=float(verdicts.high[number]),
+            n_compared=int(compared[number]),
+            n=int(evidence.rows[number]),
+            is_lopsided=bool(are_lopsided[number]),
+        )
 
 
 def judged_range(history: History, view: View) -> tuple[int, int]:
@@ -106,35 +133,14 @@ def compare(history: History, view: View) -> Iterator[Comparison]:
         raise InputError(
             f"{history.database.name} has nothing to compare. Make it with --baseline, or several --y-pred"
         )
-    (low, high), models = judged_range(history, view), settings.model_fields
-    others = [field for field in (settings.by if view.by is None else view.by) if field not in models]
+    others = [
+        field for field in (settings.by if view.by is None else view.by) if field not in settings.model_fields
+    ]
     chosen = history.matching(sum(read_conditions(view.where, "--where"), ()))
     is_reference = np.array(list(map(settings.is_reference, history.segments.names)), np.bool_)
-    for slot, against, is_a_model in _rivals(settings):
-        for fields in ([], others)[: 1 + bool(others)]:
-            grouping = history.grouping([*models, *fields])
-            by, names = grouping.segments.by, grouping.segments.names
-            evidence = evidence_of(
-                history, low, high, _groups(grouping, chosen & ~(is_reference & is_a_model)), slot
-            )
-            (found,) = np.nonzero(~np.isnan(evidence.effective_rows))
-            counts = evidence.sums["n"].astype(int).tolist()
-            chance = _SEGMENTS_CHANCE / max(sum(map(bool, counts)), 1) if fields else _CHANCE
-            verdicts = judge(evidence, chance)
-            signs, are_lopsided = verdicts.signs.tolist(), evidence.are_lopsided.tolist()
-            for number in found[grouping.segments.ranks()[found].argsort()].tolist():
-                model, segment = _named(by, names[number], models), _named(by, names[number], fields)
-                skill, lowest, highest = (float(each[number]) for each in verdicts)
-                verdict = _VERDICTS[signs[number]]
-                yield Comparison(
-                    model,
-                    segment or None,
-                    against,
-                    verdict,
-                    skill,
-                    lowest,
-                    highest,
-                    counts[number],
-                    int(evidence.rows[number]),
-                    are_lopsided[number],
-                )
+    span = judged_range(history, view)
+    for rival in _rivals(settings):
+        contenders = chosen & ~is_reference if rival.is_a_model else chosen
+        yield from _judged(history, span, rival, contenders, [])
+        if others:
+            yield from _judged(history, span, rival, contenders, others)
