@@ -23,7 +23,7 @@ from r2stream.text.buffers import Mask
 from r2stream.text.conditions import read_conditions
 
 # Of ever getting a verdict between equals: overall, and in any one of the segments.
-_CHANCE, _SEGMENTS_CHANCE = 0.05, 0.01
+OVERALL_CHANCE, _SEGMENTS_CHANCE = 0.04, 0.01
 # The range is read in so many parts, each of which has its stretches.
 _PARTS = 16
 _VERDICTS = {1: "better", -1: "worse", 0: "undecided"}
@@ -102,7 +102,7 @@ def _judged(
     evidence = evidence_of(history, *span, np.where(chosen, groups, -1), rival.slot)
     compared = evidence.sums["n"]
     verdicts = judge(
-        evidence, _SEGMENTS_CHANCE / max(int(np.count_nonzero(compared)), 1) if fields else _CHANCE
+        evidence, _SEGMENTS_CHANCE / max(int(np.count_nonzero(compared)), 1) if fields else OVERALL_CHANCE
     )
     signs, are_lopsided, segments = verdicts.signs, evidence.are_lopsided, grouping.segments
     found = np.flatnonzero(evidence.rows)

@@ -18,7 +18,7 @@ MIN_ROWS = 100
 _MAX_BATCHES, _BATCH_ROWS = 64, 40
 # The mixture: standard deviations of the log of the ratio of squared errors, and their weights.
 _SCALES, _WEIGHTS = np.array([[0.05], [0.3], [2.0]]), np.array([[0.65], [0.25], [0.1]])
-_SHARED_ROWS = 12
+_MAX_SHARED_ROWS = 14
 _MAX_T = 1e6
 # Below this it is rounding.
 _LEAST_VARIANCE = 1e-24
@@ -56,8 +56,11 @@ class Verdicts(NamedTuple):
         return (self.low > 0).astype(np.int64) - (self.high < 0)
 
 
-def _between_batches(evidence: Evidence) -> tuple[Floats, Floats]:
-    """The variance of Σ(e² − d²) / Σ(e² + d²), and its degrees of freedom. Batches get equal shares of the latter."""
+def _between_batches(evidence: Evidence, independent: Floats) -> tuple[Floats, Floats]:
+    """The variance of Σ(e² − d²) / Σ(e² + d²), and its degrees of freedom. Batches get equal shares of the latter.
+
+    `independent` is what it would be if rows were.
+    """
     total = (evidence.e2 + evidence.d2).sum(axis=1, keepdims=True)
     shares, gaps = (
         np.nan_to_num((evidence.e2 + evidence.d2) / total),
@@ -83,7 +86,8 @@ def _between_batches(evidence: Evidence) -> tuple[Floats, Floats]:
         likeness * np.sqrt(np.minimum(freedom, _MAX_BATCHES)) / 2, 1
     )
     # A short batch shares its first and last rows' errors with its neighbours, and so shows too little.
-    variance *= 1 + _SHARED_ROWS * count[:, 0] / np.fmax(evidence.effective_rows, 1)
+    shared_rows = np.fmin(2 * variance / independent, _MAX_SHARED_ROWS)
+    variance *= 1 + shared_rows * count[:, 0] / np.fmax(evidence.effective_rows, 1)
     return variance * stretch, np.where(freedom >= 1, np.maximum((freedom + 1) / stretch - 1, 1), freedom)
 
 
@@ -107,9 +111,10 @@ def judge(evidence: Evidence, chance: Floats | float) -> Verdicts:
     e2, d2 = sums["e2"] + sums["e2_low"], sums["d2"] + sums["d2_low"]
     total, gap = e2 + d2, np.clip((e2 - d2) / (e2 + d2), -1 + 1e-12, 1 - 1e-12)
     squares = (sums["e4"] - 2 * sums["e2_d2"] + sums["d4"]) / total * (sums["weight"] / total)
-    between, freedom = _between_batches(evidence)
+    independent = np.maximum((squares - gap**2) / (rows - 1), _LEAST_VARIANCE)
+    between, freedom = _between_batches(evidence, independent)
     freedom = np.minimum(freedom, rows - 1)
-    deviation = np.sqrt(np.maximum(np.maximum((squares - gap**2) / (rows - 1), between), _LEAST_VARIANCE))
+    deviation = np.sqrt(np.maximum(independent, between))
     # The difference is tested, since one wild row cannot move it by more than its own error. It is shown as a ratio.
     log_ratio = 2 * np.arctanh(gap)
     error = deviation * np.where(np.abs(gap) > 1e-8, log_ratio / gap, 2.0)

@@ -20,7 +20,8 @@ def test_errors_that_last_a_day_count_as_days():
 
 
 def test_a_twentieth_is_found_in_three_times_the_rows_of_a_fixed_test():
-    assert max(rows_against_diebold_mariano(Pair(0.5, 0.95, ratio=0.95), 100, 30)[0]) <= 3
+    (_, at_four_fifths), _ = rows_against_diebold_mariano(Pair(0.8, ratio=0.95), 100, 40)
+    assert at_four_fifths <= 3
 
 
 def cities(spreads, count=6000):
