@@ -30,7 +30,7 @@ demo: .venv/.base
 	$(BIN)/r2stream demo
 
 test: .venv/.dev
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

@@ -6,6 +6,14 @@ from tests.support.broker import Broker, has_java
 from tests.support.needs import need
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Those that start a broker or a browser are slow, and need the machine to themselves."""
+    for item in items:
+        if {"broker", "browser"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def broker(tmp_path_factory):
     need(has_java(), "Java and Maven, to run Kafka")

@@ -68,7 +68,9 @@ def first_verdicts(pair, streams, looks, rows_a_look, seed=0, first_look=0):
         )
         with run.job.database.transaction():
             history = History(run.job.database, run.reducer.segments)
-            found = judge(evidence_of(history, -MAX_PANE, MAX_PANE, np.arange(streams), BASELINE), OVERALL_CHANCE).signs
+            found = judge(
+                evidence_of(history, -MAX_PANE, MAX_PANE, np.arange(streams), BASELINE), OVERALL_CHANCE
+            ).signs
         is_first = (signs == 0) & (found != 0) & (look >= first_look)
         signs[is_first], rows[is_first] = found[is_first], new.stop
     run.close()
@@ -87,7 +89,14 @@ if __name__ == "__main__":
         "| Errors | Autocorrelation | Verdicts between equals | Rows to find 5%: half; four fifths | DM's rows |"
     )
     print("|---" * 5 + "|")
-    for each in (Pair(0), Pair(0.5, 0.95), Pair(0.8), Pair(0.8, 0.97), Pair(0.8, kind="losses"), Pair(0.8, kind="heavy")):
+    for each in (
+        Pair(0),
+        Pair(0.5, 0.95),
+        Pair(0.8),
+        Pair(0.8, 0.97),
+        Pair(0.8, kind="losses"),
+        Pair(0.8, kind="heavy"),
+    ):
         false = np.mean(first_verdicts(each, 400, 1000, 20)[0] != 0)
         (half, most), rows = rows_against_diebold_mariano(each._replace(ratio=0.95), 200, 100)
         name = f"{each.kind}, {each.likeness} alike"
