@@ -18,17 +18,17 @@ from r2stream.stats.values import is_usable, row_at
 
 @inline
 def _set_block(s, rows, is_plain):
-    s.abs_y_rows = s.n
+    s.trial_y_rows = s.n
     for row in range(len(rows.y)):
         y, p, w = row_at(rows, row)
-        s.abs_y += w * abs(y) if is_usable(y, p, w) else 0.0
+        s.trial_y += w * abs(y) if is_usable(y, p, w) else 0.0
 
 @inline
 def _read(s, out, n_features):
-    if s.abs_y_rows == s.n and s.abs_y > 0.0:
-        out.trial_wape = s.abs_e / s.abs_y
+    if s.trial_y_rows == s.n and s.trial_y > 0.0:
+        out.trial_wape = s.abs_e / s.trial_y
 
-FIELDS = plain("abs_y_rows") + weighted("abs_y")
+FIELDS = plain("trial_y_rows") + weighted("trial_y")
 PART = Part({STATE_FLOATS}, FIELDS, _read, figures=["trial_wape"], set_block=_set_block)
 """
 PROGRAM = """

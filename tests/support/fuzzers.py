@@ -179,7 +179,7 @@ def accumulators(rng):
         if rng.random() < 0.5:
             body = mutated(rng, body, same_length=rng.random() < 0.7)
         else:
-            kind, settings, dumps = msgspec.msgpack.decode(body)
+            kind, settings, dumps, _ = msgspec.msgpack.decode(body)
             floats = np.frombuffer(dumps[0]).copy()
             floats[rng.choices(range(len(floats)), k=3)] = rng.choices(
                 [np.nan, np.inf, -np.inf, -1, 1e300], k=3
