@@ -66,7 +66,7 @@ class Difference:
         """The missing are older than the rest by a standard deviation, or by three times what chance would give."""
         return self.missing.are_above(self.restated, min(3 / self.missing.count**0.5, 1))
 
-    def have_labels_moved_on(self, old: Summary) -> bool:
+    def have_labels_moved_on(self, old: Summary, new: Summary) -> bool:
         """In doubt they have, since a label that is kept can still be taken back."""
         missing, has_added = self.missing, self.added > 0
         if old.moves >= ROLLING_MOVES or (has_added and old.moves) or self.shared < missing.count:
@@ -77,5 +77,5 @@ class Difference:
             return True
         if missing.count >= _FEW:
             return self.has_lost_first or 4 * self.added >= missing.count
-        is_older_in_export = old.has_grown and missing.are_above(self.restated, 0)
+        is_older_in_export = (old.has_grown or not new.has_edits) and missing.are_above(self.restated, 0)
         return has_added and (self.has_lost_first or self.has_lost_last or is_older_in_export)

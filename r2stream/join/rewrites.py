@@ -78,7 +78,7 @@ class Rewrites:
         found.has_lost_first, found.has_lost_last = self._lost_ends(old, replaced.new)
         found.has_expired = old.first_us < self._notes.horizon_us
         has_moved_on = not replaced.is_put_back and (
-            found.have_labels_moved_on(old) if side == LABELS else found.have_predictions_moved_on()
+            found.have_labels_moved_on(old, new) if side == LABELS else found.have_predictions_moved_on()
         )
         if has_moved_on and side != LABELS:
             return

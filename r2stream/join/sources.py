@@ -27,6 +27,8 @@ class Summary(msgspec.Struct, array_like=True):
     # Of its file's versions since the last correction: whether any added labels, and how many left some behind.
     has_grown: bool = False
     moves: int = 0
+    # Whether any of its labels changed an earlier one.
+    has_edits: bool = False
 
     def cover(self, times_us: Ints) -> None:
         self.first_us = int(times_us.min(initial=self.first_us))
@@ -51,6 +53,7 @@ class Sources:
         for each in map(self.__getitem__, sources):
             total.rows += each.rows
             total.restating += each.restating
+            total.has_edits |= each.has_edits
             total.has_grown |= each.has_grown
             total.moves = max(total.moves, each.moves)
             total.first_us = min(total.first_us, each.first_us)
@@ -66,6 +69,7 @@ class Sources:
             restates = (arrival.outcomes == index.DUPLICATE) | (arrival.outcomes == index.CORRECTION)
             restates[arrival.of_kind(index.CLASH)[1]] = True
             summary.restating += int(np.count_nonzero(restates))
+            summary.has_edits |= bool((arrival.outcomes == index.CORRECTION).any())
             summary.ends = [summary.ends[0] if summary.ends else first, last]
             summary.cover(times_us)
 

@@ -223,7 +223,7 @@ def test_a_file_that_is_corrected_in_place_replaces_its_old_version(shop, suffix
     shop.settings |= {"label_time": "ts"} if is_timed else {}
     shop.write("l/earlier.csv", earlier := {7: RIGHT[7]})
     first = RIGHT | WRONG
-    shorter = [without(RIGHT, range(20, 35)), without(RIGHT, [7, 90, 91])]
+    shorter = [without(RIGHT, range(20, 35)), without(RIGHT, [7, 190, 191])]
     for version in (first, RIGHT, *shorter, dict(reversed(RIGHT.items())), first):
         shop.write(f"l/labels.{suffix}", version)
         shop.run()
@@ -344,6 +344,13 @@ def test_an_earlier_version_may_be_put_back(shop, name, forgets):
         shop.write(name, version)
         shop.run()
         shop.check(*((version,) if is_label else (RIGHT, version)))
+
+
+def test_an_export_loses_no_label_when_it_first_moves(shop):
+    for gone in ([150], [60]):
+        shop.write("l/recent.csv", without(RIGHT, gone))
+        shop.run()
+    shop.check(RIGHT)
 
 
 def test_an_export_loses_no_label_in_a_quiet_spell(shop):
