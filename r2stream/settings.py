@@ -23,9 +23,7 @@ MAX_STEPS_PER_WINDOW = 100_000
 OUTPUT = "output"
 # The segment field that several --y-pred add.
 PREDICTOR = "predictor"
-# Segments that differ in such a field are versions of a model, which replace each other.
-VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
-# Of those, the ones that surely describe the model, as car_model and app_version do not.
+# Fields that surely describe the model, as car_model and app_version do not.
 _MODEL_FIELD = re.compile("model.*|version|variant|release|revision|experiment", re.IGNORECASE)
 TRANSFORMS = ("log", "log1p")
 _AS_ROWS = ("rows",)

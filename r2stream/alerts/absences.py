@@ -1,6 +1,7 @@
 """Segments that have stopped logging, or have lost their labels, while others go on."""
 
 import math
+import re
 
 import numpy as np
 
@@ -8,7 +9,6 @@ from r2stream.alerts.past import Past
 from r2stream.alerts.rules import Verdict
 from r2stream.alerts.siblings import ages_of, siblings_of
 from r2stream.jit import Floats, Ints
-from r2stream.settings import VERSION_FIELD
 from r2stream.text.buffers import Mask
 
 _SPELLS = 43
@@ -20,6 +20,8 @@ _TELLING_ROWS = 14
 # Coverage has fallen once it is under this share of what it was: for all segments together, and for one.
 _FALLEN = 0.8
 _LOST = 0.5
+# Versions replace each other. A new city is no reason for an old one to stop.
+_VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
 
 
 def telling_rows(segments: int = 1) -> float:
@@ -58,7 +60,7 @@ def judge_silence(past: Past, end: int, spell: int) -> tuple[Verdict, Mask]:
             if not all(past.history.segments.names[each])
         ]
     ] = np.nan
-    versions = [index for index, field in enumerate(past.history.segments.by) if VERSION_FIELD.search(field)]
+    versions = [index for index, field in enumerate(past.history.segments.by) if _VERSION_FIELD.search(field)]
     successors = siblings_of(past.history.segments).most(newcomers, versions)
     has_handed_over = (gaps > 0) & (successors >= np.maximum(lately / 3, 1))
     fires = (expected >= telling_rows(int(has_rows.any(axis=0).sum()))) & (gaps > 2 * _usual_pauses(has_rows))
