@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from ssl import SSLWantReadError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +20,6 @@ from r2stream.io import Bytes, Ints
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.seam_network import side_node
 
-# More than a TLS record, so that none is left half read.
-_READ_BYTES = 1 << 16
 NO_LEADER = -1
 # What `ask_offsets` takes for the two ends of a log, in place of a time.
 EARLIEST, LATEST = -2, -1
@@ -68,36 +65,6 @@ def _report(asked: Mapping[TopicPartition, int], asked_s: float, response: Any) 
     return Report(asked_s, time.monotonic(), ends, has_records, locked)
 
 
-def _read_in_bulk(transport: Any, parser: Any) -> None:
-    """The client reads 4 kB at a time, retaking the GIL for each, and copies a response five times."""
-    read_or_explain, decode = transport._sock_recv, parser._process_response
-
-    def read() -> tuple[Any, Any]:
-        try:
-            if parser._receiving:  # All but a response's last byte, which the parser must see arrive.
-                frame = parser._rbuffer
-                with memoryview(frame)[:-1] as room:
-                    receive = transport._sock.recv_into
-                    while frame.tell() < len(room) and (count := receive(room[frame.tell() :])):
-                        frame.seek(frame.tell() + count)
-            data = transport._sock.recv(_READ_BYTES)
-        except BlockingIOError, SSLWantReadError:
-            return b"", None
-        except OSError:
-            data = b""
-        return (data, None) if data else read_or_explain()
-
-    transport._sock_recv, parser._process_response = read, lambda frame: decode(_Frame(frame))
-
-
-class _Frame:
-    def __init__(self, frame: Any) -> None:
-        self._frame, self.seek, self.tell = frame, frame.seek, frame.tell
-
-    def read(self, size: int | None = None) -> Any:
-        return memoryview(self._frame)[self.tell() :] if size is None else self._frame.read(size)
-
-
 class RawConsumer(KafkaConsumer):  # type: ignore[misc]
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -138,10 +105,6 @@ class RawConsumer(KafkaConsumer):  # type: ignore[misc]
         self._fetcher._handle_fetch_response = report_and_handle
 
     def fetch(self, timeout_ms: int) -> dict[TopicPartition, list[Fetched]]:
-        for connection in list(self._manager._conns.values()):
-            transport, parser = connection.transport, connection.parser
-            if transport and parser and "_sock_recv" not in vars(transport):
-                _read_in_bulk(transport, parser)
         return dict(self.poll(timeout_ms, max_records=100_000))
 
     def take_reports(self) -> list[Report]:

@@ -8,6 +8,7 @@ import time
 import traceback
 from contextlib import suppress
 from functools import partial
+from ssl import SSLWantReadError
 from typing import Any
 
 from kafka import KafkaProducer, errors
@@ -24,11 +25,48 @@ _RACE_STEP_S = 0.005
 _RACERS = 3
 _SENDER_PAUSE_MS = 50
 _WRITE, _DESCRIBE = 4, 8
+# More than a TLS record, so that none is left half read.
+_READ_BYTES = 1 << 16
 
 
 def side_node(broker: int) -> str:
     """The name of a second connection to a broker, on which no fetch is in the way."""
     return f"offsets-{broker}"
+
+
+def _read_in_bulk(connection: Any, start: Any, transport: Any) -> None:
+    """The client reads 4 kB at a time, retaking the GIL for each, and copies a response five times.
+
+    It also drops what it reads together with a hang-up, which is how a broker refuses a login.
+    """
+    start(transport)
+    parser = connection.parser
+    read_or_explain, decode = transport._sock_recv, parser._process_response
+
+    def read() -> tuple[Any, Any]:
+        try:
+            if parser._receiving:  # All but a response's last byte, which the parser must see arrive.
+                frame = parser._rbuffer
+                with memoryview(frame)[:-1] as room:
+                    receive = transport._sock.recv_into
+                    while frame.tell() < len(room) and (count := receive(room[frame.tell() :])):
+                        frame.seek(frame.tell() + count)
+            data = transport._sock.recv(_READ_BYTES)
+        except BlockingIOError, SSLWantReadError:
+            return b"", None
+        except OSError:
+            data = b""
+        return (data, None) if data else read_or_explain()
+
+    transport._sock_recv, parser._process_response = read, lambda frame: decode(_Frame(frame))
+
+
+class _Frame:
+    def __init__(self, frame: Any) -> None:
+        self._frame, self.seek, self.tell = frame, frame.seek, frame.tell
+
+    def read(self, size: int | None = None) -> Any:
+        return memoryview(self._frame)[self.tell() :] if size is None else self._frame.read(size)
 
 
 class Connections(KafkaConnectionManager):  # type: ignore[misc]
@@ -46,6 +84,7 @@ class Connections(KafkaConnectionManager):  # type: ignore[misc]
         if is_new:
             connection.init_future.add_callback(self._connected, node_id)
             connection.close_future.add_errback(self._failed, node_id)
+            connection.connection_made = partial(_read_in_bulk, connection, connection.connection_made)
             connection._request_timed_out = partial(self._time_out, connection, connection._request_timed_out)
         return connection
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import ssl
 import threading
 import time
 
@@ -18,6 +19,7 @@ from r2stream.io import PlainReader
 from r2stream.io.batch import Wanted
 from r2stream.text.buffers import raw_values, values_of
 from r2stream_connectors.kafka import KafkaOptions, backlog, troubles
+from r2stream_connectors.kafka.client import connect, user_settings
 from r2stream_connectors.kafka.source import KafkaSource
 from tests.support.broker import PASSWORD, USER, Broker, free_port, has_java
 from tests.support.command import Running, counts, eventually, r2stream, write_lines
@@ -334,6 +336,20 @@ def test_tls_and_sasl_keep_the_password_out_of_sight(topics, broker, state, mech
     )
     assert_windows(topics.results(out), EXPECTED)
     assert PASSWORD.encode() not in state.read_bytes() + done.stderr.encode()
+
+
+def test_a_busy_client_still_hears_why_its_login_was_refused(broker, monkeypatch):
+    receive = ssl.SSLSocket.recv
+
+    def late(*arguments):
+        time.sleep(0.3)  # The refusal and the hang-up are then both waiting.
+        return receive(*arguments)
+
+    monkeypatch.setattr(ssl.SSLSocket, "recv", late)
+    for name, value in secure(broker, "PLAIN", "wrong-secret").items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConnectorError, match="user name, password"):
+        connect(KafkaProducer, f"127.0.0.1:{broker.secure_port}", user_settings({}, KafkaProducer))
 
 
 @pytest.mark.slow
