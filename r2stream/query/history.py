@@ -79,10 +79,10 @@ class History:
         return self.length * self.axis.step.amount if self.axis.step and self.axis.is_time else 0
 
     def grouping(self, by: Sequence[str] | None) -> Grouping:
-        """Several predictors stay apart: they are of the same rows."""
-        stored = self.segments
-        if by is not None and self.settings.predictors:
-            by = list(dict.fromkeys([*by, PREDICTOR]))
+        """Models that are compared stay apart: they are of the same rows."""
+        stored, reference = self.segments, self.settings.reference
+        if by is not None and reference:
+            by = list(dict.fromkeys([*by, reference[0]]))
         if by is None or tuple(by) == stored.by:
             return Grouping(stored, None)
         groups, picks = Segments(by, len(stored) + 1), [self._field_index(field) for field in by]

@@ -172,7 +172,9 @@ def test_a_shadow_models_records_in_any_order(state, spill_at, seed):
         for number in rng.permutation(len(calls)):
             getattr(monitor, calls[number][0])(calls[number][1])
         found = monitor.query(where="model=new", by="horizon").to_pylist()
-    assert len(found) == 2
+        old, new = sorted(monitor.query(by=[]).to_pylist(), key=lambda each: each["model"] == "new")
+    check(new, frame.select("y_true", "new", w=1, b="old").rows())
+    assert old["skill"] == 0 and len(found) == 2
     for result in found:
         check(result, frame.filter(horizon=result["horizon"]).select("y_true", "new", w=1, b="old").rows())
 
