@@ -163,6 +163,8 @@ class Settings:
     also_where: tuple[str, ...] = ()
     also_label_where: tuple[str, ...] = ()
     also_label_delete: tuple[str, ...] = ()
+    # Whether a join's labels are the true values in its predictions' own records. The join stores this.
+    has_own_labels: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> Settings:
@@ -182,6 +184,10 @@ class Settings:
             given[name], given[f"also_{name}"] = read_conditions(given[name], flag(name))
         given["label_id"] = given.get("label_id") or given.get("id", ())
         return cls(**given)
+
+    def with_own_labels(self) -> Settings:
+        as_predictions = {"label_where": self.where, "also_label_where": self.also_where}
+        return replace(self, has_own_labels=True, label_time=self.time, **as_predictions)
 
     def duration_us(self, name: str) -> int | None:
         """A month is the mean one."""

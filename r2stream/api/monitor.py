@@ -24,7 +24,7 @@ from r2stream.query.views import View, query
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import ToCaller, Turn
-from r2stream.run.feeds import label_urls, with_default_time
+from r2stream.run.feeds import with_default_time, with_labels
 from r2stream.run.job import Job
 from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
@@ -142,7 +142,7 @@ class Monitor:
         Positions are committed with the panes, so a later call or a restart counts each record once.
         """
         urls = [[given] if isinstance(given, str) else list(given) for given in (source, labels)]
-        urls[1] = label_urls(self._settings, *urls)
+        settings, urls[1] = with_labels(self._settings, *urls)
         addresses, token = urls[0] + urls[1], object()
 
         def guard() -> AbstractContextManager[None]:
@@ -154,18 +154,18 @@ class Monitor:
             sources, label_sources = open_sides(urls[0], urls[1], options, stack)
             with self._lock:
                 self._commit_pending()  # An earlier call may have been cut off between commits.
-                job, delivery = self._job_for(sources), ToCaller()
+                job, delivery = self._job_for(settings, sources), ToCaller()
                 self._consumers |= dict.fromkeys(addresses, token)
                 feeds = stack.enter_context(job.feeds(sources, label_sources))
             for _ in job.run(feeds, delivery, guard):
                 if (changed := delivery.take()).num_rows:
                     yield changed
 
-    def _job_for(self, sources: Sequence[Source]) -> Job:
+    def _job_for(self, settings: Settings, sources: Sequence[Source]) -> Job:
         """Until it has read something, a monitor takes a topic's defaults, as the command does."""
         if not self._job.checkpoint.counts.read:
             live = any(source.is_timed for source in sources)
-            job = self._open(with_default_time(self._settings, sources), live=live)
+            job = self._open(with_default_time(settings, sources), live=live)
             if job.settings != self._job.settings:
                 self._job = job
                 self._fields = {side: job.reducer.fields(side) for side in job.reducer.sides}

@@ -16,7 +16,7 @@ from r2stream.io import Sink, open_sides, open_sink
 from r2stream.join.health import IDS_RECUR, NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.delivery import ToSinks
-from r2stream.run.feeds import label_urls, with_default_time
+from r2stream.run.feeds import with_default_time, with_labels
 from r2stream.run.job import Job
 from r2stream.settings import Settings
 from r2stream.store.database import Database
@@ -72,9 +72,9 @@ def gates_of(request: Request, settings: Settings) -> list[Gate]:
 
 def run_monitor(request: Request) -> None:
     with ExitStack() as stack:
-        urls = label_urls(request.settings, request.sources, request.labels)
+        settings, urls = with_labels(request.settings, request.sources, request.labels)
         sources, labels = open_sides(request.sources, urls, request.options, stack)
-        settings = with_default_time(request.settings, sources)
+        settings = with_default_time(settings, sources)
         outputs = stack.enter_context(ExitStack())
         sinks = outputs.enter_context(opened_sinks(request))
         can_stream = all(sink.streams for sink in sinks) and not request.fail_if
@@ -123,7 +123,7 @@ def run_monitor(request: Request) -> None:
         if request.serve and not feeds.was_stopped:
             wait_for_stop_signal()
     warnings = job.checkpoint.health.warnings if job.checkpoint.health else {}
-    if is_finite and IDS_RECUR in warnings and not request.labels:
+    if is_finite and IDS_RECUR in warnings:
         raise InputError("these results are not of each record's own true value")
     if labels and is_finite and not request.state:
         if not job.checkpoint.counts[PREDICTIONS].paired:

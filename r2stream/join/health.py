@@ -46,10 +46,10 @@ class Health:
 
     def _of_sources(self, counts: Counts) -> dict[str, str]:
         found = {}
-        if self._settings.is_shadowed and self._inlets.are_sides_alike and counts[LABELS].corrections:
+        if self._notes.has_own_labels and counts[LABELS].corrections:
             found[IDS_RECUR] = (
-                "records with one id have different true values, so all are scored against the last. "
-                "Add the field that tells them apart, such as the day, to --id"
+                "records with one id and time have different true values, so all are scored against the last. "
+                "Add the field that tells them apart to --id"
             )
         missed_us, name = self._inlets.slowest_missing
         if (

@@ -16,6 +16,7 @@ from r2stream.join.row import (
     OTHER_KEY,
     OWN,
     REPEATED,
+    SAME_TIME,
     SUPERSEDES,
     TOMBSTONE,
     UNMATCHED,
@@ -80,7 +81,7 @@ def look_ahead(rows: KeptRows, heads: CodesOut, ids: Prints, row: int) -> None:
 
 @inline
 def reaches(label: Any, time: int, delay: int) -> bool:
-    return bool(label.tag & UNTIMED or abs(label.time - time) <= delay)
+    return bool(label.tag & UNTIMED or abs(label.time - time) <= (0 if label.tag & SAME_TIME else delay))
 
 
 @inline

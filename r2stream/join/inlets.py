@@ -1,12 +1,10 @@
 """The topics and folders that feed a join. One that a run leaves out may hold rows whose partners are kept."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.progress import Progress
 from r2stream.text.durations import DAY_US
 from r2stream.text.times import MAX_TIME_US, NO_TIME
@@ -29,13 +27,11 @@ class Inlets:
     def __init__(self, stored: dict[str, dict[str, Inlet]]) -> None:
         self._known = stored
         self._missing = {(side, name): inlet for side, own in stored.items() for name, inlet in own.items()}
-        self._named: defaultdict[str, set[str]] = defaultdict(set)
         self._heard: set[tuple[str, str]] = set()
 
     def name(self, side: str, names: Mapping[str, bool], home: str | None) -> None:
         """This run reads them."""
         known = self._known.setdefault(side, {})
-        self._named[side].update(names)
         by_near = {inlet.near: name for name, inlet in known.items()}
         for name, is_regular in names.items():
             near = os.path.relpath(name, home) if home and os.path.isabs(name) else name
@@ -66,11 +62,6 @@ class Inlets:
             for name, inlet in known.items():
                 if (side, name) not in self._missing and reached_us != NO_TIME:
                     inlet.reached_us = reached_us
-
-    @property
-    def are_sides_alike(self) -> bool:
-        """Whether this run reads its labels and its predictions from the same places."""
-        return bool(self._named[LABELS]) and self._named[LABELS] == self._named[PREDICTIONS]
 
     @property
     def slowest_missing(self) -> tuple[int, str]:

@@ -35,7 +35,9 @@ class Kept:
     ) -> None:
         """Unless it `is_mirrored`, the table ends with the process."""
         self.shelf, self._notes, self._is_mirrored = shelf, notes, is_mirrored
-        self.table, self.runs = Table(delay_us, notes.window_us, baselines), Runs(shelf)
+        # A record's own label is shared only by records of the same instant.
+        window_us = 1 if notes.has_own_labels else notes.window_us
+        self.table, self.runs = Table(delay_us, window_us, baselines), Runs(shelf)
         self.changes = ShelfChanges()
         self._has_as_written: bool | None = None
 

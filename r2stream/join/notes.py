@@ -23,6 +23,7 @@ class JoinNotes(Reading, kw_only=True):
     # Whether any label has been usable. An older file does not say.
     has_labels: bool = True
     is_untimed: bool = False
+    has_own_labels: bool = False
     # How far the predictions had been read when labels last came.
     answered_us: int = NO_TIME
     # The time of the first labels.

@@ -19,7 +19,7 @@ from r2stream.join.maturity import Maturity
 from r2stream.join.notes import UNBOUNDED_US, JoinNotes
 from r2stream.join.revisions import Revisions
 from r2stream.join.rewrites import Rewrites
-from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SUPERSEDES, TOMBSTONE, UNTIMED
+from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SAME_TIME, SUPERSEDES, TOMBSTONE, UNTIMED
 from r2stream.join.shelf import Shelf
 from r2stream.join.sources import Sources
 from r2stream.join.stale import Stale, pair_panes
@@ -81,6 +81,7 @@ class Join(Reducer):
         self._delay_us = self._max_delay_us or UNBOUNDED_US
         window_us = settings.duration_us("window") or UNBOUNDED_US
         notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us, has_labels=False)
+        notes.has_own_labels = settings.has_own_labels
         super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
         self.kept = Kept(shelf, notes, self._delay_us, Baselines(settings, segments), is_mirrored=is_durable)
         self._table, self._expiry = self.kept.table, Expiry(self.kept, notes)
@@ -236,7 +237,7 @@ class Join(Reducer):
         read_us = self.progress[PREDICTIONS].furthest_us if rows.times is None else now_us
         if self.notes.heard_us == NO_TIME and len(times):
             self.notes.heard_us = min(int(np.quantile(times, 0.01, method="higher")), read_us)
-        tag = LABEL | (UNTIMED if rows.times is None else 0)
+        tag = LABEL | (UNTIMED if rows.times is None else SAME_TIME * self.notes.has_own_labels)
         flags = OTHER_KEY * rows.has_other_keys | SUPERSEDES * rows.are_changes
         y, tags = rows.values.y, np.full(len(times), tag | flags, np.int32)
         if rows.withdrawals is not None:

@@ -54,6 +54,8 @@ OTHER_KEY = 1 << 21
 INHERITED = 1 << 20
 # Only on an arriving row: it comes from a tombstone, or is a table's latest word on its id, whatever its time.
 TOMBSTONE, SUPERSEDES = 1, 2
+# Of a label from a prediction's own record: it reaches no other time.
+SAME_TIME = 4
 
 # The home of a row that is in no run.
 OWN = 0

@@ -30,13 +30,15 @@ def with_default_time(settings: Settings, sources: Sequence[Source]) -> Settings
     return replace(settings, time=RECORD_TIME) if is_timed and not settings.time else settings
 
 
-def label_urls(settings: Settings, sources: Sequence[str], labels: Sequence[str]) -> list[str]:
+def with_labels(
+    settings: Settings, sources: Sequence[str], labels: Sequence[str]
+) -> tuple[Settings, list[str]]:
     """Two models' records that hold their own true values are joined with themselves."""
     if labels or not (settings.id and settings.is_shadowed):
-        return list(labels)
+        return settings, list(labels)
     if "-" in sources:
         raise InputError(f"--baseline {settings.baseline} cannot read a pipe twice. Give --labels, or a file")
-    return list(sources)
+    return replace(settings, has_own_labels=True), list(sources)
 
 
 class Feed:

@@ -1,5 +1,7 @@
 """Putting a job's reducer and engine together, from its settings and whatever its state file holds."""
 
+from dataclasses import replace
+
 from r2stream.engine.memory import Engine
 from r2stream.engine.stored import StoredEngine
 from r2stream.errors import StateError, log
@@ -75,8 +77,17 @@ def open_parts(
     if settings.id:
         assert database, "a join keeps its rows in one"
         shelf, is_durable = KeptTable(database), database.is_durable
+        join = checkpoint.join
+        has_own_labels = (
+            join.has_own_labels if join and checkpoint.counts[LABELS].read else given.has_own_labels
+        )
         reducer: Reducer = Join(
-            settings, segments, checkpoint.join, shelf, keeps_worst=browsable, is_durable=is_durable
+            settings.with_own_labels() if has_own_labels else replace(settings, has_own_labels=False),
+            segments,
+            join,
+            shelf,
+            keeps_worst=browsable,
+            is_durable=is_durable,
         )
     else:
         reducer = Reducer(settings, segments, checkpoint.reading, keeps_worst=browsable)

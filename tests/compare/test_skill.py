@@ -270,7 +270,31 @@ def test_a_shadow_is_compared_only_with_one_clear_record():
     assert [(each["n_compared"], each["skill"]) for each in found] == [(1, 1 - 4 / 9), (1, 1 - 4 / 900)]
 
 
-def test_records_with_their_own_labels_must_not_share_an_id_over_time(tmp_path):
+@pytest.mark.parametrize("by_call", [False, True])
+def test_an_id_that_recurs_is_scored_against_each_records_own_true_value(tmp_path, state, spill_at, by_call):
+    spill_at(300)
+    frame = traffic(900).drop_nulls().with_row_index("number")
+    frame = frame.with_columns(id=pl.col("number") % 3, ts=START_S + 60 * pl.col("number"))
+    long = frame.unpivot(
+        ["old", "new"], index=["id", "ts", "y_true"], variable_name="model", value_name="y_pred"
+    )
+    long = long.with_columns(pl.col("ts") + (pl.col("model") == "new"), kind=pl.lit("live"))
+    long = pl.concat([long, long.with_columns(y_true=-1.0, kind=pl.lit("test"))], how="vertical_relaxed")
+    settings = {"id": "id", "time": "ts", "window": "1h", "baseline": "model=old", "where": "kind=live"}
+    (tmp_path / "log").mkdir()
+    for number, part in enumerate(long.sample(fraction=1, shuffle=True, seed=0).iter_slices(1000)):
+        part.write_csv(tmp_path / f"log/{number}.csv")
+        if by_call:
+            with Monitor(state=state, **settings) as monitor:
+                list(monitor.consume(str(tmp_path / "log")))
+        else:
+            r2stream("run", tmp_path / "log", "--state", state, *(f"--{k}={v}" for k, v in settings.items()))
+    (new,) = r2stream("query", state, "--where", "model=new").results
+    check(new, frame.select("y_true", "new", w=1, b="old").rows())
+    assert r2stream("compare", state).results[0]["skill_low"] is not None
+
+
+def test_without_a_time_such_an_id_is_refused(tmp_path):
     rows = [
         {"id": "oslo", "day": day, "model": model, "y_true": day, "y_pred": day + error}
         for day in range(5)
