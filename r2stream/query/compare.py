@@ -12,7 +12,7 @@ from r2stream.errors import InputError
 from r2stream.jit import Floats, Ints
 from r2stream.query.history import History
 from r2stream.query.results import pool
-from r2stream.query.views import View, range_of
+from r2stream.query.views import View, chosen_by, range_of
 from r2stream.rows.segments import Name
 from r2stream.settings import Settings
 from r2stream.stats.comparison import BASELINE, COMPARISON, RIVAL, STRETCHES
@@ -20,7 +20,6 @@ from r2stream.stats.panes import NO_PANES, Panes, combine
 from r2stream.stats.state import WIDE_STATE, comparisons_of, widened_to
 from r2stream.stats.verdicts import Evidence, judge
 from r2stream.text.buffers import Mask
-from r2stream.text.conditions import read_conditions
 
 # Of ever getting a verdict between equals: overall, and in any one of the segments.
 OVERALL_CHANCE, _SEGMENTS_CHANCE = 0.04, 0.01
@@ -55,15 +54,15 @@ def evidence_of(history: History, low: int, high: int, groups: Ints, slot: int) 
         stretches[:, totals.keys, part] = own["stretch_e2"], own["stretch_d2"]
         whole = combine([whole, totals])
     sums, effective_rows = _sums_of(whole, size, slot)
-    e2, d2 = stretches.reshape(2, size, len(edges) * STRETCHES) * _is_ordered(history)
+    e2, d2 = stretches.reshape(2, size, len(edges) * STRETCHES) * is_ordered(history.settings)
     return Evidence(
         sums, effective_rows, e2, d2, np.bincount(whole.keys, whole.states["n"], size).astype(float)
     )
 
 
-def _is_ordered(history: History) -> bool:
+def is_ordered(settings: Settings) -> bool:
     """A join without a time gives all its rows the same one."""
-    return bool(history.settings.time or history.axis.in_rows)
+    return bool(settings.time or not settings.id)
 
 
 @np.errstate(all="ignore")
@@ -126,7 +125,7 @@ def judged_range(history: History, view: View) -> tuple[int, int]:
     return history.panes.extent(max(low, history.horizon), high) or (0, 0)
 
 
-def compare(history: History, view: View) -> Iterator[Comparison]:
+def compare(history: History, view: View, span: tuple[int, int]) -> Iterator[Comparison]:
     """For each rival: the models overall, and then by segment."""
     settings = history.settings
     if not settings.compares:
@@ -136,9 +135,8 @@ def compare(history: History, view: View) -> Iterator[Comparison]:
     others = [
         field for field in (settings.by if view.by is None else view.by) if field not in settings.model_fields
     ]
-    chosen = history.matching(sum(read_conditions(view.where, "--where"), ()))
+    chosen = chosen_by(history, view)
     is_reference = np.array(list(map(settings.is_reference, history.segments.names)), np.bool_)
-    span = judged_range(history, view)
     for rival in _rivals(settings):
         contenders = chosen & ~is_reference if rival.is_a_model else chosen
         yield from _judged(history, span, rival, contenders, [])

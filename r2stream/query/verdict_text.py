@@ -4,15 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from r2stream.query.compare import Comparison, compare, judged_range
+from r2stream.query.compare import Comparison, compare, is_ordered, judged_range
 from r2stream.query.history import History
 from r2stream.query.results import column_name
 from r2stream.query.views import View
 from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
+from r2stream.text.durations import DAY_US, HOUR_US, MINUTE_US, format_duration
 
 _NAMED_SEGMENTS = 5
 _NEARLY_ALL = 0.99
+_WEEK_US = 7 * DAY_US - HOUR_US
 _OWN_NAMES = ("scope", "against", "verdict", "sentence")
 _OPPOSITE = {"better": "worse", "worse": "better"}
 
@@ -51,7 +53,12 @@ def _listed(segments: Sequence[Comparison]) -> str:
     )
 
 
-def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Settings) -> str:
+def _rough(span_us: int) -> str:
+    unit_us = next(each for each in (DAY_US, HOUR_US, MINUTE_US, 1) if span_us >= 2 * each or each == 1)
+    return format_duration(round(span_us / unit_us) * unit_us)
+
+
+def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Settings, span_us: int) -> str:
     model = _model(overall, settings)
     if not overall.n_compared:
         return f"{model} has no row in common with {overall.against}."
@@ -68,17 +75,19 @@ def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Set
             said += f" But it is {verdict} for {_listed(exceptions)}."
     if overall.n_compared < _NEARLY_ALL * overall.n:
         said += f" Another {overall.n - overall.n_compared:,} of its rows have nothing to be compared with."
-    if not (settings.time or settings.axis.in_rows):
-        said += " The rows have no time, so they are taken to be independent."
+    if overall.verdict not in _OPPOSITE and not is_ordered(settings):
+        said += " With --time, a verdict may take far fewer rows."
+    if overall.verdict in _OPPOSITE and 0 < span_us < _WEEK_US:
+        said += f" That is so far: the range is only {_rough(span_us)}, and other days may differ."
     return said
 
 
 def comparison_rows(history: History, view: View) -> list[dict[str, Any]]:
     """An overall one has null for the segment's fields, and a sentence that names any that go the other way."""
-    found, settings = list(compare(history, view)), history.settings
-    bounds = dict(
-        zip(("window_start", "window_end"), map(history.edge, judged_range(history, view)), strict=True)
-    )
+    span, settings, axis = judged_range(history, view), history.settings, history.axis
+    found = list(compare(history, view, span))
+    bounds = dict(zip(("window_start", "window_end"), map(history.edge, span), strict=True))
+    span_us = axis.start_of(span[1]) - axis.start_of(span[0]) if axis.is_time else 0
     fields = {field: None for each in found for field in each.segment or ()}
     rows = []
     for each in found:
@@ -98,6 +107,6 @@ def comparison_rows(history: History, view: View) -> list[dict[str, Any]]:
             own = [
                 one for one in found if one.segment and (one.model, one.against) == (each.model, each.against)
             ]
-            sentence = _sentence(each, own, settings)
+            sentence = _sentence(each, own, settings, span_us)
         rows.append(row | bounds | figures | {"n_compared": each.n_compared, "sentence": sentence})
     return rows

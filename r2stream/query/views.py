@@ -18,6 +18,7 @@ from r2stream.stats.keys import MAX_PANE, pane_keys
 from r2stream.stats.panes import NO_PANES, Panes
 from r2stream.stats.windows import StoredPanes, stored_windows
 from r2stream.text.axis import Axis
+from r2stream.text.buffers import Mask
 from r2stream.text.conditions import Conditions, read_conditions
 from r2stream.text.durations import MONTHS, Length, parse_window
 
@@ -50,6 +51,10 @@ def range_of(history: History, view: View) -> tuple[int, int]:
     return low, high
 
 
+def chosen_by(history: History, view: View) -> Mask:
+    return history.matching(sum(read_conditions(view.where, "--where"), ()))
+
+
 def _axis_of(history: History, view: View) -> Axis:
     """Months do not slide by days, so they are their own step."""
     if view.step is not None:
@@ -74,7 +79,7 @@ def query(history: History, view: View, *, typed: bool = False) -> Iterator[pa.T
     grouping, axis = history.grouping(view.by), _axis_of(history, view)
     if typed:
         grouping.segments.load_types(history.checkpoint.segment_types)
-    chosen = history.matching(sum(read_conditions(view.where, "--where"), ()))
+    chosen = chosen_by(history, view)
     settings = replace(history.settings, figures=Settings.of(figures=view.figures).figures)
     settings.check_figures(settings.figures, "--figures")
     results = results_of(settings, grouping.segments, history.join, typed=typed)

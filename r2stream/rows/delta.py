@@ -26,7 +26,7 @@ class Reading(msgspec.Struct, tag=True):
     spellings: dict[str, dict[str, str]] = {}
     # Those that were not known to be read to their end.
     held_sides: list[str] = []
-    # With windows of rows: how many each segment has had.
+    # Where rows are numbered: how many each segment has had, or without a window all of them.
     row_counts: bytes = b""
     # Whether any row has had a baseline that differs from its prediction.
     has_compared: bool = False

@@ -77,6 +77,8 @@ class Reducer:
         }
         self._row_counts = np.frombuffer(self.notes.row_counts, "<i8").astype(np.int64)
         self._causes_met: set[str] = set()
+        # A verdict must know which rows are neighbours, and with no time only their order tells.
+        self._numbers_rows = self.axis.in_rows or (settings.compares and not settings.time)
 
     def fields(self, side: str, *, is_timed: bool = False) -> Fields:
         return Fields(self.settings, side, self.segments, is_timed=is_timed)
@@ -101,7 +103,7 @@ class Reducer:
         fetched_at_us = self.progress[self.sides[0]].furthest_us if fields.side == LABELS else NO_TIME
         rows = fields.pick(batch, may_overflow=may_overflow)
         prepared = Prepared(fields, rows, epoch, is_typed, fetched_at_us)
-        if fields.side == ROWS and not self.axis.in_rows:
+        if fields.side == ROWS and not self._numbers_rows:
             self._reduce(prepared)
         return prepared
 
@@ -145,10 +147,11 @@ class Reducer:
 
     def _reduce(self, prepared: Prepared) -> Panes:
         rows = prepared.rows
-        if self.axis.in_rows:
+        if self._numbers_rows:
             new_segments = max(len(self.segments) - len(self._row_counts), 0)
             self._row_counts = np.pad(self._row_counts, (0, new_segments))
-            ticks = self.axis.number_rows(rows.segments, self._row_counts)
+            counters = rows.segments if self.axis.in_rows else np.zeros_like(rows.segments)
+            ticks = self.axis.number_rows(counters, self._row_counts)
             panes = self.axis.panes_of(ticks)
         else:
             ticks = NO_TICKS if rows.times is None else rows.times

@@ -19,6 +19,8 @@ _MAX_BATCHES, _BATCH_ROWS = 64, 40
 # The mixture: standard deviations of the log of the ratio of squared errors, and their weights.
 _SCALES, _WEIGHTS = np.array([[0.05], [0.3], [2.0]]), np.array([[0.65], [0.25], [0.1]])
 _MAX_SHARED_ROWS = 14
+# Rows with no order are taken to depend on each other as at an autocorrelation of 0.8.
+_UNORDERED_ROWS = 9
 _MAX_T = 1e6
 # Below this it is rounding.
 _LEAST_VARIANCE = 1e-24
@@ -114,7 +116,8 @@ def judge(evidence: Evidence, chance: Floats | float) -> Verdicts:
     independent = np.maximum((squares - gap**2) / (rows - 1), _LEAST_VARIANCE)
     between, freedom = _between_batches(evidence, independent)
     freedom = np.minimum(freedom, rows - 1)
-    deviation = np.sqrt(np.maximum(independent, between))
+    is_ordered = (evidence.e2 + evidence.d2).any(axis=1)
+    deviation = np.sqrt(np.where(is_ordered, np.maximum(independent, between), _UNORDERED_ROWS * independent))
     # The difference is tested, since one wild row cannot move it by more than its own error. It is shown as a ratio.
     log_ratio = 2 * np.arctanh(gap)
     error = deviation * np.where(np.abs(gap) > 1e-8, log_ratio / gap, 2.0)

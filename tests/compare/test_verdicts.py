@@ -72,11 +72,31 @@ def test_edges(change, verdict):
     assert found["verdict"] == {"better": "worse", "worse": "better"}.get(verdict, verdict)
 
 
-def test_rows_with_no_time_are_said_to_be_taken_as_independent():
-    with Monitor(y_pred=["old", "new"]) as monitor:
-        monitor.update(cities({"Oslo": 0.8}))
-        (found,) = monitor.compare().to_pylist()
-    assert found["verdict"] == "better" and "independent" in found["sentence"]
+@pytest.mark.parametrize("is_join", [False, True])
+def test_dependent_rows_with_no_time_seldom_get_a_verdict_between_equals(is_join):
+    own, other = Pair(0.8, kind="losses").errors(np.random.default_rng(0), 2000, streams := 100)
+    verdicts = []
+    for stream in range(streams + 1):
+        errors = own[:, stream] if stream < streams else 0.7 * own[:, 0]
+        rows = {
+            "id": np.arange(2000),
+            "y_true": 0 * errors,
+            "y_pred": errors,
+            "b": other[:, stream % streams],
+        }
+        with Monitor(baseline="b", id="id" if is_join else None) as monitor:
+            for add in (monitor.add_predictions, monitor.add_labels) if is_join else (monitor.update,):
+                add(rows)
+            verdicts += monitor.compare()["verdict"].to_pylist()
+    assert verdicts.pop() == "better" and verdicts.count("undecided") >= 0.97 * streams
+
+
+@pytest.mark.parametrize(("count", "is_short"), [(3000, True), (11_000, False)])
+def test_a_verdict_on_less_than_a_week_says_so(count, is_short):
+    with Monitor("ts", "1h", y_pred=["old", "new"]) as monitor:
+        monitor.update(cities({"Oslo": 0.5}, count))
+        (sentence,) = monitor.compare()["sentence"].to_pylist()
+    assert ("the range is only 2d" in sentence) == is_short
 
 
 def test_a_state_without_a_baseline_says_so():
