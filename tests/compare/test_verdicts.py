@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from r2stream import InputError, Monitor
-from tests.simulation.peeking import Pair, first_verdicts, rows_against_diebold_mariano
+from tests.simulation.peeking import Pair, first_verdicts, rows_against_diebold_mariano, untrue_verdicts
 from tests.support.command import r2stream
 from tests.support.oracle import START_S
 
@@ -17,6 +17,10 @@ def test_peeking_seldom_finds_a_winner_between_equals(pair):
 
 def test_errors_that_last_a_day_count_as_days():
     assert np.mean(first_verdicts(Pair(0, kind="daily"), 100, 24 * 8, 40, first_look=24 * 7)[0] != 0) <= 0.05
+
+
+def test_a_verdict_after_a_few_days_is_true_of_those_days():
+    assert untrue_verdicts(100, 72, 40) <= 0.05
 
 
 def test_a_twentieth_is_found_in_three_times_the_rows_of_a_fixed_test():

@@ -25,7 +25,7 @@ class Pair(NamedTuple):
     # or "daily", where each model has a bias of its own for 24 looks.
     kind: str = "errors"
 
-    def errors(self, rng, rows, streams, rows_a_look=10):
+    def errors(self, rng, rows, streams, rows_a_look=10, expected_gains=None):
         def series():
             shocks = rng.normal(size=(rows + 100, streams))
             return lfilter(
@@ -39,9 +39,10 @@ class Pair(NamedTuple):
         own, other = (common + (1 - self.likeness) ** 0.5 * series() for _ in range(2))
         if self.kind == "daily":
             days = np.arange(rows) // (24 * rows_a_look)
-            own, other = (
-                each + 0.6 * rng.normal(size=(days[-1] + 1, streams))[days] for each in (own, other)
-            )
+            biases = 0.6 * rng.normal(size=(2, days[-1] + 1, streams))[:, days]
+            own, other = own + biases[0], other + biases[1]
+            if expected_gains is not None:
+                expected_gains[:] = biases[1] ** 2 - biases[0] ** 2
         size = np.sqrt(5 / rng.chisquare(5, (rows, streams))) if self.kind == "heavy" else 1
         return size * own * self.ratio**0.5, size * other
 
@@ -77,6 +78,15 @@ def first_verdicts(pair, streams, looks, rows_a_look, seed=0, first_look=0):
     return signs, rows
 
 
+def untrue_verdicts(streams, looks, rows_a_look):
+    """With daily biases: the share of streams whose first verdict is not true of the range that it has seen."""
+    pair, gains = Pair(0, kind="daily"), np.empty((looks * rows_a_look, streams))
+    pair.errors(np.random.default_rng(0), len(gains), streams, rows_a_look, gains)
+    signs, rows = first_verdicts(pair, streams, looks, rows_a_look)
+    so_far = gains.cumsum(axis=0)[np.minimum(rows, len(gains)).astype(int) - 1, np.arange(streams)]
+    return np.mean(signs * so_far < 0)
+
+
 def rows_against_diebold_mariano(pair, streams, looks):
     """The rows by which half, and four fifths, of the streams have the right verdict, as multiples of that test's."""
     needed = [pair.rows_for_diebold_mariano(power) for power in (0.5, 0.8)]
@@ -107,3 +117,6 @@ if __name__ == "__main__":
     for days in (0, 7, 14):
         false = np.mean(first_verdicts(Pair(0, kind="daily"), 200, 700, 40, first_look=24 * days)[0] != 0)
         print(f"| daily, from day {days} | 0 | {false:.1%} | | |")
+    print(
+        f"With daily biases, {untrue_verdicts(200, 700, 40):.1%} get a verdict that is untrue of its range."
+    )
