@@ -44,6 +44,15 @@ def test_a_one_off_of_late_labels_loses_no_pair_of_the_backlog(after_a_run, stat
     assert run(state, folder / "p.jsonl", folder / "labels")["predictions.paired"] == 300
 
 
+def test_a_folder_with_a_version_in_its_name_is_not_taken_for_a_dated_one(tmp_path, state):
+    (labels := tmp_path / "labels_v2").mkdir()
+    write_lines(labels / "0.jsonl", hours(0, 10, "y_true"))
+    run(state, predictions := write_lines(tmp_path / "p.jsonl", hours(0, 30, "y_pred")), labels)
+    run(state, predictions, write_lines(tmp_path / "fix.jsonl", hours(29, 30, "y_true")))
+    write_lines(labels / "10.jsonl", hours(10, 29, "y_true"))
+    assert run(state, predictions, labels)["predictions.paired"] == 300
+
+
 def test_one_that_stays_away_is_given_up(after_a_run, state, monkeypatch):
     folder = after_a_run
     first = write_lines(folder / "a.jsonl", hours(28, 29, "y_true"))

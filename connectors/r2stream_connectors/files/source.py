@@ -28,18 +28,21 @@ from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.table_reader import read_table
 from r2stream_connectors.files.tracking import LANE, Tracker
 
+# As in day=5 and d20260105, but not in labels_v2 or eu1.
+_NUMBERED = re.compile(r"(?<![^\W_])\d|\d{4}")
+
 
 def _is_pipe(path: str) -> bool:
     return path == "-" or (os.path.exists(path) and not (os.path.isdir(path) or os.path.isfile(path)))
 
 
 def _lasting_names(patterns: Sequence[str], *, follows: bool) -> dict[str, bool]:
-    """Several files of one folder are likely a shell's glob, whose files come and go. Digits are likely a date."""
+    """Several files of one folder are likely a shell's glob, whose files come and go. A number is likely a date."""
     paths = list(map(os.path.abspath, patterns))
     files = Counter(os.path.dirname(path) for path in paths if os.path.isfile(path))
     return {
         folder if files[folder := os.path.dirname(path)] > 1 else path: follows
-        or not (os.path.isfile(path) or re.search(r"\d", os.path.basename(path)))
+        or not (os.path.isfile(path) or _NUMBERED.search(os.path.basename(path)))
         for path in paths
     }
 
