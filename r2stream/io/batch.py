@@ -75,6 +75,8 @@ class Batch:
     spelling: Spelling = field(default_factory=Spelling)
     # The lanes (partitions) that the records came from, each with the index past its last record.
     lanes: Sequence[tuple[str, int]] = ()
+    # A record's key as text or JSON, if it is binary and can be read. It is called for few records.
+    plain_key: Callable[[int, bytes], bytes] = lambda _record, key: key
     # A number below 2**56, by which a join can take these rows back; or 0.
     source: int = 0
     # Whether that file has taken the place of another.

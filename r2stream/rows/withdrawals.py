@@ -65,7 +65,8 @@ class Withdrawals:
         return [_text(value) if len(self._ids) == 1 else None] * len(self._ids)
 
     def _ids_in_keys(self, batch: Batch, records: Ints) -> list[pa.Array]:
-        keys = raw_values(take(batch.columns[RECORD_KEY], records))
+        raw = zip(records.tolist(), raw_values(take(batch.columns[RECORD_KEY], records)), strict=True)
+        keys = (key and batch.plain_key(record, key) for record, key in raw)
         return [text_array(list(column)) for column in zip(*map(self._id_in, keys), strict=True)]
 
     def _check_spelling(self, batch: Batch, path: str) -> None:

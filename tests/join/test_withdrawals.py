@@ -5,10 +5,13 @@ import shlex
 from contextlib import nullcontext
 
 import pytest
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
 
 from r2stream import InputError, Monitor
 from tests.support.command import counts, r2stream, write_lines
 from tests.support.oracle import START_S, assert_r2, exact_r2, shared
+from tests.support.registry import registry, serializer_for
 
 PREDICTIONS = [{"id": order, "ts": START_S, "y_pred": 10.0 * order + order % 3} for order in range(1, 6)]
 LABELS = [{"id": order, "at": START_S + 60, "y_true": 10.0 * order, "kind": "paid"} for order in range(1, 6)]
@@ -128,15 +131,19 @@ KEYS = {
     "text": str,
     "object": lambda order: json.dumps({"id": order}),
     "with its schema": lambda order: json.dumps({"schema": {}, "payload": {"id": order}}),
+    "Java's Long": lambda order: order.to_bytes(8),
+    "Java's Integer": lambda order: order.to_bytes(4),
 }
 
 
-def drained(topics, state, key_of_label, tombstone_keys):
+def drained(topics, state, key_of_label, tombstone_keys, **options):
     labels = topics.filled(LABELS, each=lambda label: {"key": key_of_label(label["id"])})
     for key in tombstone_keys:
         topics.send(labels, [None], each=lambda _, key=key: {"key": key})
     with Monitor(id="id", max_delay="30000d", state=state) as monitor:
-        list(monitor.consume(topics.url(topics.filled(PREDICTIONS)), topics.url(labels), drain=True))
+        list(
+            monitor.consume(topics.url(topics.filled(PREDICTIONS)), topics.url(labels), drain=True, **options)
+        )
         return monitor.query().to_pylist()[0]
 
 
@@ -145,6 +152,23 @@ def test_a_tombstone_whose_key_is_the_id(topics, state, spelling):
     key = KEYS[spelling]
     check(drained(topics, state, key, [key(2), key(99), None, b"\xff\x00"]), 1, 3, 4, 5)
     assert (counts(state)["labels.withdrawals"], counts(state)["labels.rejected.tombstone"]) == (1, 3)
+
+
+@pytest.mark.parametrize("kind", ["Avro record", "Avro string", "Protobuf", "refused"])
+def test_a_tombstone_whose_key_has_a_schema(topics, state, kind, caplog):
+    record = json.dumps({"type": "record", "name": "Key", "fields": [{"name": "id", "type": "long"}]})
+    with registry(proto := 'syntax = "proto3"; message Key { int64 id = 1; }') as server:
+        message, write_proto = serializer_for(proto, "Key", server.client)
+        write, make = {
+            "Avro string": (AvroSerializer(server.client, '"string"'), str),
+            "Protobuf": (write_proto, lambda order: message(id=order)),
+        }.get(kind) or (AvroSerializer(server.client, record), lambda order: {"id": order})
+        keys = {order: write(make(order), SerializationContext("t", MessageField.KEY)) for order in range(9)}
+        if kind == "refused":
+            server.override = lambda _: (403, {"error_code": 40301, "message": "denied"})
+        found = drained(topics, state, keys.get, [keys[2]], registry=server.url)
+    check(found, 1, *[2] * (kind == "refused"), 3, 4, 5)
+    assert ("tombstones are rejected" in caplog.text) == (kind == "refused")
 
 
 def test_a_customers_tombstone_does_not_withdraw_the_order_of_that_number(topics, state):

@@ -36,6 +36,7 @@ from r2stream.settings import Settings
 from r2stream.text.durations import parse_span
 from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.source import FileSource
+from r2stream_connectors.formats.keys import KeyDecoder
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.batches import _NOTE, Unpacker
@@ -105,7 +106,9 @@ def record_batches(rng):
             records = unpacker.records([run], [2**63 - 1])
             spans = records.table[wire.VALUE : wire.VALUE + 2].T
             values += [None if start < 0 else records.data[start:stop].tobytes() for start, stop in spans]
-            decoded = batches_of(records, decoder, fields.wanted, "t", Spelling(may_stop=False))
+            decoded = batches_of(
+                records, decoder, KeyDecoder((), None), fields.wanted, "t", Spelling(may_stop=False)
+            )
             for batch in decoded if values else ():
                 job.count(job.reducer.prepare(fields, batch))
         try:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from r2stream.io import RECORD_KEY, RECORD_TIME, Batch, Ints, Spelling, Wanted
 from r2stream.text.buffers import gather_text, text_array, to_arrow
 from r2stream_connectors.formats.frames import SCHEMA_HEADER, Envelope, Values
+from r2stream_connectors.formats.keys import KeyDecoder
 from r2stream_connectors.formats.values import Decoded, ValueDecoder
 from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.batches import Records
@@ -34,6 +35,14 @@ def values_of(records: Records, decoder: ValueDecoder) -> tuple[Values, Envelope
     return Values(records.data, table[wire.VALUE], table[wire.VALUE + 1]), envelope
 
 
+def keys_of(records: Records) -> tuple[Values, Envelope]:
+    table, topics = records.table, [partition.topic for partition in records.partitions]
+    none = np.broadcast_to(-1, table.shape[1])
+    return Values(records.data, table[wire.KEY], table[wire.KEY + 1]), Envelope(
+        topics, table[wire.BATCH], none, none
+    )
+
+
 def _envelope_fields(records: Records, messages: Ints | slice, wanted: Wanted) -> dict[str, pa.Array]:
     def part(row: int) -> Ints:
         return np.ascontiguousarray(records.table[row][messages])
@@ -53,7 +62,9 @@ def _envelope_fields(records: Records, messages: Ints | slice, wanted: Wanted) -
     return columns | {_HEADER + name: text(wire.HEADERS + 2 * index) for index, name in headers}
 
 
-def _batch(records: Records, decoded: Decoded, wanted: Wanted, origin: str, spelling: Spelling) -> Batch:
+def _batch(
+    records: Records, decoded: Decoded, keys: KeyDecoder, wanted: Wanted, origin: str, spelling: Spelling
+) -> Batch:
     table, messages = records.table, decoded.messages
     lanes = [lane_name(*partition) for partition in records.partitions]
     lane_ends = table[wire.BATCH].searchsorted(np.arange(len(lanes)), "right")
@@ -64,15 +75,20 @@ def _batch(records: Records, decoded: Decoded, wanted: Wanted, origin: str, spel
         message = record if messages is None else messages[record]
         return f"{lanes[table[wire.BATCH, message]]} offset {table[wire.OFFSET, message]}"
 
+    def plain_key(record: int, key: bytes) -> bytes:
+        message = record if messages is None else messages[record]
+        return keys.plain(records.partitions[table[wire.BATCH, message]].topic, key)
+
     batch = decoded.as_batch(int(lane_ends[-1]), envelope, origin, place, spelling)
     present = [name for name, column in envelope.items() if column.null_count < len(column)]
     batch.names = lambda: decoded.names() + present
+    batch.plain_key = plain_key
     batch.lanes = list(zip(lanes, lane_ends.tolist(), strict=True))
     return batch
 
 
 def batches_of(
-    records: Records, decoder: ValueDecoder, wanted: Wanted, origin: str, spelling: Spelling
+    records: Records, decoder: ValueDecoder, keys: KeyDecoder, wanted: Wanted, origin: str, spelling: Spelling
 ) -> list[Batch]:
     parts = decoder.decode(*values_of(records, decoder))
-    return [_batch(records, decoded, wanted, origin, spelling) for decoded in parts]
+    return [_batch(records, decoded, keys, wanted, origin, spelling) for decoded in parts]

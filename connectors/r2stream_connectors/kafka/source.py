@@ -9,15 +9,16 @@ from typing import Any
 from kafka import TopicPartition, errors
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Piece, Positions, Reader, Source, Spelling
+from r2stream.io import RECORD_KEY, Piece, Positions, Reader, Source, Spelling
 from r2stream.text.times import parse_time
+from r2stream_connectors.formats.keys import KeyDecoder
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import KafkaOptions, client
 from r2stream_connectors.kafka.backlog import Backlog
-from r2stream_connectors.kafka.batches import PIECE_BYTES, Run, Unpacker
+from r2stream_connectors.kafka.batches import PIECE_BYTES, Records, Run, Unpacker
 from r2stream_connectors.kafka.client import Address, connect, in_words, parse_address, user_settings
 from r2stream_connectors.kafka.group import GroupOffsets
-from r2stream_connectors.kafka.messages import batches_of, header_names, lane_name, values_of
+from r2stream_connectors.kafka.messages import batches_of, header_names, keys_of, lane_name, values_of
 from r2stream_connectors.kafka.offsets import NO_EPOCH, Offsets
 from r2stream_connectors.kafka.seam import RawConsumer
 from r2stream_connectors.kafka.troubles import Troubles
@@ -116,6 +117,9 @@ class _Reading:
         self._backlog = Backlog(consumer, self._offsets, drain=options.drain, paces_time=paces_time)
         self._troubles = Troubles(consumer, address.servers)
         self._decoder = ValueDecoder(reader.wanted.names, options.registry, options.schema)
+        self._keys = KeyDecoder(
+            reader.wanted.names, options.registry if RECORD_KEY in reader.wanted.names else None
+        )
         self._unpacker = Unpacker(header_names(reader.wanted, self._decoder), self._lose_batch)
         self._spelling = Spelling(may_stop=False)
         self._last: Piece | None = None
@@ -147,7 +151,7 @@ class _Reading:
         for runs in _gathered(self._poll(stop)):
             limits = [self._backlog.limit(run.partition) for run in runs]
             records = self._unpacker.records(runs, limits)
-            while why := self._decoder.fetch_schemas(*values_of(records, self._decoder), stop):
+            while why := self._fetch_schemas(records, stop):
                 yield from self._news(registry=why)
                 if stop.wait(_REGISTRY_RETRY_S):
                     return
@@ -156,12 +160,18 @@ class _Reading:
                     epoch = run.epoch if run.next_offset <= limit else NO_EPOCH
                     self._offsets.move(run.partition, min(run.next_offset, limit), epoch)
             size += len(records.data)
-            decode = partial(batches_of, records, self._decoder, self._wanted, self.origin, self._spelling)
+            decode = partial(
+                batches_of, records, self._decoder, self._keys, self._wanted, self.origin, self._spelling
+            )
             yield from self._news(decode if records.table.shape[1] else None)
         if not size:
             yield from self._news()
         elif size < PIECE_BYTES // 8 and not self._drain:
             stop.wait(_LINGER_S)
+
+    def _fetch_schemas(self, records: Records, stop: threading.Event) -> str | None:
+        why = self._decoder.fetch_schemas(*values_of(records, self._decoder), stop)
+        return why or self._keys.fetch_schemas(*keys_of(records), stop)
 
     def _poll(self, stop: threading.Event) -> Iterator[Run]:
         found, out_of_range, divergences = {}, {}, {}

@@ -1,0 +1,46 @@
+"""Binary message keys as text or JSON, in which a tombstone's id can be found."""
+
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from r2stream.errors import R2StreamError, log
+from r2stream_connectors.formats.frames import Envelope, Values, find_frames
+from r2stream_connectors.formats.schemas import Schemas
+
+# Large integer keys look like frames of many schemas, and the registry must not be asked for each.
+_MAX_SCHEMAS = 8
+_INTEGER_BYTES = (4, 8)
+
+
+class KeyDecoder:
+    def __init__(self, paths: tuple[str, ...], registry: str | None) -> None:
+        names = (name for path in paths for each in path.split("|") for name in each.split("."))
+        self._schemas = Schemas(tuple(dict.fromkeys(names)), registry, None)
+        self._may_ask = self._schemas.has_registry
+
+    def fetch_schemas(self, keys: Values, envelope: Envelope | None, stop: threading.Event) -> str | None:
+        """As `ValueDecoder.fetch_schemas`."""
+        if not self._may_ask:
+            return None
+        frames = find_frames(keys, envelope).kinds
+        schemas = [frame.schema for frame in frames if frame.schema.id] if len(frames) <= _MAX_SCHEMAS else []
+        try:
+            return self._schemas.fetch(schemas, stop)
+        except R2StreamError as error:  # A user may have rights only to the values' subjects.
+            log.warning("tombstones are rejected, since their keys cannot be read: %s", error)
+            self._may_ask = False
+            return None
+
+    def plain(self, topic: str, key: bytes) -> bytes:
+        """Of Avro, Protobuf and JSON in Confluent's frame, and of Java's `Integer` and `Long`."""
+        if not key or key[0] >= ord(" "):
+            return key
+        first, none = np.zeros(1, np.int64), np.full(1, -1)
+        spans = Values(np.frombuffer(key, np.uint8), first, first + len(key))
+        frames = find_frames(spans, Envelope([topic], first, none, none))
+        if schema := frames.kinds and self._schemas.get(frames.kinds[0].schema):
+            with suppress(Exception):  # The libraries raise all kinds of errors on bad bytes.
+                return schema.to_json(key[frames.starts[0] :])
+        return b"%d" % int.from_bytes(key) if len(key) in _INTEGER_BYTES else key
