@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from r2stream.jit import Ints
+from r2stream.join.row import KeptRows
 from r2stream.join.sources import Summary
 
 # Fewer missing labels than this are an edit, even beside as many new ones.
@@ -48,6 +49,8 @@ class Difference:
     # Of the old rows.
     restated: Ages = field(default_factory=Ages)
     missing: Ages = field(default_factory=Ages)
+    # The first of the missing rows that had met a partner.
+    lost: list[KeptRows] = field(default_factory=list)
     has_lost_first: bool = False
     has_lost_last: bool = False
     has_expired: bool = False

@@ -14,8 +14,11 @@ from r2stream.join.row import (
     CORRECTS,
     INHERITED,
     LABEL,
+    OWN,
     REPEATED,
     UNMATCHED,
+    UNTIMED,
+    KeptRows,
     are_predictions,
     ids_of,
 )
@@ -122,6 +125,22 @@ class Revisions:
             return going[self._table.marked(repairs.mark_inherited, going, heirs)] if only_repeated else going
 
         return self._remove(old, superseded)
+
+    def unlabelled(self, labels: KeptRows) -> KeptRows:
+        """Those whose ids are kept, with no label."""
+        self._kept.fetch(ids := ids_of(labels))
+        places, owners = self._table.find(ids)
+        return labels.take(np.setdiff1d(owners, owners[self._table.have(places, LABEL)]))
+
+    def restore(self, labels: KeptRows) -> Delta:
+        """They were removed, and count again."""
+        table, delta = self._table, Delta()
+        kin = self._kept.adopt(ids_of(labels))
+        self._count(kin, delta, -1)
+        labels["home"], labels["tag"] = OWN, labels["tag"] & (LABEL | UNTIMED) | UNMATCHED
+        table.append(labels)
+        self._count_in(np.concatenate((kin, np.arange(table.count - len(labels), table.count))), delta)
+        return delta
 
     def _from(self, sources: Sequence[int], places: Ints) -> Ints:
         return places[np.isin(self._table.rows["source"][places], sources)]

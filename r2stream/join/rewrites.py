@@ -12,10 +12,13 @@ from r2stream.join.index import END
 from r2stream.join.kept import Kept
 from r2stream.join.notes import JoinNotes
 from r2stream.join.revisions import Revisions
-from r2stream.join.row import UNTIMED
+from r2stream.join.row import ROW, UNMATCHED, UNTIMED
 from r2stream.join.sources import Sources, Summary
 from r2stream.rows.counts import LABELS
 from r2stream.rows.delta import Delta
+
+# Of the labels that a doubtful correction removes, so many are kept in case it was a move after all.
+_MAX_DROPPED = 100_000
 
 
 def _say(side: str, name: str, found: Difference, *, has_moved_on: bool) -> None:
@@ -59,13 +62,42 @@ class Rewrites:
                 partners, times_us = table.partners(table.rows.take(places))
                 ages_us = np.where(partners == END, 0, last_us - times_us)
             found.restated.add(ages_us[is_restated])
-            found.missing.add(ages_us[~is_restated & ~is_spent])
+            found.missing.add(ages_us[is_missing := ~is_restated & ~is_spent])
+            lost = places[is_missing & ~table.have(places, UNMATCHED)]
+            found.lost.append(table.rows.take(lost[: _MAX_DROPPED - sum(map(len, found.lost))]))
             yield Delta()
+
+    def _mind_new_times(self, replaced: Replaced, old: Summary) -> None:
+        """A job that scores a file again may stamp it anew, but a nightly forecast for each store looks the same."""
+        latest = self._sources[replaced.new[-1]]
+        if old.rows and not latest.moves and not all(self._lost_ends(old, replaced.new)):
+            latest.moves = old.moves + 1
+            if latest.moves <= ROLLING_MOVES:
+                log.warning(
+                    "%s was rewritten with the same ids at other times. They may be new predictions, so both versions "
+                    "count. If it was only scored again, use `r2stream forget --replaced STATE FILE`",
+                    replaced.name,
+                )
+
+    def _restore_dropped(self, replaced: Replaced, old: Summary, found: Difference) -> Iterator[Delta]:
+        """A file that twice running swaps some labels for others is an export, and the first time was no correction."""
+        if not old.dropped:
+            return
+        for source in replaced.old:
+            self._sources[source].dropped = b""
+        labels = self._revisions.unlabelled(np.frombuffer(old.dropped, ROW))
+        if len(labels) and found.added and found.missing.count and not replaced.is_put_back:
+            old.moves = 1
+            said = "%s is an export that moves on, so the %s labels that its last version dropped count again"
+            log.warning(said, replaced.name, f"{len(labels):,}")
+            yield self._revisions.restore(labels)
 
     def replace(self, side: str, replaced: Replaced) -> Iterator[Delta]:
         """A correction removes the old version. Otherwise both stay, and a label that both have is kept once."""
         old, new = self._sources.total(replaced.old), self._sources.total(replaced.new)
         judged, found = self._sources[replaced.new[-1]].judged, Difference()
+        if side != LABELS and not new.restating:
+            self._mind_new_times(replaced, old)
         if not self._is_due(old, new, judged):
             return
         self._sources[replaced.new[-1]].judged = new.restating
@@ -77,6 +109,7 @@ class Rewrites:
         found.added = new.rows - new.restating
         found.has_lost_first, found.has_lost_last = self._lost_ends(old, replaced.new)
         found.has_expired = old.first_us < self._notes.horizon_us
+        yield from self._restore_dropped(replaced, old, found)
         has_moved_on = not replaced.is_put_back and (
             found.have_labels_moved_on(old, new) if side == LABELS else found.have_predictions_moved_on()
         )
@@ -85,6 +118,8 @@ class Rewrites:
         latest = self._sources[replaced.new[-1]]
         latest.has_grown = old.has_grown or found.added > 0
         latest.moves = old.moves + (found.missing.count > 0) if has_moved_on else 0
+        if found.added and not (has_moved_on or replaced.is_put_back):
+            latest.dropped = b"".join(each.tobytes() for each in found.lost)
         if not (has_moved_on and old.moves >= ROLLING_MOVES and found.missing.count and found.have_aged):
             _say(side, replaced.name, found, has_moved_on=has_moved_on)
         yield from self._revisions.supersede(replaced.old, replaced.new, only_repeated=has_moved_on)

@@ -24,11 +24,13 @@ class Summary(msgspec.Struct, array_like=True):
     last_us: int = -MAX_TIME_US
     # The ids of its first and last rows.
     ends: list[tuple[int, int]] = []
-    # Of its file's versions since the last correction: whether any added labels, and how many left some behind.
+    # Of its file's versions: whether any added labels, and how many since the last correction left some behind.
     has_grown: bool = False
     moves: int = 0
     # Whether any of its labels changed an earlier one.
     has_edits: bool = False
+    # Labels that it lacked, and that went although it added others, as kept rows.
+    dropped: bytes = b""
 
     def cover(self, times_us: Ints) -> None:
         self.first_us = int(times_us.min(initial=self.first_us))
@@ -54,6 +56,7 @@ class Sources:
             total.rows += each.rows
             total.restating += each.restating
             total.has_edits |= each.has_edits
+            total.dropped += each.dropped
             total.has_grown |= each.has_grown
             total.moves = max(total.moves, each.moves)
             total.first_us = min(total.first_us, each.first_us)
