@@ -186,8 +186,13 @@ class Settings:
         return cls(**given)
 
     def with_own_labels(self) -> Settings:
-        as_predictions = {"label_where": self.where, "also_label_where": self.also_where}
-        return replace(self, has_own_labels=True, label_time=self.time, **as_predictions)
+        return replace(
+            self,
+            has_own_labels=True,
+            label_time=self.time,
+            label_where=self.where,
+            also_label_where=self.also_where,
+        )
 
     def duration_us(self, name: str) -> int | None:
         """A month is the mean one."""
@@ -347,14 +352,19 @@ class Settings:
         """Given what a part of the state needs."""
         return bool({"": True, "join": self.id, "baseline": self.compares}[needs])
 
-    def check_figures(self, names: Iterable[str], flag: str) -> None:
+    def check_offered(self, figure: str, asker: str) -> None:
         from r2stream.stats.figures import NEEDS
 
+        if not self.offers(needs := NEEDS.get(figure, "")):
+            raise InputError(f"{asker} needs {'--labels' if needs == 'join' else '--baseline'}")
+
+    def check_figures(self, names: Iterable[str], flag: str) -> None:
+        from r2stream.stats.figures import NEEDS, RESULT_NEEDS
+
         for name in names:
-            if name not in NEEDS and name not in ("r2_within", "provisional"):
+            if name not in RESULT_NEEDS:
                 raise InputError(f'{flag} names no figure "{name}". There are: {", ".join(NEEDS)}')
-            if not self.offers(needs := NEEDS.get(name, "")):
-                raise InputError(f"{name} in {flag} needs {'--labels' if needs == 'join' else '--baseline'}")
+            self.check_offered(name, f"{name} in {flag}")
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _DECLARED}

@@ -24,14 +24,12 @@ class Gate(Sink):
 
     def __init__(self, rules: Sequence[str], settings: Settings) -> None:
         self._rules, self._by = [Threshold.parse(rule, "--fail-if") for rule in rules], settings.by
-        self._settings = settings
+        self._settings, columns = settings, column_names(settings)
         for rule in self._rules:
             rule.check_fields(settings)
             read = ["skipped", "skipped_zero_weight", *["predictions"] * bool(settings.id)]
             lacking = [
-                name
-                for name in (read if rule.figure == "invalid" else [rule.figure])
-                if name not in column_names(settings)
+                name for name in (read if rule.figure == "invalid" else [rule.figure]) if name not in columns
             ]
             if lacking:
                 raise InputError(

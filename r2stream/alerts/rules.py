@@ -74,8 +74,7 @@ class Threshold(NamedTuple):
         for field in by_field(self.conditions).keys() - set(settings.by):
             there = ", ".join(settings.by) or "no segments"
             raise InputError(f'the rule "{self}" needs --by {field}; there are: {there}')
-        if not settings.offers(needs := NEEDS.get(self.figure, "")):
-            raise InputError(f'the rule "{self}" needs {"--labels" if needs == "join" else "--baseline"}')
+        settings.check_offered(self.figure, f'the rule "{self}"')
 
     def conditions_in(self, settings: Settings) -> tuple[str, ...]:
         """Those of the segments that it judges."""

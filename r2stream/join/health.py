@@ -17,7 +17,7 @@ NOTHING_TO_DELETE, IDS_RECUR = "nothing_to_delete", "ids_recur"
 _TELLING_ROWS = 100_000
 
 
-class Health:
+class Symptoms:
     def __init__(
         self,
         settings: Settings,

@@ -1,7 +1,6 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from r2stream.join import index
 from r2stream.join.baselines import Baselines
 from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
-from r2stream.join.health import Health
+from r2stream.join.health import Symptoms
 from r2stream.join.inlets import Inlets
 from r2stream.join.kept import Kept
 from r2stream.join.lists import with_whole_lists
@@ -93,7 +92,7 @@ class Join(Reducer):
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
         self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions)
         self._inlets = Inlets(notes.inlets)
-        self._health = Health(settings, notes, self.progress, self._findings, self._inlets)
+        self._symptoms = Symptoms(settings, notes, self.progress, self._findings, self._inlets)
         self._untimed_us = NO_TIME
         self._has_new_labels = False
         self._has_refused = False
@@ -145,7 +144,8 @@ class Join(Reducer):
             self._add_labels(prepared.rows, delta, now_us)
         else:
             for rows in prepared.rows.by_predictor(self.segments):
-                self._add_predictions(replace(rows, values=rows.values._replace(y=rows.values.p)), delta)
+                rows.values = rows.values._replace(y=rows.values.p)
+                self._add_predictions(rows, delta)
         self._answer_refused(prepared)
 
     def _answer_refused(self, prepared: Prepared) -> None:
@@ -216,7 +216,7 @@ class Join(Reducer):
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
         if rows.values.size:
-            self.notes.delete_fields += tuple(self._health.unseen_delete_fields - rows.absent_to_delete)
+            self.notes.delete_fields += tuple(self._symptoms.unseen_delete_fields - rows.absent_to_delete)
         bad, rejected = unusable(rows)
         delta.rejects += rejected
         if len(bad):
@@ -389,5 +389,5 @@ class Join(Reducer):
             self._expiry.advance(horizon_us, delta.counts)
 
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
-        own = self._health.warnings(counts, inflow, has_untimed_labels=self._untimed_us != NO_TIME)
+        own = self._symptoms.warnings(counts, inflow, has_untimed_labels=self._untimed_us != NO_TIME)
         return super().warnings(counts, inflow) | own

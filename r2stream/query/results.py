@@ -12,7 +12,7 @@ from r2stream.jit import Floats, Ints
 from r2stream.rows.segments import Segments
 from r2stream.settings import Settings
 from r2stream.stats.core import MIN_SS_TOT
-from r2stream.stats.figures import COUNTS, FIGURES, NEEDS, STATUSES, figure_grids, wanted
+from r2stream.stats.figures import COUNTS, FIGURES, NEEDS, RESULT_NEEDS, STATUSES, figure_grids, wanted
 from r2stream.stats.keys import MAX_PANE, pane_keys
 from r2stream.stats.panes import NO_PANES, Panes
 from r2stream.stats.pooling import pool_segments
@@ -23,7 +23,6 @@ from r2stream.text.fingerprints import as_text
 _LEADING = ("n", "r2", "status", "r2_low", "r2_high", "skipped", "r2_within")
 _SPECIAL = ("predictions", "coverage", "provisional", "skill", "skill_low", "skill_high", "n_compared")
 _ORDER = tuple(dict.fromkeys((*_LEADING, *_SPECIAL, *FIGURES, *COUNTS)))
-_NEEDS = NEEDS | {"r2_within": "", "provisional": "join"}
 # Without a baseline, "skill" is free to name a segment field.
 _OWN_NAMES = {"window_start", "window_end", *_ORDER} - {"skill"}
 
@@ -32,7 +31,7 @@ def column_names(settings: Settings) -> tuple[str, ...]:
     """Of those after a result's bounds. Only a roll-up has `r2_within`."""
     offered = {needs for needs in ("", "join", "baseline") if settings.offers(needs)}
     names = ("n", "status", *settings.figures, "provisional") if settings.figures else _ORDER
-    return tuple(name for name in dict.fromkeys(names) if _NEEDS[name] in offered)
+    return tuple(name for name in dict.fromkeys(names) if RESULT_NEEDS[name] in offered)
 
 
 def column_name(field: str) -> str:

@@ -319,10 +319,11 @@ class Fields:
         return {key: to_floats(column, f'"{key.path}"', decimal) for key, column in columns.items()}
 
     def _values(self, numbers: dict[Key, Floats]) -> Values:
-        """Of the first predictor. It transforms all of `numbers` in place."""
+        """Of the first predictor. It transforms those in `numbers` in place."""
         weights = numbers[self._weight] if self._weight else UNWEIGHTED
         if transform := self._settings.transform:
-            numbers |= {key: _transformed(values, transform) for key, values in numbers.items()}
+            scored = filter(None, (self._y, self._p, self._baseline, *self._later))
+            numbers |= {key: _transformed(numbers[key], transform) for key in set(scored)}
         baselines = numbers[self._baseline] if self._baseline else NO_VALUES
         return Values(numbers[self._y], numbers[self._p], weights, b=baselines)
 

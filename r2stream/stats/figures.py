@@ -17,6 +17,7 @@ COUNTS = tuple(name for part in PARTS if part.needs != "join" for name in part.c
 FIGURES = tuple(name for part in PARTS if part.needs != "join" for name in part.figures)
 # What a run must have, for its results to hold each count or figure.
 NEEDS = {name: part.needs for part in PARTS for name in (*part.counts, *part.figures)}
+RESULT_NEEDS = NEEDS | {"r2_within": "", "provisional": "join"}
 
 _ALL_COUNTS = [name for part in PARTS for name in part.counts]
 _NAMES = (*NEEDS, *(name for part in PARTS for name in part.unlisted))
