@@ -1,7 +1,7 @@
 """From rows in any order to their panes. They are sorted once, however many predictors they have."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,25 @@ def _count_slots(
     for row in range(len(panes)):
         slots[row] = slot = (panes[row] - low) * width + segments[row]
         counts[np.uintp(slot)] += 1
+
+
+class Slots(NamedTuple):
+    """A slot for each pane from `low` on, and each of `width` segments."""
+
+    slots: CodesOut
+    counts: CodesOut
+    low: int
+    width: int
+
+
+def slots_of(panes: Ints, segments: Codes) -> Slots | None:
+    """None where most would be empty."""
+    low, high, width = _extent(panes, segments)
+    if not 0 < (size := (high - low + 1) * width) <= 4 * len(panes) + 1024:
+        return None
+    slots, counts = np.empty(len(panes), np.int32), np.zeros(size, np.int32)
+    _count_slots(panes, segments, low, width, slots, counts)
+    return Slots(slots, counts, low, width)
 
 
 @inline
@@ -158,34 +177,26 @@ def _reduce(panes: Ints, segments: Codes, values: Values, later: Later) -> tuple
     rows = len(panes)
     if rows < 2:
         keys, edges = pane_keys(panes, segments), np.arange(rows + 1)
+    elif dense := slots_of(panes, segments):
+        slots, counts, low, width = dense
+        used = counts.nonzero()[0]
+        keys = pane_keys(used // width + low, used % width)
+        edges = np.concatenate(([0], counts[used].cumsum()))
+        if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
+            counts[used] = edges[:-1]
+            grouped = np.empty(sum(map(len, values)) + later.size)
+            _scatter(slots, counts, values, later, grouped)
+            block = np.empty((len(values) + len(later), BLOCK_ROWS + 8))
+            states = _room_for(keys, values, later)
+            _summarize_scattered(edges, grouped, values, later, block, block, states)
+            return keys, states[:-2]
     else:
-        low, high, width = _extent(panes, segments)
-        if (high - low + 1) * width <= 4 * rows + 1024:
-            slots, counts = np.empty(rows, np.int32), np.zeros((high - low + 1) * width, np.int32)
-            _count_slots(panes, segments, low, width, slots, counts)
-            used = counts.nonzero()[0]
-            keys = pane_keys(used // width + low, used % width)
-            edges = np.concatenate(([0], counts[used].cumsum()))
-            if len(used) > 1 and (width > 1 or (slots[1:] < slots[:-1]).any()):
-                counts[used] = edges[:-1]
-                grouped = np.empty(sum(map(len, values)) + later.size)
-                _scatter(slots, counts, values, later, grouped)
-                block, states = (
-                    np.empty((len(values) + len(later), BLOCK_ROWS + 8)),
-                    _room_for(keys, values, later),
-                )
-                _summarize_scattered(edges, grouped, values, later, block, block, states)
-                return keys, states[:-2]
-        else:
-            keys = pane_keys(panes, segments)
-            order = keys.argsort()
-            keys, values, later = (
-                keys[order],
-                values.take(order),
-                later.take(order, axis=1) if len(later) else later,
-            )
-            edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
-            keys = keys[edges[:-1]]
+        keys = pane_keys(panes, segments)
+        order = keys.argsort()
+        keys, values = keys[order], values.take(order)
+        later = later.take(order, axis=1) if len(later) else later
+        edges = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
+        keys = keys[edges[:-1]]
     _summarize_sorted(edges, values, later, states := _room_for(keys, values, later))
     return keys, states[:-2]
 
