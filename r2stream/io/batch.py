@@ -1,9 +1,11 @@
 """Records as a source hands them over: only the wanted top-level fields, as Arrow arrays."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +22,9 @@ _PROBE_ROWS = 1 << 15
 # The field in which a timed source gives each record's own time.
 RECORD_TIME = "kafka:time"
 RECORD_KEY = "kafka:key"
+# Among the wanted names, it stands for each other field, under its own name. A reader may stop past so many.
+EVERY_FIELD = "\0every"
+MAX_OTHER_FIELDS = 200
 
 
 class Wanted(NamedTuple):
@@ -57,6 +62,10 @@ def numbers_key(name: str) -> str:
     return name + _NUMBERS
 
 
+def is_numbers_key(name: str) -> bool:
+    return name.endswith(_NUMBERS)
+
+
 @dataclass
 class Batch:
     size: int
@@ -84,8 +93,22 @@ class Batch:
 
 
 @lru_cache(64)
-def pick_columns(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, int]:
+def pick_named(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, int]:
     return {name: index for name in wanted if (index := match_name(name, names)) is not None}
+
+
+@lru_cache(64)
+def pick_columns(wanted: tuple[str, ...], names: tuple[str, ...]) -> dict[str, int]:
+    picked = pick_named(wanted, names)
+    if EVERY_FIELD not in wanted:
+        return picked
+    taken, counts = set(picked.values()), Counter(names)
+    others = [
+        (name, index)
+        for index, name in enumerate(names)
+        if name and index not in taken and counts[name] == 1 and not is_numbers_key(name)
+    ]
+    return dict(sorted([*picked.items(), *others[: MAX_OTHER_FIELDS + 1]], key=itemgetter(1)))
 
 
 def row_text(records: pa.Table | pa.RecordBatch, row: int) -> str:
@@ -136,8 +159,14 @@ def _from_columns(
 ) -> tuple[Iterator[pa.RecordBatch], list[str]]:
     """Only what is used is converted, so that the other columns may hold anything."""
     columns, marks = {}, {}
+    named = pick_named(wanted.names, tuple(names)).values()
     for index in _used(wanted, names):
-        columns[names[index]], were_numbers = arrow_column(column_at(index), names[index])
+        try:
+            columns[names[index]], were_numbers = arrow_column(column_at(index), names[index])
+        except InputError:
+            if index in named or EVERY_FIELD not in wanted.names:
+                raise
+            continue
         if were_numbers is not None:
             marks[numbers_key(names[index])] = were_numbers
     columns |= marks

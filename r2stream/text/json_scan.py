@@ -6,7 +6,8 @@ everything else as written, so JSON inside a string is just another column to sc
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import pyarrow as pa
 
 from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, at, helper, inline, kernel
 from r2stream.text.buffers import Mask, text_array, text_buffers, to_arrow, to_text
-from r2stream.text.names import MAX_NESTING
+from r2stream.text.names import MAX_NESTING, fold
 from r2stream.text.numbers import fix_points
 from r2stream.text.scanning import COPY_SLACK, copy_bytes, find_byte, is_digit, skip_digits, skip_spaces
 
@@ -160,9 +161,11 @@ def _find_members(
     value_starts: IntGrid,
     value_stops: IntGrid,
     faults: BytesOut,
+    others: IntsOut,
 ) -> None:
+    """`others` gets where each object's first member of another name starts, or -1."""
     for row in range(len(starts)):
-        stop = stops[row]
+        stop, other = stops[row], -1
         position = skip_spaces(data, starts[row], stop)
         for slot in range(len(value_starts)):
             value_starts[slot, row] = value_stops[slot, row] = -1
@@ -178,13 +181,15 @@ def _find_members(
             if value_stop < 0:
                 fault = -value_stop
                 break
-            length = name_end - position - 2
+            length, is_known = name_end - position - 2, False
             for name in range(len(name_slots)):
                 if name_offsets[name + 1] - name_offsets[name] == length:
                     own = np.uintp(name_slots[name])
                     match = _name_match(data, position + 1, names, name_offsets[name], length)
+                    is_known |= match > 0
                     if match == 2 or (match == 1 and value_starts[own, row] < 0):
                         value_starts[own, row], value_stops[own, row] = value_start, value_stop
+            other = position if other < 0 and not is_known else other
             position = skip_spaces(data, value_stop, stop)
             more = position < stop and at(data, position) == _COMMA
             if more:
@@ -193,7 +198,7 @@ def _find_members(
                 fault = WHOLE
         if fault == WHOLE and skip_spaces(data, position + 1, stop) < stop:
             fault = MALFORMED
-        faults[row] = fault
+        faults[row], others[row] = fault, other if fault == WHOLE else -1
         if fault != WHOLE:
             for slot in range(len(value_starts)):
                 value_starts[slot, row] = value_stops[slot, row] = -1
@@ -280,6 +285,9 @@ def _values(data: Bytes, starts: Ints, stops: Ints) -> Values:
     return Values(to_text(offsets, out, kinds != _NULL), kinds == _NUMBER)
 
 
+_NAMING_ROWS = 8
+
+
 @lru_cache(256)
 def _spellings(names: tuple[str, ...]) -> tuple[Bytes, Ints, Ints]:
     dumps = (partial(json.dumps, ensure_ascii=False), json.dumps)
@@ -288,12 +296,73 @@ def _spellings(names: tuple[str, ...]) -> tuple[Bytes, Ints, Ints]:
     return data, offsets, np.array([slot for _, slot in pairs], np.int64)
 
 
+class _Members(NamedTuple):
+    starts: IntGrid
+    stops: IntGrid
+    faults: BytesOut
+    others: IntsOut
+
+    @classmethod
+    def of(cls, data: Bytes, starts: Ints, stops: Ints, names: Sequence[str]) -> _Members:
+        spans = np.empty((2, len(names), len(starts)), np.int64)
+        found = cls(spans[0], spans[1], np.empty(len(starts), np.uint8), np.empty(len(starts), np.int64))
+        _find_members(
+            data,
+            starts,
+            stops,
+            *_spellings(tuple(names)),
+            found.starts,
+            found.stops,
+            found.faults,
+            found.others,
+        )
+        return found
+
+    def values(self, data: Bytes) -> list[Values]:
+        return [_values(data, *spans) for spans in zip(self.starts, self.stops, strict=True)]
+
+
 def member_values(data: Bytes, starts: Ints, stops: Ints, names: Sequence[str]) -> tuple[list[Values], Bytes]:
     """The values of each of `names` in the objects at these spans, and each span's fault."""
-    value_starts, value_stops = np.empty((2, len(names), len(starts)), np.int64)
-    faults = np.empty(len(starts), np.uint8)
-    _find_members(data, starts, stops, *_spellings(tuple(names)), value_starts, value_stops, faults)
-    return [_values(data, *spans) for spans in zip(value_starts, value_stops, strict=True)], faults
+    found = _Members.of(data, starts, stops, names)
+    return found.values(data), found.faults
+
+
+def _names_in(data: Bytes, starts: Ints, stops: Ints, rows: Ints) -> Iterator[str]:
+    for row in rows[:: len(rows) // _NAMING_ROWS + 1].tolist():
+        with suppress(ValueError, RecursionError, AttributeError):
+            keys = json.loads(data[starts[row] : stops[row]].tobytes().decode(errors="replace")).keys()
+            yield from (key.encode(errors="replace").decode() for key in keys)
+
+
+def every_member(
+    data: Bytes, starts: Ints, stops: Ints, named: Sequence[str], most: int
+) -> tuple[list[str], list[Values], Bytes]:
+    """As `member_values`, and for up to `most` other names too, which it gives. Even the rarest is found."""
+    names, rows = list(named), np.arange(len(starts))
+    found = None
+    while True:
+        known = set(map(fold, names))
+        fresh = {fold(name): name for name in _names_in(data, starts, stops, rows) if fold(name) not in known}
+        more = list(fresh.values())[: len(named) + most - len(names)]
+        if found and not more:
+            break
+        names += more
+        found = _Members.of(data, starts[rows], stops[rows], names)
+        rows = rows[found.others >= 0]
+    if len(found.faults) < len(starts):
+        found = _Members.of(data, starts, stops, names)
+    return names, found.values(data), found.faults
+
+
+def nested_members(text: pa.Array, most: int) -> tuple[dict[str, pa.Array], Mask]:
+    """Every member of those values that are objects; and which are objects or arrays."""
+    offsets, data = text_buffers(text)
+    names, found, faults = every_member(data, offsets[:-1], offsets[1:], (), most)
+    is_array = are_arrays(text)
+    if is_array.any():  # Or it is text such as "[0, 5)".
+        is_array &= data.take(offsets[1:] - 1, mode="clip") == _CLOSE_ARRAY
+    return {name: each.text for name, each in zip(names, found, strict=True)}, (faults == WHOLE) | is_array
 
 
 def members_of(text: pa.Array, names: Sequence[str], *, fixed_points: bool = False) -> list[pa.Array]:

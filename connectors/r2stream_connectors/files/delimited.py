@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from r2stream.errors import InputError, log
-from r2stream.io import Batch, Bytes, Spelling, Wanted, pick_columns
+from r2stream.io import Batch, Bytes, Spelling, Wanted, pick_columns, pick_named
 from r2stream.text.names import fold
 from r2stream_connectors.files import csv_scan
 from r2stream_connectors.files.layouts import BOM, NEVER, Decode, Layout
@@ -74,12 +74,13 @@ class Delimited(Layout):
         self.columns = Columns(delimiter, len(header), pick_columns(wanted.names, tuple(header)))
         self._header, self._first_rows = header, first_rows
         self._has_total_segment = self.starts_mid_row = False
-        self._used = sorted(set(self.columns.picked.values()))
+        self._used = sorted(set(pick_named(wanted.names, tuple(header)).values()))
         letters, rows = "".join(header[index] for index in self._used).encode(), b"".join(first_rows)
         # One that the names have and the rows seem to lack. Every block has the empty one.
         self._header_byte = next((bytes([byte]) for byte in letters if byte not in rows), b"")
         self._slots = np.full(len(header), -1)
-        self._slots[self._used] = range(len(self._used))
+        read = sorted(set(self.columns.picked.values()))
+        self._slots[read] = range(len(read))
 
     def _split(self, data: Bytes, lines: int, slots: np.ndarray, *, is_last: bool) -> csv_scan.Split:
         return csv_scan.split(data, lines, ord(self.columns.delimiter), self.newline, slots, is_last=is_last)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.io import Batch, Spelling, Wanted, map_in_order
+from r2stream.io import EVERY_FIELD, Batch, Spelling, Wanted, map_in_order
 from r2stream.text.buffers import text_array
 from r2stream_connectors.files import arrow_stream
 from r2stream_connectors.files.detect import read_layout
@@ -56,7 +56,7 @@ def with_partition(decode: Decode, origin: str, wanted: Wanted) -> list[Batch]:
     with explaining(origin):
         batches = decode()
     for name, value in partition_values(os.path.dirname(origin)).items():
-        for batch in batches if name in wanted.names else ():
+        for batch in batches if name in wanted.names or EVERY_FIELD in wanted.names else ():
             if name not in batch.columns or batch.columns[name].null_count == batch.size:
                 batch.columns[name] = pa.repeat(text_array([value])[0], batch.size)
     return batches

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
-from r2stream.io import BATCH_ROWS, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
+from r2stream.io import BATCH_ROWS, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns, pick_named
 from r2stream.text import json_scan
 from r2stream.text.buffers import check_buffers, text_array, text_buffers
 from r2stream_connectors.files.layouts import BOM, Part
@@ -38,6 +38,13 @@ def _parquet(file: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[
     whole = pq.ParquetFile(file)
     schema = whole.schema_arrow
     picked = {name: schema[index] for name, index in pick_columns(wanted.names, tuple(schema.names)).items()}
+    named = pick_named(wanted.names, tuple(schema.names))
+    # A list is no plain field, and may be as large as an embedding.
+    picked = {
+        name: field
+        for name, field in picked.items()
+        if name in named or not hasattr(field.type, "value_field")
+    }
     flat = {name: field for name, field in picked.items() if field.type.num_fields == 0}
     repetitive = [field.name for name, field in flat.items() if name in wanted.repetitive]
     parquet = pq.ParquetFile(

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import Batch, Bytes, Ints, Spelling, Wanted, numbers_key
+from r2stream.io import EVERY_FIELD, MAX_OTHER_FIELDS, Batch, Bytes, Ints, Spelling, Wanted, numbers_key
 from r2stream.text import json_scan
 from r2stream.text.buffers import to_arrow
 
@@ -19,7 +19,11 @@ def decode_json(
     data: Bytes, starts: Ints, stops: Ints, names: Sequence[str]
 ) -> tuple[dict[str, pa.Array], dict[str, Ints]]:
     """The columns, and the documents that are not a JSON object, by cause."""
-    found, faults = json_scan.member_values(data, starts, stops, names)
+    if EVERY_FIELD in names:
+        named = [name for name in names if name != EVERY_FIELD]
+        names, found, faults = json_scan.every_member(data, starts, stops, named, MAX_OTHER_FIELDS + 1)
+    else:
+        found, faults = json_scan.member_values(data, starts, stops, names)
     columns = {}
     for name, values in zip(names, found, strict=True):
         columns[name] = values.text
