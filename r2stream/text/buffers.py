@@ -66,6 +66,17 @@ def text_array(values: Sequence[str | bytes | None]) -> pa.Array:
     return to_text(offsets, b"".join(encoded), np.array([value is not None for value in values], np.bool_))
 
 
+def joined(*parts: pa.Array | bytes, by: bytes = b"") -> pa.Array:
+    """Binary columns, row by row. A null is empty."""
+    import pyarrow.compute as pc
+
+    columns = (
+        text_array([part]).cast(pa.large_binary())[0] if isinstance(part, bytes) else part
+        for part in (*parts, by)
+    )
+    return pc.binary_join_element_wise(*columns, null_handling="replace")
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind in _TEXT_TYPES
 

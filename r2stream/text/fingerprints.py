@@ -19,6 +19,7 @@ from r2stream.text.scanning import load_word
 
 Prints = Annotated[NDArray[np.uint64], array_type("u8", dimensions=2)]
 Words = Annotated[NDArray[np.uint64], array_type("u8")]
+WordsOut = Annotated[NDArray[np.uint64], array_type("u8", writable=True)]
 PrintsOut = Annotated[NDArray[np.uint64], array_type("u8", writable=True, dimensions=2)]
 
 _ODD_A, _ODD_B, _ODD_C = map(np.uint64, (0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93, 0xA076_1D64_78BD_642F))
