@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 from r2stream import DecayedR2, Monitor, OnlineR2, RollingR2, windowed_r2
 from r2stream.alerts import drift
 from r2stream.query.causes import log_losses
-from r2stream.query.explain import explain_periods, periods
+from r2stream.query.explain import explain
 from r2stream.query.history import opened_history
 from r2stream.stats.grouping import reduce_rows
 from r2stream.stats.values import Values
@@ -232,8 +232,7 @@ def named_rightly(fault, trials, seed=0):
             with Monitor("ts", "1m", "10s", "city", Path(folder, "state.db"), time_format="s") as monitor:
                 monitor.update(with_fault(rng, fault))
             with opened_history(Path(folder, "state.db")) as history:
-                chosen = history.select({})
-                found = explain_periods(history, *periods(history, chosen), chosen)
+                found = explain(history)
         segment = {"one segment": {"city": "2"}, "outlier": found["segment"]}.get(fault)
         right += (found["cause"], found["segment"]) == (cause, segment)
     return right / trials

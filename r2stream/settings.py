@@ -25,6 +25,9 @@ OUTPUT = "output"
 PREDICTOR = "predictor"
 # Fields that surely describe the model, as car_model and app_version do not.
 _MODEL_FIELD = re.compile("model.*|version|variant|release|revision|experiment", re.IGNORECASE)
+# In --explain-by.
+EVERY_OTHER = "*"
+MAX_FEATURES = 200
 TRANSFORMS = ("log", "log1p")
 _AS_ROWS = ("rows",)
 _OF_ROWS = Is.FIXED | Is.PEEKED
@@ -130,6 +133,13 @@ class Settings:
     )
     max_segments: int = option(100_000, "The most segments that may have rows.", "N", type=int)
     retain: str | None = option(None, "Prune older panes. Default: keep all.", "90d", Is.LASTING, _duration)
+    explain_by: tuple[str, ...] = option(
+        (),
+        "Keep a sample of this field, to search when a score moves. '*' is every other.",
+        "F",
+        Is.LASTING,
+        _names,
+    )
     id: tuple[str, ...] = option(
         (), "The field that a prediction shares with its label.", "F", _OF_ROWS | Is.LASTING, _names
     )
@@ -317,7 +327,8 @@ class Settings:
         is_shadowed = self.is_shadowed
         names = (self.y_true, *self.y_pred, self.baseline, self.weight, self.time, self.label_time)
         problems = {
-            "a field's name is empty": "" in (*names, *self.by, *self.id, *self.label_id),
+            "a field's name is empty": "" in (*names, *self.by, *self.id, *self.label_id, *self.explain_by),
+            f"--explain-by takes at most {MAX_FEATURES} fields": len(self.explain_by) > MAX_FEATURES,
             f"--transform is {' or '.join(TRANSFORMS)}": self.transform not in (None, *TRANSFORMS),
             f"--baseline {self.baseline} needs --id, which the two models' records share": is_shadowed
             and not self.id,

@@ -1,15 +1,16 @@
 """What an alert about a segment's window says, and where it links."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from urllib.parse import urlencode
 
 import msgspec
 import numpy as np
 
 from r2stream.alerts.windows import Windows
-from r2stream.query.explain import REFERENCE_WINDOWS, Period, explain_periods, totals_of
+from r2stream.query.explain import Explainer
 from r2stream.query.history import History
+from r2stream.query.periods import REFERENCE_WINDOWS, Period
 from r2stream.rows.rejects import MEANINGS
 from r2stream.stats.values import CAUSES
 from r2stream.store.checkpoint import Event
@@ -24,11 +25,13 @@ class Messages:
 
     def __init__(self, history: History, public_url: str | None) -> None:
         self._history, self._public_url = history, public_url
-        self._totals = cache(partial(totals_of, history))
+        self._explainer = Explainer(history)
         self._windows = cache(self._read_windows)
 
     def _read_windows(self, period: Period) -> Windows:
-        return Windows(self._totals(period), len(self._history.frontier.current), period.low, period.high)
+        return Windows(
+            self._explainer.totals(period), len(self._history.frontier.current), period.low, period.high
+        )
 
     def about(
         self, number: int, period: Period | None, detail: str, reference: Period | None = None
@@ -77,10 +80,7 @@ class Messages:
             detail = f"Early: {detail} Only {coverage:.0%} have a label yet, but the rest cannot mend it."
         reference = self._before_incident(number, period, is_bad) if is_bad and history.axis.step else None
         if reference:
-            chosen = np.arange(len(history.segments)) == number
-            found = explain_periods(
-                history, period, reference, chosen, [self._totals(period), self._totals(reference)]
-            )
+            found = self._explainer.explain(period, reference, self._only(number))
             if figure.startswith("skill"):
                 detail += f" Before, skill was {self._windows(reference)['skill'][number]:.3g}."
             if found["cause"]:
@@ -91,6 +91,9 @@ class Messages:
         elif is_bad and history.axis.step:
             detail += " No good stretch was found before it."
         return self.about(number, period, detail, reference) | more
+
+    def _only(self, number: int) -> Mask:
+        return np.isin(np.arange(len(self._history.segments)), number)
 
     def _before_incident(
         self, number: int, period: Period, is_bad: Callable[[Windows], Mask]

@@ -6,8 +6,8 @@ import numpy as np
 
 from r2stream.alerts.windows import Windows
 from r2stream.jit import Floats
-from r2stream.query.explain import Period, totals_of
 from r2stream.query.history import History
+from r2stream.query.periods import Period, totals_of
 from r2stream.stats.panes import NO_PANES
 from r2stream.text.durations import DAY_US, MINUTE_US
 from r2stream.text.times import from_local, to_local

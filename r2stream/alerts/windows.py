@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from r2stream.jit import Floats, Ints
-from r2stream.query.explain import Period
+from r2stream.query.periods import Period
 from r2stream.stats.figures import figures_of
 from r2stream.stats.panes import Panes
 from r2stream.stats.state import States

@@ -54,7 +54,7 @@ class Monitor:
         **settings: Any,
     ) -> None:
         self._settings = Settings.of(time=time, window=window, step=step, by=by, **settings)
-        self._is_browsable = state is not None
+        self._is_browsable = state is not None or bool(self._settings.explain_by)
         self._lock = threading.RLock()
         self._is_closed = self._is_half_changed = False
         # By address, the call of `consume` that reads it.
@@ -211,6 +211,23 @@ class Monitor:
                 by=[by] if isinstance(by, str) else by, where=where, since=since, until=until, last=last
             )
             return pa.Table.from_pylist(comparison_rows(history, view))
+
+    @python_errors()
+    def explain(
+        self,
+        *,
+        where: Conditions = None,
+        since: Any = None,
+        until: Any = None,
+        reference_since: Any = None,
+        reference_until: Any = None,
+    ) -> dict[str, Any]:
+        """Like `r2stream explain`."""
+        from r2stream.query.explain import explain
+
+        reference = {"reference_since": reference_since, "reference_until": reference_until}
+        with self._history() as history:
+            return explain(history, where, since=since, until=until, **reference)
 
     @contextmanager
     def _history(self) -> Iterator[History]:

@@ -12,8 +12,7 @@ from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
 from r2stream.errors import InputError
 from r2stream.query.history import opened_history
 from r2stream.query.views import View, query
-from r2stream.settings import PREDICTOR, Settings
-from r2stream.text.conditions import by_field, read_conditions
+from r2stream.settings import Settings
 from r2stream.text.names import printable
 
 
@@ -46,15 +45,17 @@ def _rounded(row: dict[str, Any]) -> dict[str, Any]:
     return {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()}
 
 
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    select, features = row.pop("select"), row.pop("features", {})
+    listed = ", ".join(f"{name}={value}" for name, value in features.items() if value is not None)
+    return dict(select) | _rounded(row) | ({"features": listed} if features else {})
+
+
 def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -> None:
-    from r2stream.query.explain import explain_periods, periods
+    from r2stream.query.explain import explain
 
     with opened_history(state) as history:
-        conditions = read_conditions(where, "--where")[0]
-        chosen = history.matching(conditions)
-        if PREDICTOR not in by_field(conditions):
-            chosen &= history.select(history.of_one_predictor({}))
-        found = explain_periods(history, *periods(history, chosen, **bounds), chosen)
+        found = explain(history, where, **bounds)
     if not sys.stdout.isatty():
         show_rows([found])
         return
@@ -64,7 +65,7 @@ def write_explanation(state: Path, where: Sequence[str], **bounds: str | None) -
     for title, name in (("Change in mean squared error", "segments"), ("Largest errors", "worst_rows")):
         if found[name]:
             print(f"\n{title}")
-            show_rows([row.pop("select") | _rounded(row) for row in found[name]])
+            show_rows([_flat(row) for row in found[name]])
 
 
 def write_comparison(state: Path, view: View) -> None:

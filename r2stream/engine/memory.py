@@ -6,6 +6,7 @@ from typing import Any
 from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
 from r2stream.rows.rejects import keep_newest
+from r2stream.rows.sample import SampleBuffer
 from r2stream.stats.panes import PaneBuffer, Panes
 from r2stream.stats.windows import all_windows
 from r2stream.store.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ class Engine:
         self.checkpoint, self.length = checkpoint, length
         # What has been applied since the last commit.
         self.panes = PaneBuffer()
+        self._samples = SampleBuffer()
         self._pending = Delta()
 
     def apply(self, delta: Delta) -> None:
@@ -27,7 +29,8 @@ class Engine:
         keep_newest(self.checkpoint.examples, delta.examples)
         for panes in delta.panes:
             self.panes.add(panes)
-        pending.worst += delta.worst
+        self._samples.add(delta.samples)
+        pending.features += delta.features
         pending.positions.update(delta.positions)
 
     def commit(self, closing: Delta, _now_pane: int) -> None:
@@ -38,7 +41,11 @@ class Engine:
         """All of a pass that has been committed, for another engine."""
         counts, examples, pending = self.checkpoint.counts, self.checkpoint.examples, self._pending
         return Delta(
-            [self.panes.merged()], counts, examples=examples, worst=pending.worst, naming=pending.naming
+            [self.panes.merged()],
+            counts,
+            examples=examples,
+            samples=self._samples.take(),
+            naming=pending.naming,
         )
 
     def positions(self) -> dict[str, Any]:

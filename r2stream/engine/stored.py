@@ -14,9 +14,11 @@ from r2stream.stats.panes import Panes
 from r2stream.stats.windows import stored_windows
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
+from r2stream.store.feature_table import FeatureTable
 from r2stream.store.kept_table import KeptTable
+from r2stream.store.old_worst import has_old_worst, upgrade_worst
 from r2stream.store.pane_table import OWN_ORIGIN, PaneTable
-from r2stream.store.worst_rows import add_worst, renew_worst
+from r2stream.store.sample_table import SampleTable
 
 
 class StoredEngine(Engine):
@@ -27,6 +29,14 @@ class StoredEngine(Engine):
         self._outbox = Outbox(checkpoint.outbox, length)
         self._origin = OWN_ORIGIN
         self._clears_rows = False
+        self._sample_table, self._features = SampleTable(database), FeatureTable(database)
+        self._is_upgraded = False
+        self._expired_us: int | None = None
+
+    def _upgrade(self) -> None:
+        if not self._is_upgraded and has_old_worst(self._database):
+            upgrade_worst(self._database, -MAX_PANE, MAX_PANE)
+        self._is_upgraded = True
 
     def positions(self) -> dict[str, Any]:
         """Where the sources stand."""
@@ -40,7 +50,9 @@ class StoredEngine(Engine):
 
     def replace_origin(self, origin: int) -> None:
         """For a merge: what is committed from now on takes the place of all that `origin` gave."""
+        self._upgrade()
         self._table.drop_origin(origin)
+        self._sample_table.drop_origin(origin)
         self._origin = origin
 
     def commit(self, closing: Delta, now_pane: int) -> None:
@@ -53,6 +65,7 @@ class StoredEngine(Engine):
             numbers = np.unique(pane_of(np.concatenate((added.keys, closing.rebuilt.keys))) // self.length)
             checkpoint.alerts.changed = sorted({*checkpoint.alerts.changed, *numbers.tolist()})
         with self._database.transaction(write=True):
+            self._upgrade()
             if self._clears_rows:
                 self._database.clear_rows()
                 self._clears_rows = False
@@ -62,10 +75,7 @@ class StoredEngine(Engine):
                 self._table.replace(closing.rebuilt.read(checkpoint.horizon, MAX_PANE))
                 self._outbox.mark(closing.rebuilt.keys, naming.size, now_pane)
             self._mark_matured(closing.matured)
-            worst = pending.worst
-            if len(closing.rebuilt.keys):
-                worst = renew_worst(self._database, closing.rebuilt.keys, closing.rebuilt_worst, worst)
-            add_worst(self._database, worst, self._origin)
+            self._commit_samples(pending, closing)
             if closing.kept:
                 KeptTable(self._database).change(closing.kept)
             self._database.save_segments(naming.names, naming.size)
@@ -76,6 +86,20 @@ class StoredEngine(Engine):
             checkpoint.reading = closing.reading
             checkpoint.outbox = self._outbox.stored()
             self._database.save(checkpoint)
+
+    def _commit_samples(self, pending: Delta, closing: Delta) -> None:
+        self._features.add(pending.features)
+        for sample in self._samples.take():
+            self._sample_table.add(sample, self._origin)
+        if len(rebuilt := closing.rebuilt.read(self.checkpoint.horizon, MAX_PANE).keys):
+            self._sample_table.replace(rebuilt, closing.rebuilt_samples)
+        if (
+            closing.expired_us is not None
+            and closing.expired_us != self._expired_us
+            and self.checkpoint.has_features
+        ):
+            self._features.expire(closing.expired_us)
+            self._expired_us = closing.expired_us
 
     def _mark_matured(self, last_panes: range) -> None:
         low, high = last_panes.start, last_panes.stop
@@ -105,6 +129,7 @@ class StoredEngine(Engine):
     def prune(self, horizon: int) -> None:
         with self._database.transaction(write=True):
             self._table.prune(horizon)
+            self._sample_table.prune(horizon)
             self.checkpoint.horizon = horizon
             self.save()
 

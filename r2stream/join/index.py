@@ -184,6 +184,7 @@ def insert_predictions(
     values: Floats,
     weights: Floats,
     baselines: Floats,
+    features: Ints,
     segments: Codes,
     source: int,
     delay: int,
@@ -204,6 +205,7 @@ def insert_predictions(
         new.source, new.home = source, OWN
         new.value, new.weight = values[arriving], weights[arriving] if len(weights) else 1.0
         new.baseline = baselines[arriving] if len(baselines) else 0.0
+        new.features = features[arriving] if len(features) else 0
         first = first_of_id(rows, heads, new)
         outcome, keep, clashes = _classify_prediction(rows, first, new)
         if clashes:
@@ -331,7 +333,7 @@ def insert_labels(
         new.id0, new.id1 = ids[arriving, 0], ids[arriving, 1]
         new.time, new.tag = times[arriving], tags[arriving] & ~SUPERSEDES
         new.value, new.weight, new.baseline = values[arriving], 0.0, 0.0
-        new.source, new.home = source, OWN
+        new.source, new.home, new.features = source, OWN, 0
         index = first = first_of_id(rows, heads, new)
         supersedes = tags[arriving] & SUPERSEDES != 0
         makes_way = supersedes and not new.tag & ERASES and _has_newer_label(rows, first, new.time)

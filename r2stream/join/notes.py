@@ -52,6 +52,8 @@ class JoinNotes(Reading, kw_only=True):
     delete_fields: tuple[str, ...] = ()
     # By side, and by name.
     inlets: dict[str, dict[str, Inlet]] = field(default_factory=dict)
+    # How many records' features have been given a number.
+    described: int = 0
     spills: int = 0
     spilled_rows: int = 0
     # The keys of the panes that wait to be rebuilt.

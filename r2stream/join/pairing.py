@@ -1,9 +1,11 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
+from r2stream.io.batch import Batch
 from r2stream.io.connectors import Replaced, Source
 from r2stream.jit import Codes, Ints
 from r2stream.join import index
@@ -19,6 +21,7 @@ from r2stream.join.notes import UNBOUNDED_US, JoinNotes
 from r2stream.join.revisions import Revisions
 from r2stream.join.rewrites import Rewrites
 from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SAME_TIME, SUPERSEDES, TOMBSTONE, UNTIMED
+from r2stream.join.samples import Found, KeptSampler
 from r2stream.join.shelf import Shelf
 from r2stream.join.sources import Sources
 from r2stream.join.stale import Stale, pair_panes
@@ -30,8 +33,9 @@ from r2stream.rows.fields import Fields, Rows, unusable
 from r2stream.rows.progress import WITNESSES, Inflow
 from r2stream.rows.reducer import Prepared, Reducer
 from r2stream.rows.rejects import Rejected
+from r2stream.rows.sample import Kind
 from r2stream.rows.segments import Segments
-from r2stream.rows.worst import pick_worst
+from r2stream.rows.waiting import Waiting
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import pane_of, segment_of
@@ -50,6 +54,10 @@ _UNTIMED_LANE = "(untimed)"
 # By kind of withdrawal.
 _TAGS = np.zeros(withdrawals.TOMBSTONE + 1, np.int32)
 _TAGS[[withdrawals.ERASING, withdrawals.TOMBSTONE]] = ERASES, ERASES | TOMBSTONE
+
+
+def _places(rows: Rows, causes: Ints) -> Callable[[Ints], pa.Array]:
+    return lambda chosen: rows.places(causes[chosen])
 
 
 def _count_matches(delta: Delta, predictions: int, labels: int) -> None:
@@ -71,7 +79,7 @@ class Join(Reducer):
         notes: JoinNotes | None,
         shelf: Shelf,
         *,
-        keeps_worst: bool,
+        keeps_samples: bool,
         is_durable: bool,
     ) -> None:
         """Without `notes`, whatever is on the shelf is about to be cleared."""
@@ -81,11 +89,12 @@ class Join(Reducer):
         window_us = settings.duration_us("window") or UNBOUNDED_US
         notes = notes or JoinNotes(window_us=window_us, delay_us=self._delay_us, has_labels=False)
         notes.has_own_labels = settings.has_own_labels
-        super().__init__(settings, segments, notes, keeps_worst=keeps_worst)
+        super().__init__(settings, segments, notes, keeps_samples=keeps_samples)
         self.kept = Kept(shelf, notes, self._delay_us, Baselines(settings, segments), is_mirrored=is_durable)
         self._table, self._expiry = self.kept.table, Expiry(self.kept, notes)
         self._findings = Findings(self.kept, notes.findings)
-        self._stale = Stale(self.kept, self.axis, notes.stale)
+        self._kept_sampler = KeptSampler(self._sampler, self.axis) if self._sampler else None
+        self._stale = Stale(self.kept, self.axis, notes.stale, self._kept_sampler)
         self._maturity = Maturity(settings, notes)
         self._pairs: list[Predictions] = []
         self.sources = Sources(self.kept)
@@ -107,6 +116,22 @@ class Join(Reducer):
         fields = super().fields(side, is_timed=is_timed)
         fields.recall_delete_fields(self.notes.delete_fields)
         return fields
+
+    def prepare(
+        self, fields: Fields, batch: Batch, *, is_typed: bool = False, may_overflow: bool = True
+    ) -> Prepared:
+        prepared = super().prepare(fields, batch, is_typed=is_typed, may_overflow=may_overflow)
+        rows = prepared.rows
+        if self._features and fields.side == PREDICTIONS and rows.values.size:
+            records = rows.records_of(np.arange(rows.values.size))
+            firsts = np.flatnonzero(np.diff(records, prepend=-1))
+            notes = self._features.notes(
+                batch, None if len(firsts) == batch.size else records[firsts], fields
+            )
+            prepared.waiting = Waiting.of(
+                records[firsts], notes, np.maximum.reduceat(rows.times_or_zero, firsts)
+            )
+        return prepared
 
     def expect(self, side: str, source: Source, home: str | None) -> None:
         self._inlets.name(side, source.names, home)
@@ -143,10 +168,20 @@ class Join(Reducer):
         if prepared.fields.side == LABELS:
             self._add_labels(prepared.rows, delta, now_us)
         else:
+            features = self._keep_features(prepared, delta)
             for rows in prepared.rows.by_predictor(self.segments):
                 rows.values = rows.values._replace(y=rows.values.p)
-                self._add_predictions(rows, delta)
+                self._add_predictions(rows, features, delta)
         self._answer_refused(prepared)
+
+    def _keep_features(self, prepared: Prepared, delta: Delta) -> Ints:
+        """Returns the number that each row's are under."""
+        if not (waiting := prepared.waiting):
+            return np.empty(0, np.int64)
+        first, rows = self.notes.described + 1, prepared.rows
+        self.notes.described += len(waiting.records)
+        delta.features += [chunk._replace(first=first + chunk.first) for chunk in waiting.chunks]
+        return first + waiting.records.searchsorted(rows.records_of(np.arange(rows.values.size)))
 
     def _answer_refused(self, prepared: Prepared) -> None:
         """Predictions that found no room are not kept to be answered, and room is only made as the labels move on."""
@@ -176,13 +211,17 @@ class Join(Reducer):
             )
         return outcomes
 
-    def _add_predictions(self, rows: Rows, delta: Delta) -> None:
+    def _add_predictions(self, rows: Rows, features: Ints, delta: Delta) -> None:
         times = rows.times_or_zero
         assert rows.ids
         self._fetch(rows.ids, delta)
+        first_place = self._table.count
         arrival = self._table.add_predictions(
-            rows.ids.prints, times, rows.values, rows.segments, rows.batch.source
+            rows.ids.prints, times, rows.values, features, rows.segments, rows.batch.source
         )
+        if len(features):
+            places = self._table.predictions_among(np.arange(first_place, self._table.count))
+            self._sample(Kind.PREDICTIONS, self._table.predictions(places), places, delta)
         self.sources.see(rows, arrival, times[arrival.outcomes > index.CROWDED])
         self._tally(PREDICTIONS, rows, arrival, delta)
         self._findings.see(rows.ids, times, 0, arrival)
@@ -284,7 +323,8 @@ class Join(Reducer):
             or len(self._pairs) > _BATCHES_AT_ONCE
         ):
             self._reduce_pairs(delta)
-        self._note_worst(rows, paired, causes, delta)
+        self._sample(Kind.LARGEST, paired, places, delta, _places(rows, causes))
+        self._sample(Kind.PAIRS, paired, places, delta)
         for kind in (
             (index.RELABELLED, index.RECOUNT, index.UNPAIRED) if len(places) < len(arrival.events) else ()
         ):
@@ -292,7 +332,13 @@ class Join(Reducer):
             changed = self._table.predictions(places)
             self._stale.add(changed)
             if kind == index.RELABELLED:
-                self._note_worst(rows, changed, causes, delta)
+                self._sample(
+                    Kind.LARGEST,
+                    changed,
+                    places,
+                    delta,
+                    _places(rows, causes),
+                )
             if kind == index.UNPAIRED:
                 _count_matches(delta, -len(places), 0)
                 self._maturity.see(changed.times, are_labelled=True, sign=-1)
@@ -303,10 +349,16 @@ class Join(Reducer):
             pairs, self._pairs = Predictions.joined(self._pairs), []
             delta.panes.append(pair_panes(self.axis.panes_of(pairs.times), pairs))
 
-    def _note_worst(self, rows: Rows, pairs: Predictions, causes: Ints, delta: Delta) -> None:
-        if self._keeps_worst:
-            panes = self.axis.panes_of(pairs.times)
-            delta.worst += pick_worst(panes, pairs.segments, pairs.values, lambda at: rows.place(causes[at]))
+    def _sample(
+        self,
+        kind: Kind,
+        found: Predictions,
+        places: Ints,
+        delta: Delta,
+        describe: Callable[[Ints], pa.Array] | None = None,
+    ) -> None:
+        if self._kept_sampler:
+            delta.samples += self._kept_sampler.pick(kind, Found(found, self._table.rows, places), describe)
 
     def _mature(self) -> range:
         labels = self.progress[LABELS]
@@ -324,10 +376,11 @@ class Join(Reducer):
         delta = super().settle()
         is_busy = self.is_full and not self.has_put_off_chores
         budget_rows = _CHORE_ROWS_BESIDE_A_SPILL if is_busy else _CHORE_ROWS
-        self._stale.rebuild_some(delta, budget_rows, keeps_worst=self._keeps_worst)
+        self._stale.rebuild_some(delta, budget_rows)
         delta.matured = self._mature()
         self._expire(delta)
         self._expiry.work(delta.counts, budget_rows)
+        delta.expired_us = self.expired_us
         self.has_put_off_chores = is_busy and self.has_chores
         return self._with_kept(delta)
 

@@ -28,6 +28,8 @@ ROW = np.dtype(
         ("home", "<i8"),
         # Of a prediction: its value in the column of --baseline, or 0.
         ("baseline", "<f8"),
+        # Of a prediction: the number under which its features wait, or 0.
+        ("features", "<i8"),
     ],
     align=True,
 )

@@ -9,9 +9,10 @@ from r2stream.join import index, scans
 from r2stream.join.kept import Kept
 from r2stream.join.row import KeptRows
 from r2stream.join.run import Run, answered
+from r2stream.join.samples import Found, KeptSampler
 from r2stream.join.table import Predictions
 from r2stream.rows.delta import Delta
-from r2stream.rows.worst import pick_worst
+from r2stream.rows.sample import Kind, SampleBuffer
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.grouping import reduce_rows
 from r2stream.stats.keys import MAX_PANE, pane_keys, pane_of, segment_of
@@ -40,8 +41,10 @@ def pair_panes(panes: Ints, pairs: Predictions) -> Panes:
 
 
 class Stale:
-    def __init__(self, kept: Kept, axis: Axis, stored: bytes) -> None:
-        self._kept, self._axis = kept, axis
+    def __init__(self, kept: Kept, axis: Axis, stored: bytes, sampler: KeptSampler | None) -> None:
+        self._kept, self._axis, self._sampler = kept, axis, sampler
+        # Rows are drawn from all of a pane's segments together.
+        self._reads_whole_panes = bool(sampler and sampler.draws_rows)
         self._parts: list[Ints] = [np.frombuffer(stored, "<i8")]
         # Panes take turns, so that one which keeps changing does not keep the rest waiting.
         self._next_pane = -MAX_PANE
@@ -93,30 +96,42 @@ class Stale:
             : scans.find_predictions(rows, *(span if self._axis.step else (NO_TIME, ~NO_TIME)), places)
         ]
         own = pane_keys(self._axis.panes_of(rows["time"][places]), segment_of(rows["tag"][places]))
-        return places[np.isin(own, keys)]
+        return places[np.isin(pane_of(own), pane_of(keys)) if self._reads_whole_panes else np.isin(own, keys)]
 
-    def _predictions_of(self, keys: Ints, runs: list[Run]) -> Iterator[Predictions]:
+    def _predictions_of(self, keys: Ints, runs: list[Run]) -> Iterator[Found]:
         table = self._kept.table
-        yield table.predictions(self._among(table.rows, keys))
+        places = self._among(table.rows, keys)
+        yield Found(table.predictions(places), table.rows, places)
         are_guests = self._kept.guest_finder() if runs else None
         for run in runs:
             assert are_guests
             answers = run.answers(table.baselines)
             for rows in map(run.read, run.slices()):
                 places = self._among(rows, keys)
-                yield answered(rows, places[~are_guests(rows)[places]], answers, table.baselines)
+                places = places[~are_guests(rows)[places]]
+                yield Found(answered(rows, places, answers, table.baselines), rows, places)
 
-    def rebuild_some(self, delta: Delta, budget_rows: int, *, keeps_worst: bool) -> None:
+    def rebuild_some(self, delta: Delta, budget_rows: int) -> None:
         """Their whole new states supersede pending changes."""
         keys, runs = self._take_some(budget_rows) if len(self.keys) else (self.keys, [])
         if not len(keys):
             return
-        rebuilt = PaneBuffer()
+        rebuilt, samples, sampler = PaneBuffer(), SampleBuffer(), self._sampler
         rebuilt.add(Panes(keys, empty_states(len(keys))))
-        for found in self._predictions_of(keys, runs):
+        for kept in self._predictions_of(keys, runs):
+            found = kept.predictions
+            if sampler and self._reads_whole_panes:
+                samples.add(
+                    [
+                        *sampler.pick(Kind.PREDICTIONS, kept),
+                        *sampler.pick(Kind.PAIRS, kept.take(found.is_paired)),
+                    ]
+                )
+                kept = kept.take(np.isin(pane_keys(self._axis.panes_of(found.times), found.segments), keys))
+                found = kept.predictions
+            samples.add(list(sampler.pick(Kind.LARGEST, kept)) if sampler else [])
             rebuilt.add(prediction_panes(self._axis.panes_of(found.times), found.segments, found.values))
             pairs = found.take(found.is_paired)
-            rebuilt.add(pair_panes(panes := self._axis.panes_of(pairs.times), pairs))
-            if keeps_worst:
-                delta.rebuilt_worst += pick_worst(panes, pairs.segments, pairs.values, lambda _: "a kept row")
+            rebuilt.add(pair_panes(self._axis.panes_of(pairs.times), pairs))
+        delta.rebuilt_samples = samples.take()
         delta.rebuilt = rebuilt.take()

@@ -121,9 +121,9 @@ class Table:
         return arrival
 
     def add_predictions(
-        self, ids: Prints, times: Ints, values: Values, segments: Codes, source: int
+        self, ids: Prints, times: Ints, values: Values, features: Ints, segments: Codes, source: int
     ) -> Arrival:
-        columns = (ids, times, values.p, values.w, values.b, segments, source)
+        columns = (ids, times, values.p, values.w, values.b, features, segments, source)
         return self._insert(index.insert_predictions, len(times), *columns, self.delay_us, self._window_us)
 
     def add_labels(self, ids: Prints, times: Ints, y: Floats, tags: Codes, source: int) -> Arrival:

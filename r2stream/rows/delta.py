@@ -9,8 +9,9 @@ from r2stream.jit import Codes
 from r2stream.rows.counts import Counts
 from r2stream.rows.progress import Lane
 from r2stream.rows.rejects import Examples, Rejected
+from r2stream.rows.sample import Sample
 from r2stream.rows.segments import Naming
-from r2stream.rows.worst import WorstRow
+from r2stream.rows.waiting import Chunk
 from r2stream.stats.keys import pane_keys
 from r2stream.stats.panes import NO_PANES, Panes, regroup
 
@@ -30,6 +31,8 @@ class Reading(msgspec.Struct, tag=True):
     row_counts: bytes = b""
     # Whether any row has had a baseline that differs from its prediction.
     has_compared: bool = False
+    # The fields of --explain-by that have had a value.
+    seen_features: list[str] = []
     # The limit on segments that last rejected rows, and until when that stays a trouble.
     crowded: tuple[int, int] = (0, 0)
 
@@ -41,7 +44,9 @@ class Delta:
     counts: Counts = field(default_factory=Counts)
     rejects: list[Rejected] = field(default_factory=list)
     examples: Examples = field(default_factory=dict)
-    worst: list[WorstRow] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    # Of the predictions that a join keeps.
+    features: list[Chunk] = field(default_factory=list)
     # Where the sources stand after these rows.
     positions: dict[str, Any] = field(default_factory=dict)
 
@@ -50,8 +55,10 @@ class Delta:
     reading: Reading | None = None
     # Whole new states, which replace all that was added under their keys.
     rebuilt: Panes = NO_PANES
-    # The largest errors in those. They have no place: kept rows do not know their ids' text.
-    rebuilt_worst: list[WorstRow] = field(default_factory=list)
+    # The samples of those, with no notes: kept rows do not know their ids' text.
+    rebuilt_samples: list[Sample] = field(default_factory=list)
+    # No prediction before this is kept any more.
+    expired_us: int | None = None
     # The last panes of the windows that stop being provisional.
     matured: range = range(0)
     kept: ShelfChanges | None = None
@@ -59,6 +66,5 @@ class Delta:
     def renumbered(self, numbers: Codes) -> Delta:
         """For a delta that was made elsewhere. Segments whose new number is negative are left out."""
         parts = [part.where(numbers[part.segments] >= 0) for part in self.panes]
-        worst = [row._replace(segment=int(numbers[row.segment])) for row in self.worst]
         panes = [regroup(pane_keys(part.panes, numbers[part.segments]), part.states) for part in parts]
-        return replace(self, panes=panes, worst=[row for row in worst if row.segment >= 0])
+        return replace(self, panes=panes, samples=[each.renumbered(numbers) for each in self.samples])

@@ -10,6 +10,7 @@ import pyarrow as pa
 from r2stream.errors import InputError, TooManySegments
 from r2stream.io.batch import RECORD_KEY, RECORD_TIME, Batch, Wanted
 from r2stream.jit import Bytes, Codes, Floats, Ints
+from r2stream.rows import notes
 from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
@@ -20,7 +21,7 @@ from r2stream.rows.withdrawals import ERASING, TIMED, TOMBSTONE, WITHDRAWAL, Wit
 from r2stream.settings import OUTPUT, Settings
 from r2stream.stats.summarize import skipped_rows
 from r2stream.stats.values import CAUSES, NO_VALUES, UNWEIGHTED, Values
-from r2stream.text.buffers import Mask, is_text, text_array, to_arrow, valid_of, values_of
+from r2stream.text.buffers import Mask, is_text, joined, text_array, to_arrow, valid_of, values_of
 from r2stream.text.conditions import by_field, matches
 from r2stream.text.ids import Ids, lacks_id, read_ids
 from r2stream.text.names import fold
@@ -97,10 +98,13 @@ class Rows:
         taken.later = [p[rows] for p in self.later]
         return taken
 
-    def place(self, row: int) -> str:
+    def places(self, rows: Ints) -> pa.Array:
+        """As notes."""
         if self.ids:
-            return f"id {self.ids.text(row)}"
-        return self.batch.place(row if self.records is None else int(self.records[row]))
+            return joined(b"id ", self.ids.spelt(rows))
+        return notes.as_notes(
+            [self.batch.place(record).encode(errors="replace") for record in self.records_of(rows).tolist()]
+        )
 
 
 class Fields:
@@ -149,6 +153,12 @@ class Fields:
         time_format = None if time == RECORD_TIME else settings.time_format
         self._time_reader = TimeReader(settings.timezone, time_format)
         self._lenient_time_reader = TimeReader(settings.timezone, time_format, may_stop=False)
+
+    @property
+    def used_paths(self) -> list[str]:
+        """With their alternatives and parts. A field that only filters may still vary."""
+        paths = [path for path, setting in self.settings_by_path.items() if setting != "where"]
+        return [each for path in paths for each in (path, *path.split("|"), *time_parts(path))]
 
     def recall_delete_fields(self, paths: Sequence[str]) -> None:
         """Labels of an earlier run had these."""

@@ -18,9 +18,11 @@ from r2stream.rows.delta import Delta, Reading
 from r2stream.rows.fields import Fields, Rows, unusable
 from r2stream.rows.progress import WITNESSES, Inflow, Progress
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
+from r2stream.rows.sample import Sample
+from r2stream.rows.sampler import Sampler
 from r2stream.rows.segments import NO_ROOM, Segments
-from r2stream.rows.worst import WorstRow, pick_worst
-from r2stream.settings import OUTPUT, Settings
+from r2stream.rows.waiting import Waiting
+from r2stream.settings import EVERY_OTHER, OUTPUT, Settings
 from r2stream.stats.grouping import reduce_predictors
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes, combine
@@ -49,7 +51,9 @@ class Prepared:
     # None where that depends on earlier batches: in a join, and in windows of rows.
     panes: Panes | None = None
     skipped: list[Rejected] = field(default_factory=list)
-    worst: list[WorstRow] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    # Of a join's predictions.
+    waiting: Waiting | None = None
 
     @property
     def is_crowded(self) -> bool:
@@ -66,22 +70,28 @@ class Reducer:
     keeps_order = True
 
     def __init__(
-        self, settings: Settings, segments: Segments, notes: Reading | None, *, keeps_worst: bool
+        self, settings: Settings, segments: Segments, notes: Reading | None, *, keeps_samples: bool
     ) -> None:
         self.settings, self.segments, self.axis = settings, segments, settings.axis
         self.notes = notes or Reading()
-        self._keeps_worst = keeps_worst
+        self._sampler = Sampler(settings, self.notes.seen_features) if keeps_samples else None
+        self._features = self._sampler.features if self._sampler else None
         self.progress = {
             side: Progress(self.notes.lanes.setdefault(side, {}), was_held=side in self.notes.held_sides)
             for side in self.sides
         }
         self._row_counts = np.frombuffer(self.notes.row_counts, "<i8").astype(np.int64)
         self._causes_met: set[str] = set()
+        self._has_described = False
         # A verdict must know which rows are neighbours, and with no time only their order tells.
         self._numbers_rows = self.axis.in_rows or (settings.compares and not settings.time)
 
     def fields(self, side: str, *, is_timed: bool = False) -> Fields:
-        return Fields(self.settings, side, self.segments, is_timed=is_timed)
+        fields = Fields(self.settings, side, self.segments, is_timed=is_timed)
+        if self._features and side != LABELS:
+            names = dict.fromkeys((*fields.wanted.names, *self._features.names))
+            fields.wanted = fields.wanted._replace(names=tuple(names))
+        return fields
 
     def unsegmented_fields(self, side: str, *, is_timed: bool = False, with_ids: bool = True) -> Fields:
         """For a look at rows that gives out no segment numbers."""
@@ -161,12 +171,12 @@ class Reducer:
             panes, rows.segments, values, rows.later, self.segments.of_later_predictors
         )
         has_skipped = prepared.panes.states["n"].sum() < len(panes) * (1 + len(rows.later))
-        prepared.skipped, prepared.worst = [], []
-        for own in rows.by_predictor(self.segments) if has_skipped or self._keeps_worst else ():
-            prepared.skipped += unusable(own)[1] if has_skipped else []
-            prepared.worst += (
-                pick_worst(panes, own.segments, own.values, own.place) if self._keeps_worst else []
-            )
+        each = rows.by_predictor(self.segments) if has_skipped or self._sampler else []
+        prepared.skipped = [rejected for own in each for rejected in unusable(own)[1]] if has_skipped else []
+        if self._sampler:
+            prepared.samples = [
+                sample for own in each for sample in self._sampler.of_rows(own, prepared.fields, panes, ticks)
+            ]
         return prepared.panes
 
     def _note_compared(self, values: Values) -> None:
@@ -177,6 +187,7 @@ class Reducer:
         """Batches of one source must come in order. Panes before `horizon` were pruned, and take no more rows."""
         side, delta = prepared.fields.side, Delta(rejects=prepared.rows.rejected)
         delta.counts[side].read = prepared.rows.selected
+        self._has_described |= side != LABELS and prepared.rows.values.size > 0
         if prepared.is_typed:
             self.segments.note_types(prepared.rows.types)
         if self.settings.id or self.settings.retain:
@@ -199,7 +210,7 @@ class Reducer:
         values, later = prepared.rows.values, prepared.rows.later
         for p in (values.p, *later) if self.settings.compares and not self.notes.has_compared else ():
             self._note_compared(Values(values.y, p, b=values.b if len(values.b) else values.p))
-        delta.worst += prepared.worst
+        delta.samples += prepared.samples
         delta.rejects += prepared.skipped
         skipped = sum(len(each.records) for each in prepared.skipped)
         delta.counts[ROWS].counted = (1 + len(later)) * values.size - skipped
@@ -321,11 +332,15 @@ class Reducer:
 
     def warnings(self, counts: Counts, inflow: Inflow) -> dict[str, str]:
         """What is amiss with the input now, by name."""
-        scored = counts[self.sides[0]].counted + counts[self.sides[0]].paired
-        if not (self.settings.compares and scored) or self.notes.has_compared:
-            return {}
+        scored, found = counts[self.sides[0]].counted + counts[self.sides[0]].paired, {}
+        if self.settings.compares and scored and not self.notes.has_compared:
+            found["nothing_compared"] = self._nothing_compared()
+        if self._features and self._has_described and (unseen := self._features.unseen):
+            which = "another plain field" if unseen == [EVERY_OTHER] else f'a plain value for "{unseen[0]}"'
+            found["no_feature"] = f"no row has had {which}. Check --explain-by"
+        return found
+
+    def _nothing_compared(self) -> str:
         given = f"--baseline {self.settings.baseline}" if self.settings.baseline else "each --y-pred"
         given += ", and that the two models' records agree in --by" * self.settings.is_shadowed
-        return {
-            "nothing_compared": f"no row has had a baseline that differs from its prediction. Check {given}"
-        }
+        return f"no row has had a baseline that differs from its prediction. Check {given}"

@@ -17,7 +17,8 @@ from r2stream.stats.keys import MAX_PANE
 from r2stream.store.checkpoint import Origin
 from r2stream.store.database import Database, StatePath
 from r2stream.store.frontier import Frontier
-from r2stream.store.worst_rows import read_worst
+from r2stream.store.old_worst import has_old_worst, old_worst
+from r2stream.store.sample_table import SampleTable
 from r2stream.text.times import now_us
 
 _SLICE_STATES = 200_000
@@ -28,8 +29,11 @@ def _deltas(source: History, known: Origin, segments: Segments) -> Iterator[Delt
     used = source.frontier.segments_from(source.horizon)
     numbers = np.zeros(len(source.segments), np.int32)
     numbers[used] = segments.number(map(source.segments.names.__getitem__, used.tolist()), limited=False)
-    worst = read_worst(source.database, -MAX_PANE, MAX_PANE, -1)
-    yield Delta(counts=source.checkpoint.counts - known.counts, worst=worst).renumbered(numbers)
+    yield Delta(counts=source.checkpoint.counts - known.counts)
+    database, span = source.database, (source.horizon, MAX_PANE)
+    old = (sample for _, sample in old_worst(database, *span))
+    for sample in old if has_old_worst(database) else SampleTable(database).every(*span):
+        yield Delta(samples=[sample]).renumbered(numbers)
     low, stride = source.horizon, max(_SLICE_STATES // max(len(numbers), 1), 1)
     while extent := source.panes.extent(low):
         low = extent[0] + stride
@@ -74,6 +78,9 @@ def merge_states(inputs: Sequence[StatePath], state: StatePath) -> None:
                 checkpoint.horizon = max(origin.horizon for origin in origins.values())
                 joins = [origin.join for origin in origins.values() if origin.join]
                 join = min(joins, key=lambda join: join.provisional_from, default=None)
+                if source.checkpoint.has_features or checkpoint.has_features:
+                    checkpoint.has_features = True
+                    target.overwrite_what_is_deleted()
                 engine.replace_origin(known.number)
                 for delta in _deltas(source, known, segments):
                     delta.naming, delta.reading = segments.take_unsaved(), join

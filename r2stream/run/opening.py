@@ -86,17 +86,22 @@ def open_parts(
             segments,
             join,
             shelf,
-            keeps_worst=browsable,
+            keeps_samples=browsable,
             is_durable=is_durable,
         )
     else:
-        reducer = Reducer(settings, segments, checkpoint.reading, keeps_worst=browsable)
+        reducer = Reducer(settings, segments, checkpoint.reading, keeps_samples=browsable)
         # Panes that are stored may yet be asked for any figure.
         reducer.keeps_order = bool(database or browsable) or settings.has_interval
+    if settings.explain_by and not browsable:
+        log.warning("--explain-by keeps nothing without --state, --serve or an alert")
     if database is None:
         return reducer, Engine(checkpoint, length)
     checkpoint.settings = settings.stored()
     checkpoint.is_wide = settings.compares
+    if settings.explain_by or checkpoint.has_features:
+        checkpoint.has_features = True
+        database.overwrite_what_is_deleted()
     has_roll_ups = browsable or length > 16
     checkpoint.levels = checkpoint.levels or (reducer.axis.roll_up_levels() if has_roll_ups else [1])
     engine = StoredEngine(checkpoint, length, database)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from r2stream.jit import Ints
-from r2stream.query.explain import Period
 from r2stream.query.history import History
+from r2stream.query.periods import Period
 from r2stream.query.results import pool
 from r2stream.stats.figures import STATUSES, figures_of
 from r2stream.stats.keys import segment_major

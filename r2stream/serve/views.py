@@ -8,8 +8,9 @@ import numpy as np
 from starlette.datastructures import QueryParams
 
 from r2stream.errors import InputError
-from r2stream.query.explain import Period, explain_periods, newest_settled_end, periods, totals_of
+from r2stream.query.explain import Explainer
 from r2stream.query.history import History
+from r2stream.query.periods import Period, newest_settled_end, periods, totals_of
 from r2stream.query.results import pool
 from r2stream.rows.counts import PREDICTIONS, rejected_name
 from r2stream.rows.rejects import MEANINGS
@@ -117,7 +118,7 @@ def series_view(history: History, query: QueryParams) -> dict[str, Any]:
 
 def explain_view(history: History, query: QueryParams) -> dict[str, Any]:
     chosen = _chosen(history, map(history.of_one_predictor, _selections(query)))
-    return explain_periods(history, *_periods(history, query, chosen), chosen)
+    return Explainer(history).explain(*_periods(history, query, chosen), chosen)
 
 
 def segments_view(history: History, query: QueryParams) -> dict[str, Any]:

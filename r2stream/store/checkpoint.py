@@ -102,6 +102,8 @@ class Checkpoint(msgspec.Struct):
     levels: list[int] = []
     # Whether the panes hold comparisons.
     is_wide: bool = False
+    # Whether any run has kept features, which may be personal data.
+    has_features: bool = False
     # Panes before this were pruned.
     horizon: int = -MAX_PANE
     counts: Counts = msgspec.field(default_factory=Counts)

@@ -20,6 +20,15 @@ from r2stream.store.upgrade import upgraded
 FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"R2ST")
 _WRITER_WAIT_S = 3.0
+SAMPLE_SCHEMA = (
+    """CREATE TABLE samples (kind INTEGER, block INTEGER, origin INTEGER, checksum INTEGER NOT NULL,
+       data BLOB NOT NULL, PRIMARY KEY (kind, block, origin))""",
+    """CREATE TABLE sample_heads (kind INTEGER, block INTEGER, origin INTEGER, head BLOB NOT NULL,
+       PRIMARY KEY (kind, block, origin)) WITHOUT ROWID""",
+    """CREATE TABLE features (id INTEGER PRIMARY KEY, last_us INTEGER NOT NULL, checksum INTEGER NOT NULL,
+       data BLOB NOT NULL)""",
+    "CREATE INDEX features_by_time ON features (last_us)",
+)
 _SCHEMA = (
     "CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
     "CREATE TABLE positions (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
@@ -27,9 +36,7 @@ _SCHEMA = (
     """CREATE TABLE panes (level INTEGER, block INTEGER, origin INTEGER, checksum INTEGER NOT NULL,
        data BLOB NOT NULL, PRIMARY KEY (level, block, origin))""",
     "CREATE TABLE kept (id INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL)",
-    """CREATE TABLE worst (pane INTEGER, error REAL, segment INTEGER, y_true REAL, y_pred REAL, place TEXT,
-       origin INTEGER)""",
-    "CREATE INDEX worst_by_pane ON worst (pane, error)",
+    *SAMPLE_SCHEMA,
 )
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=Counts.named)
@@ -146,6 +153,14 @@ class Database:
             f"{self.name} is damaged or is not an r2stream state file ({detail}). Restore a backup"
         )
 
+    def checked(self, checksum: object, block: object, of: str) -> bytes:
+        if not isinstance(block, bytes) or crc32c(block) != checksum:
+            raise self.damaged(f"a block of {of} fails its checksum")
+        return block
+
+    def overwrite_what_is_deleted(self) -> None:
+        self.sql.execute("PRAGMA secure_delete = ON")
+
     def _unseal(self, sealed: object) -> Any:
         if not isinstance(sealed, bytes) or sealed[:4] != crc32c(sealed[4:]).to_bytes(4, "little"):
             raise self.damaged("a stored value fails its checksum")
@@ -192,7 +207,7 @@ class Database:
         self.sql.rollback()
 
     def clear_rows(self) -> None:
-        for table in ("panes", "worst", "kept"):
+        for table in ("panes", "samples", "sample_heads", "features", "kept"):
             self.sql.execute(f"DELETE FROM {table}")
 
     def load(self) -> Checkpoint:

@@ -30,9 +30,7 @@ class KeptTable:
         query, start = "SELECT * FROM kept WHERE id >= ? AND id < ? ORDER BY id LIMIT 1", keys.start
         while row := self._database.fetch(query, (start, keys.stop)):
             key, checksum, blob = row
-            if not isinstance(blob, bytes) or crc32c(blob) != checksum:
-                raise self.damaged("a block of kept rows fails its checksum")
-            yield key, blob
+            yield key, self._database.checked(checksum, blob, "kept rows")
             start = key + 1
 
     def cells(self, keys: Ints) -> bytes:

@@ -94,11 +94,7 @@ class PaneTable:
         self._kind = state_type(is_wide=checkpoint.is_wide)
 
     def _decode(self, rows: Iterable[tuple[int, bytes]]) -> Panes:
-        blocks = []
-        for checksum, data in rows:
-            if not isinstance(data, bytes) or len(data) % 8 or crc32c(data) != checksum:
-                raise self._database.damaged("a block of panes fails its checksum")
-            blocks.append(data)
+        blocks = [self._database.checked(*each, "panes") for each in rows]
         if not blocks:
             return NO_PANES
         words = np.frombuffer(b"".join(blocks), "<i8")
@@ -200,8 +196,7 @@ class PaneTable:
             self._write(stored.replaced(panes), level, OWN_ORIGIN)
 
     def drop_origin(self, origin: int) -> None:
-        for table in ("panes", "worst"):
-            self._sql.execute(f"DELETE FROM {table} WHERE origin = ?", (origin,))
+        self._sql.execute("DELETE FROM panes WHERE origin = ?", (origin,))
 
     def prune(self, horizon: int) -> None:
         """Drop the panes before `horizon`. A roll-up across it stays, so readers must not start before it."""
@@ -209,4 +204,3 @@ class PaneTable:
             self._sql.execute(
                 "DELETE FROM panes WHERE level = ? AND block < ?", (level, first_block(horizon // level))
             )
-        self._sql.execute("DELETE FROM worst WHERE pane < ?", (horizon,))

@@ -9,7 +9,17 @@ import pyarrow as pa
 
 from r2stream.jit import Bytes, Ints, IntsOut, at, inline, kernel
 from r2stream.text import buffers
-from r2stream.text.buffers import Mask, take, text_array, text_buffers, to_arrow, true_of, valid_of, values_of
+from r2stream.text.buffers import (
+    Mask,
+    joined,
+    take,
+    text_array,
+    text_buffers,
+    to_arrow,
+    true_of,
+    valid_of,
+    values_of,
+)
 from r2stream.text.fingerprints import Prints, as_text, fingerprints
 from r2stream.text.frame_types import with_names
 from r2stream.text.scanning import is_digit, skip_digits
@@ -172,13 +182,16 @@ def lacks_id(column: pa.Array, path: str) -> Mask:
 @dataclass(frozen=True)
 class Ids:
     prints: Prints
-    # These rows' ids, for messages.
-    texts: Callable[[Ints], list[str]]
+    # These rows' ids, as bytes for messages.
+    spelt: Callable[[Ints], pa.Array]
     # The fingerprints of the ids as they were written, which older state files hold. None if the same.
     as_written: Callable[[], Prints] | None
     # The ids of these rows' records, had they held lists, at these positions in them.
     in_lists: Callable[[Ints, Ints], Ids]
     has_lists: bool
+
+    def texts(self, rows: Ints) -> list[str]:
+        return [each.decode(errors="replace") for each in self.spelt(rows).to_pylist()]
 
     def text(self, row: int) -> str:
         return self.texts(np.array([row]))[0]
@@ -188,7 +201,7 @@ class Ids:
         own_written = (lambda: written()[rows]) if written else None
         return Ids(
             self.prints[rows],
-            lambda some: self.texts(rows[some]),
+            lambda some: self.spelt(rows[some]),
             own_written,
             lambda some, positions: self.in_lists(rows[some], positions),
             self.has_lists,
@@ -208,14 +221,19 @@ def read_ids(columns: Mapping[str, pa.Array], positions: Ints | None, timezone: 
     """`positions` has each row's place in its record's list of values, where records hold lists."""
     texts = [_by_value(column, path, timezone) for path, column in columns.items()]
 
-    def shown(rows: Ints) -> list[str]:
-        fields = [buffers.raw_values(_some(text, rows)) for text in texts]
-        places = [0] * len(rows) if positions is None else positions[rows].tolist()
-        return [
-            b", ".join([(part or b"")[:_SHOWN_BYTES] for part in parts]).decode(errors="replace")
-            + (f"[{place}]" if place else "")
-            for place, *parts in zip(places, *fields, strict=True)
+    def shown(rows: Ints) -> pa.Array:
+        import pyarrow.compute as pc
+
+        fields = [
+            pc.binary_slice(_some(text, rows).cast(pa.large_binary()), 0, _SHOWN_BYTES) for text in texts
         ]
+        whole = joined(*fields, by=b", ")
+        if positions is not None:
+            places = (
+                to_arrow(positions[rows], positions[rows] > 0).cast(pa.large_string()).cast(pa.large_binary())
+            )
+            whole = pc.if_else(places.is_valid(), joined(whole, b"[", places, b"]"), whole)
+        return pc.replace_substring(whole, b"\xff", b"?")
 
     def as_written() -> Prints:
         return _prints([as_text(column, f'"{path}"') for path, column in columns.items()], positions)

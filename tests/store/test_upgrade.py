@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from r2stream import Monitor, StateError
-from r2stream.query.explain import explain_periods, periods
+from r2stream.query.explain import explain
 from r2stream.query.history import opened_history
 from r2stream.query.views import View, query
 from r2stream.run.merge import merge_states
@@ -116,9 +116,7 @@ def test_readers_leave_its_bytes(name, state, tmp_path):
     with opened_history(state) as history:
         has_periods, has_times = history.axis.step is not None, not history.axis.in_rows
         if has_periods:
-            assert explain_periods(history, *periods(history, history.select({})), history.select({}))[
-                "sentence"
-            ]
+            assert explain(history)["sentence"]
     with served(state) as client:
         views = VIEWS if has_periods else ("about", "health")
         for path in ("/metrics", *(f"/api/{view}" for view in views)):

@@ -1,0 +1,129 @@
+"""Reading a period's samples: its largest errors, and rows that stand for all the rest."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.jit import Floats, Ints
+from r2stream.query.history import History
+from r2stream.query.periods import Period, ranges_of
+from r2stream.rows.sample import LARGEST_ROWS, Kind, Sample
+from r2stream.stats.keys import BLOCKS_PER_PANE, SEGMENTS_PER_BLOCK
+from r2stream.stats.priorities import errors_of
+from r2stream.store.old_worst import has_old_worst, old_worst
+from r2stream.store.sample_table import Heads, SampleTable
+from r2stream.text.buffers import Mask, text_buffers
+
+# A longer period is read in part. A view of some segments reads up to so many times as much.
+_SEARCHED_ROWS, _FOR_FEW_SEGMENTS = 8000, 16
+# Equal errors are no reason to read every block.
+_TIED_BLOCKS = 32
+
+
+class _Wanted:
+    def __init__(self, history: History, period: Period, chosen: Mask) -> None:
+        self._chosen, (self._lows, self._highs) = chosen, ranges_of(history, period)
+        self.span = (
+            int(self._lows[chosen].min(initial=period.high)),
+            int(self._highs[chosen].max(initial=period.low)),
+        )
+
+    def __call__(self, panes: Ints, segments: Ints) -> Mask:
+        found: Mask = (
+            self._chosen[segments] & (self._lows[segments] <= panes) & (panes < self._highs[segments])
+        )
+        return found
+
+    def among(self, first: int, stop: int) -> list[int]:
+        """The places of the chosen segments in that range."""
+        places: list[int] = np.flatnonzero(self._chosen[first:stop]).tolist()
+        return places
+
+    def of(self, sample: Sample) -> Mask:
+        return self(sample.rows["pane"], sample.rows["segment"])
+
+
+def _read(table: SampleTable, kind: Kind, heads: Heads, picks: Ints) -> Iterator[tuple[Sample, Ints]]:
+    """And for each row, the place of its block among the heads."""
+    for origin in np.unique(heads.origins[picks]).tolist():
+        own = picks[heads.origins[picks] == origin]
+        sample, counts = table.read(kind, heads.blocks[own], origin)
+        yield sample, own.repeat(counts)
+
+
+def _with_largest(heads: Heads, wanted: _Wanted, segments: int) -> Ints:
+    """The blocks that hold them."""
+    panes, groups = np.divmod(heads.blocks, BLOCKS_PER_PANE)
+    starts = heads.sizes.cumsum() - heads.sizes
+    peaks = np.zeros(len(panes), np.float32)
+    for group in np.unique(groups).tolist():
+        own = np.flatnonzero(groups == group)
+        first = group * SEGMENTS_PER_BLOCK
+        for place in wanted.among(first, min(first + SEGMENTS_PER_BLOCK, segments)):
+            has = own[(heads.sizes[own] > place) & wanted(panes[own], np.array([first + place]))]
+            peaks[has] = np.maximum(peaks[has], heads.numbers[starts[has] + place])
+    order = np.argsort(-peaks, kind="stable")[:_TIED_BLOCKS]
+    least = peaks[order[:LARGEST_ROWS]].min(initial=np.inf)
+    return order[(peaks[order] >= least) & (peaks[order] > 0)]
+
+
+def largest_errors(history: History, period: Period, chosen: Mask) -> Sample:
+    """Largest first."""
+    wanted, table = _Wanted(history, period, chosen), SampleTable(history.database)
+    if has_old_worst(history.database):
+        parts = [sample for _, sample in old_worst(history.database, *wanted.span)]
+    else:
+        heads = table.heads(Kind.LARGEST, *wanted.span)
+        parts = [
+            each for each, _ in _read(table, Kind.LARGEST, heads, _with_largest(heads, wanted, len(chosen)))
+        ]
+    found = Sample.joined([Sample.empty(Kind.LARGEST), *parts])
+    found = found.where(wanted.of(found))
+    return found.take(np.argsort(-errors_of(found.values), kind="stable")[:LARGEST_ROWS])
+
+
+class Drawn(NamedTuple):
+    sample: Sample
+    # How many rows of the stream each stands for.
+    multiples: Floats
+
+    def where(self, keep: Mask) -> Drawn:
+        return Drawn(self.sample.where(keep), self.multiples[keep])
+
+    @property
+    def notes(self) -> pa.Array:
+        return self.sample.notes
+
+    @property
+    def is_whole(self) -> bool:
+        return bool((self.multiples == 1).all())
+
+
+def _chances(heads: Heads, rows: float) -> Floats:
+    """Blocks are drawn as rows were: half fairly, and half by squared error. Zero for one that is not."""
+    counts, sizes = heads.numbers.reshape(-1, 2).T.astype(np.float64)
+    if counts.sum() <= rows:
+        return np.ones(len(counts))
+    shares = 1 / len(counts) + sizes**2 / max((sizes**2).sum(), 1e-300)
+    priorities = shares / (1 - np.random.default_rng(0).random(len(counts)))
+    order = np.argsort(-priorities)
+    floor = priorities[order[min(int(counts[order].cumsum().searchsorted(rows)) + 1, len(order) - 1)]]
+    return np.where(priorities > floor, np.minimum(shares / floor, 1), 0.0)
+
+
+def drawn_rows(history: History, kind: Kind, period: Period, chosen: Mask, share: float = 1.0) -> Drawn:
+    """Those that have features. `share` is about that of the chosen segments in all rows."""
+    if not history.checkpoint.has_features:
+        return Drawn(Sample.empty(kind), np.empty(0))
+    wanted, table = _Wanted(history, period, chosen), SampleTable(history.database)
+    heads = table.heads(kind, *wanted.span)
+    chances = _chances(heads, _SEARCHED_ROWS / max(share, 1 / _FOR_FEW_SEGMENTS))
+    parts, multiples = [Sample.empty(kind)], [np.empty(0)]
+    for sample, blocks in _read(table, kind, heads, chances.nonzero()[0]):
+        own = sample.multiples(blocks) / chances[blocks]
+        keep = (own > 0) & wanted.of(sample) & (np.diff(text_buffers(sample.notes)[0]) > 0)
+        parts.append(sample.where(keep))
+        multiples.append(own[keep])
+    return Drawn(Sample.joined(parts), np.concatenate(multiples))
