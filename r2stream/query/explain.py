@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from r2stream.query.causes import PARTS, Split
-from r2stream.query.diagnosis import diagnose
+from r2stream.query.columns import Column, columns_of, typed
+from r2stream.query.diagnosis import diagnose, error_in_words, fault_in_words, opening
 from r2stream.query.history import History
+from r2stream.query.moves import BREAKS, Move, moved_features
 from r2stream.query.onset import Onsets
 from r2stream.query.periods import Period, periods, ranges_of, totals_of
-from r2stream.query.sampled import largest_errors
+from r2stream.query.sampled import Drawn, drawn_rows, largest_errors
+from r2stream.query.slices import MIN_ROWS, Slice, find_slice
 from r2stream.rows.notes import read_note
-from r2stream.rows.sample import Sample
+from r2stream.rows.sample import Kind, Sample
 from r2stream.settings import EVERY_OTHER, PREDICTOR
 from r2stream.stats.figures import Report
 from r2stream.stats.panes import Panes
@@ -25,6 +30,51 @@ _SHOWN_SEGMENTS = 8
 _SHOWN_FIGURES = ("n", "r2", "r2_low", "r2_high", "rmse", "bias", "target_std")
 # With fewer, noise can pass for bias.
 _MIN_ROWS_PER_SEGMENT = 20
+_SIGNS = {"=": "={}", ">=": " ≥ {}", "<=": " ≤ {}", "is missing": " is missing"}
+_TRENDS = {
+    "worse": "It got worse: its RMSE went from {reference_rmse:.3g} to {rmse:.3g}",
+    "better": "It got better: its RMSE went from {reference_rmse:.3g} to {rmse:.3g}",
+    "grew": "It got no worse, but grew from {reference_row_share}",
+    "shrank": "It got no better, but shrank from {reference_row_share}",
+    "new": "It is new, and its RMSE is {rmse:.3g}",
+    "gone": "It has gone from {reference_row_share}",
+}
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+
+
+def _tests_in_words(field: str, tests: list[dict[str, Any]]) -> str:
+    op, value = tests[0]["op"], tests[0]["value"]
+    if len(tests) == 2:
+        return f"{field} from {value} to {tests[1]['value']}"
+    return f"{field}={' or '.join(map(str, value))}" if op == "in" else field + _SIGNS[op].format(value)
+
+
+def _slice_in_words(found: Slice, split: Split) -> str:
+    figures = found.figures
+    name = " and ".join(
+        _tests_in_words(field, list(own)) for field, own in groupby(found.conditions, itemgetter("field"))
+    )
+    fault = f"the error from {figures['cause']} shrank"
+    if split.now.r2 < split.before.r2:
+        fault = fault_in_words(figures["cause"], figures["bias"], found.slope)
+        fault = "errors were already large (mix)" if figures["cause"] == "mix" else fault
+    rows = "an estimated " * figures["estimated"] + _percent(figures["row_share"])
+    held = "all" if figures["change_share"] > 0.995 else _percent(figures["change_share"])
+    trend = _TRENDS[figures["trend"]].format(
+        **figures | {"reference_row_share": _percent(figures["reference_row_share"])}
+    )
+    where = f"Most of the change is in {name}, where {fault}"
+    shares = f"That is {rows} of the rows, and {held} of the change"
+    return f"{opening(split)}: {error_in_words(split)}. {where}. {shares}. {trend}."
+
+
+class _Features(NamedTuple):
+    columns: list[Column]
+    now: Drawn
+    before: Drawn
 
 
 class Explainer:
@@ -37,6 +87,52 @@ class Explainer:
     def _of(self, period: Period, chosen: Mask) -> Panes:
         totals = self.totals(period)
         return totals.where(chosen[totals.keys])
+
+    def _drawn(self, kind: Kind, period: Period, chosen: Mask) -> Drawn:
+        totals = self.totals(period)
+        rows = np.maximum(totals.states["n"], totals.states["predictions"])
+        return drawn_rows(
+            self._history, kind, period, chosen, rows[chosen[totals.keys]].sum() / max(rows.sum(), 1)
+        )
+
+    def _features(
+        self, kind: Kind, spans: tuple[Period, Period], chosen: Mask, *, are_scored: bool
+    ) -> _Features | None:
+        now, before = (self._drawn(kind, span, chosen) for span in spans)
+        if are_scored:
+            now, before = (each.where(each.sample.are_scored) for each in (now, before))
+        if min(len(now.multiples), len(before.multiples)) < MIN_ROWS:
+            return None
+        return _Features(columns_of(self._history, now, before, with_segments=are_scored), now, before)
+
+    def moved_with_predictions(self, period: Period, reference: Period, chosen: Mask) -> list[Move]:
+        kind = Kind.PREDICTIONS if self._history.join else Kind.PAIRS
+        found = self._history.checkpoint.has_features and self._features(
+            kind, (period, reference), chosen, are_scored=False
+        )
+        return moved_features(*found) if found else []
+
+    def _from_features(
+        self, spans: tuple[Period, Period], chosen: Mask, split: Split, reading: dict[str, Any]
+    ) -> dict[str, Any]:
+        if not (features := self._features(Kind.PAIRS, spans, chosen, are_scored=True)):
+            return {"sentence": f"{reading['sentence']} Too few rows with features were kept to search them."}
+        found, sentence = None, reading["sentence"]
+        if reading["cause"] in PARTS:
+            found = find_slice(*features, fell=split.now.r2 < split.before.r2, cause=reading["cause"])
+        columns = [each for each in features.columns if each.name not in self._history.segments.by]
+        moves = moved_features(columns, *features[1:])
+        more: dict[str, Any] = {"moved_features": [each.as_dict() for each in moves]}
+        if found:
+            more |= {
+                "slice": found.conditions,
+                "slice_figures": found.figures,
+                "cause": found.figures["cause"],
+            }
+            sentence = _slice_in_words(found, split)
+        elif moves and moves[0].change in BREAKS:
+            sentence += f" Meanwhile {moves[0].sentence}."
+        return more | {"sentence": sentence}
 
     def _since_onset(self, since: Period, before: Panes, chosen: Mask) -> dict[str, Any]:
         """A bias or scale that began part-way through a period looks like noise. Its last part tells them apart."""
@@ -69,6 +165,8 @@ class Explainer:
         )
         if since != period and reading["cause"] == "noise":
             reading = reading | self._since_onset(since, self._of(reference, chosen), chosen)
+        if history.checkpoint.has_features:
+            reading = reading | self._from_features((since, reference), chosen, split, reading)
         if began is None:
             return reading
         edge = history.edge(began + int(ranges_of(history, period)[1][split.segments[0]]) - period.high)
@@ -86,7 +184,7 @@ class Explainer:
                 "time": history.edge(int(row["pane"])),
                 "y_true": float(row["y"]),
                 "y_pred": float(row["p"]),
-                "features": {name: value for name, value in features.items() if name != EVERY_OTHER},
+                "features": {name: typed(value) for name, value in features.items() if name != EVERY_OTHER},
             }
 
     def explain(self, period: Period, reference: Period, chosen: Mask) -> dict[str, Any]:
