@@ -10,7 +10,7 @@ from r2stream.alerts.cases import Cases
 from r2stream.alerts.drift import FALSE_ALARM_CHANCE, judge_drift
 from r2stream.alerts.flow import spoken
 from r2stream.alerts.rules import MIN_ROWS, Threshold, Verdict
-from r2stream.alerts.shifts import judge_predictions
+from r2stream.alerts.shifts import judge_predictions, usual_period
 from r2stream.alerts.windows import Windows
 from r2stream.store.checkpoint import Event
 from r2stream.text.buffers import Mask
@@ -162,7 +162,9 @@ def _judge_predictions(cases: Cases, windows: Windows) -> None:
             f"the mean of {rows:,.0f} predictions is {mean:.4g}, against a usual {verdict.limits[0][number]:.4g}; "
             f"their standard deviation is {std:.3g}, against {verdict.limits[2][number]:.3g}."
         )
-        return cases.messages.about(number, windows.period(number), detail) | {"value": float(mean)}
+        period = windows.period(number)
+        reference = usual_period(period.high, cases.history.length)
+        return cases.messages.of_predictions(number, period, reference, detail) | {"value": float(mean)}
 
     cases.update(PREDICTION_DRIFT, verdict, windows, describe, _back(windows, "pred_mean"))
     norm_us = max(_NORM_WINDOWS * cases.history.window_us, _NORM_US)

@@ -9,6 +9,7 @@ from r2stream.alerts.evidence import Evidence
 from r2stream.alerts.rules import Verdict
 from r2stream.alerts.windows import Windows
 from r2stream.jit import Floats
+from r2stream.query.periods import Period
 
 _MIN_ROWS = 20
 _MIN_REFERENCE_WINDOWS = 3
@@ -17,11 +18,17 @@ _LEAST_SPREAD_RATIO = 2.0
 _FIRST_WEEK = 2.0
 
 
+def usual_period(high: int, length: int) -> Period:
+    """For the window that ends at `high`. The one before it is left out, since it may hold the start of a fault."""
+    end = (high // length - 2) * length
+    return Period(end - REFERENCE_WINDOWS * length, end)
+
+
 def judge_predictions(evidence: Evidence, windows: Windows, limits: list[Floats]) -> Verdict:
     """`limits` are the usual mean, how far it may move, and the usual spread, from when an alert fired."""
     past, length = evidence.past, evidence.history.length
     low = int(windows.high.max()) - length
-    end = (low // length - 1) * length
+    end = usual_period(low + length, length).high
     means, stds = (past.grid(end, length, REFERENCE_WINDOWS, name) for name in ("pred_mean", "pred_std"))
     rows, mean, std = windows["usable_predictions"], windows["pred_mean"], windows["pred_std"]
     can_tell = (rows >= _MIN_ROWS) & (windows.is_complete | (not evidence.is_of_one_daytime))
