@@ -9,41 +9,81 @@ from typing import Any
 import numpy as np
 
 from r2stream.jit import Codes, CodesOut, Floats, FloatsOut, Ints, inline, kernel
-from r2stream.join.index import END, first_of_id, next_of_id
+from r2stream.join.index import END, best_label, first_of_id, next_of_id, value_of
 from r2stream.join.row import KeptRows, is_prediction
 from r2stream.rows.segments import Name, Segments
 from r2stream.settings import Settings
 from r2stream.stats.keys import SEGMENT_MASK
-from r2stream.stats.values import NO_VALUES, Values
+from r2stream.stats.values import MAX_VALUE, NO_VALUES, Values
 from r2stream.text.buffers import Mask
 
 
 @inline
-def _peer_value(rows: KeptRows, heads: CodesOut, own: Any, roles: Codes, delay: int) -> float:
-    role, value, least = roles[own.tag & SEGMENT_MASK], np.nan, delay + 1
-    if role & 1:
-        return float(own.value)
-    index = first_of_id(rows, heads, own)
+def _nearest(rows: KeptRows, index: int, time: int, roles: Codes, role: int, delay: int) -> int:
+    """Of the usable predictions with that role. `END` if there is none, or two are as near and differ."""
+    nearest, least = END, delay + 1
     while index != END:
-        row, gap = rows[index], abs(rows[index].time - own.time)
-        if is_prediction(row) and roles[row.tag & SEGMENT_MASK] == role | 1 and gap <= least:
-            value, least = row.value if gap < least or row.value == value else np.nan, gap
+        row, gap = rows[index], abs(rows[index].time - time)
+        is_rival = (
+            is_prediction(row) and roles[row.tag & SEGMENT_MASK] == role and abs(row.value) <= MAX_VALUE
+        )
+        if is_rival and gap <= min(least, delay):
+            nearest = index if gap < least or (nearest != END and row.value == rows[nearest].value) else END
+            least = gap
         index = next_of_id(rows, index)
-    return value
+    return nearest
+
+
+@inline
+def _are_of_one_event(rows: KeptRows, first: int, own: Any, peer: Any) -> bool:
+    """Of records with their own labels, whose id may recur: they agree, and no other of that model is nearer."""
+    if value_of(rows, best_label(rows, first, own.time, 0)) != value_of(
+        rows, best_label(rows, first, peer.time, 0)
+    ):
+        return False
+    index = first
+    while index != END:
+        row = rows[index]
+        is_sibling = is_prediction(row) and (row.tag ^ own.tag) & SEGMENT_MASK == 0
+        if (
+            is_sibling
+            and abs(row.value) <= MAX_VALUE
+            and abs(row.time - peer.time) < abs(own.time - peer.time)
+        ):
+            return False
+        index = next_of_id(rows, index)
+    return True
 
 
 @kernel
 def find_peers(
-    rows: KeptRows, heads: CodesOut, places: Ints, roles: Codes, delay: int, values: FloatsOut
+    rows: KeptRows,
+    heads: CodesOut,
+    places: Ints,
+    roles: Codes,
+    delay: int,
+    has_own_labels: bool,
+    values: FloatsOut,
 ) -> None:
     for number, place in enumerate(places):
-        values[number] = _peer_value(rows, heads, rows[place], roles, delay)
+        own = rows[place]
+        role, first = roles[own.tag & SEGMENT_MASK], first_of_id(rows, heads, own)
+        peer = place if role & 1 else _nearest(rows, first, own.time, roles, role | 1, delay)
+        if (
+            has_own_labels
+            and peer != END
+            and peer != place
+            and not _are_of_one_event(rows, first, own, rows[peer])
+        ):
+            peer = END
+        values[number] = value_of(rows, peer)
 
 
 class Baselines:
     def __init__(self, settings: Settings, segments: Segments) -> None:
         self._settings, self._segments = settings, segments
         self._has_column, self.has_peers = bool(settings.baseline_column), bool(settings.reference)
+        self.has_own_labels = settings.has_own_labels
         self._families: dict[Name, int] = {}
         self._roles, self._known_as = np.empty(0, np.int32), (0, 0)
 

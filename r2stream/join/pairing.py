@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from r2stream.io.batch import Batch
 from r2stream.io.connectors import Replaced, Source
-from r2stream.jit import Codes, Ints
+from r2stream.jit import Codes, Floats, Ints
 from r2stream.join import index
 from r2stream.join.baselines import Baselines
 from r2stream.join.expiry import Expiry
@@ -39,6 +39,7 @@ from r2stream.rows.waiting import Waiting
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import pane_of, segment_of
+from r2stream.stats.values import NO_VALUES
 from r2stream.text.fingerprints import Prints
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
@@ -215,7 +216,7 @@ class Join(Reducer):
         times = rows.times_or_zero
         assert rows.ids
         self._fetch(rows.ids, delta)
-        first_place = self._table.count
+        first_place, compared = self._table.count, self._compared(rows.ids.prints, rows.segments)
         arrival = self._table.add_predictions(
             rows.ids.prints, times, rows.values, features, rows.segments, rows.batch.source
         )
@@ -239,18 +240,30 @@ class Join(Reducer):
         self._pair(rows, arrival, delta)
         if self.notes.has_label_files:
             self.sources.note_labels_of(arrival.of_kind(index.PAIRED)[0])
-        if self._table.baselines.has_peers:
-            self._recount_beside(rows.ids.prints, rows.segments, arrival)
+        self._recount(compared)
 
-    def _recount_beside(self, ids: Prints, segments: Codes, arrival: Arrival) -> None:
-        """A baseline's record that comes after its label finds pairs that were counted without it."""
+    def _compared(self, ids: Prints, segments: Codes | None) -> tuple[Ints, Floats]:
+        """The pairs whose baselines may change as rows of these ids arrive, and those baselines. Labels have no segments."""
         table, baselines = self._table, self._table.baselines
-        has_label = (arrival.outcomes == index.MATCHED) | (arrival.outcomes == index.OUT_OF_REACH)
-        if (is_late := has_label & baselines.are_references(segments)).any():
-            places = table.predictions_among(table.find(ids[is_late])[0])
-            places = places[~baselines.are_references(segment_of(table.rows["tag"][places]))]
-            table.mark_changed(places)
-            self._stale.add(found := table.predictions(places))
+        if not baselines.has_own_labels:
+            ids = ids[
+                baselines.are_references(segments)
+                if segments is not None and baselines.has_peers
+                else slice(0)
+            ]
+        if not len(ids):
+            return np.empty(0, np.int64), NO_VALUES
+        places = table.predictions_among(table.find(ids)[0])
+        places = places[~baselines.are_references(segment_of(table.rows["tag"][places]))]
+        places = places[~np.isnan(table.labels_of(places)[0])]
+        return places, table.peers_of(places)
+
+    def _recount(self, compared: tuple[Ints, Floats]) -> None:
+        places, before = compared
+        if len(places):
+            now = self._table.peers_of(places)
+            self._table.mark_changed(places := places[(now != before) & ~(np.isnan(now) & np.isnan(before))])
+            self._stale.add(found := self._table.predictions(places))
             self._note_compared(found.values)
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
@@ -281,7 +294,9 @@ class Join(Reducer):
         y, tags = rows.values.y, np.full(len(times), tag | flags, np.int32)
         if rows.withdrawals is not None:
             y, tags = np.where(rows.withdrawals, np.nan, y), tags | _TAGS[rows.withdrawals]
+        compared = self._compared(rows.ids.prints, None)
         arrival = self._table.add_labels(rows.ids.prints, times, y, tags, rows.batch.source)
+        self._recount(compared)
         if rows.batch.source:
             changed = arrival.events[
                 np.isin(arrival.events[:, 0], (index.PAIRED, index.RELABELLED, index.UNPAIRED)), 1

@@ -184,7 +184,9 @@ class Table:
         if not self.baselines.has_peers:
             return NO_VALUES
         values = np.empty(len(wanted))
-        self.apply(find_peers, wanted, self.baselines.roles, self.delay_us, values)
+        self.apply(
+            find_peers, wanted, self.baselines.roles, self.delay_us, self.baselines.has_own_labels, values
+        )
         return values
 
     def predictions(self, wanted: Ints, delay_us: int | None = None) -> Predictions:

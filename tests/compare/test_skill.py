@@ -294,6 +294,40 @@ def test_an_id_that_recurs_is_scored_against_each_records_own_true_value(tmp_pat
     assert r2stream("compare", state).results[0]["skill_low"] is not None
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_record_whose_peer_is_missing_is_not_compared_with_another_days(tmp_path, state, spill_at, seed):
+    """True values are small counts, so those of two days often agree."""
+    spill_at(200)
+    rng, count = np.random.default_rng(seed), 600
+    y, number = rng.integers(0, 3, count), np.arange(count)
+    frame = pl.DataFrame({"id": number % 60, "ts": START_S + 86_400 * (number // 60), "y_true": y + 0.0})
+    frame = frame.with_columns(old=y + rng.normal(size=count), new=y + rng.normal(size=count))
+    frame = frame.with_columns(old=pl.when((rng.random(count) < 0.8) & (number < 480)).then("old"))
+    long = frame.unpivot(
+        ["old", "new"], index=["id", "ts", "y_true"], variable_name="model", value_name="y_pred"
+    )
+    long = long.drop_nulls().with_columns(pl.col("ts") + (pl.col("model") == "new"))
+    with Monitor("ts", "1d", id="id", baseline="model=old", state=state) as monitor:
+        for number, part in enumerate(long.sample(fraction=1, shuffle=True, seed=seed).iter_slices(250)):
+            part.write_csv(tmp_path / f"{number}.csv")
+            list(monitor.consume(str(tmp_path / "*.csv")))
+        (new,) = monitor.query(where="model=new").to_pylist()
+    check(new, frame.select("y_true", "new", w=1, b="old").rows())
+
+
+def test_a_baselines_failed_record_gives_way_to_its_retry():
+    rows = {
+        "id": [1] * 3,
+        "ts": [START_S, START_S, START_S + 1],
+        "model": ["new", "old", "old"],
+        "y_pred": [1, None, 2],
+    }
+    with Monitor("ts", "1d", id="id", baseline="model=old") as monitor:
+        monitor.add_labels({"id": [1], "y_true": [0]})
+        monitor.add_predictions(rows)
+        assert monitor.query(where="model=new")["skill"].to_pylist() == [0.75]
+
+
 def test_without_a_time_such_an_id_is_refused(tmp_path):
     rows = [
         {"id": "oslo", "day": day, "model": model, "y_true": day, "y_pred": day + error}
