@@ -154,6 +154,18 @@ def test_a_tombstone_whose_key_is_the_id(topics, state, spelling):
     assert (counts(state)["labels.withdrawals"], counts(state)["labels.rejected.tombstone"]) == (1, 3)
 
 
+def test_integer_keys_of_any_size_and_sign(topics, state):
+    ids = [int.from_bytes(b"ABCD"), 2_000_000_000, -7, 600_000_000, 12]
+    key = {"each": lambda record: {"key": record["id"].to_bytes(4, signed=True)}}
+    labels = topics.filled([{"id": order, "y_true": order % 7} for order in ids], **key)
+    for order in ids[:3]:
+        topics.send(labels, [None], each=lambda _, order=order: {"key": order.to_bytes(4, signed=True)})
+    predictions = topics.filled([{"id": order, "y_pred": 1} for order in ids])
+    with Monitor(id="id", max_delay="1d", state=state) as monitor:
+        list(monitor.consume(topics.url(predictions), topics.url(labels), drain=True))
+    assert (counts(state)["labels.withdrawals"], counts(state)["predictions.paired"]) == (3, 2)
+
+
 @pytest.mark.parametrize("kind", ["Avro record", "Avro string", "Protobuf", "refused"])
 def test_a_tombstone_whose_key_has_a_schema(topics, state, kind, caplog):
     record = json.dumps({"type": "record", "name": "Key", "fields": [{"name": "id", "type": "long"}]})

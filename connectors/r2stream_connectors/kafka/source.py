@@ -117,9 +117,7 @@ class _Reading:
         self._backlog = Backlog(consumer, self._offsets, drain=options.drain, paces_time=paces_time)
         self._troubles = Troubles(consumer, address.servers)
         self._decoder = ValueDecoder(reader.wanted.names, options.registry, options.schema)
-        self._keys = KeyDecoder(
-            reader.wanted.names, options.registry if RECORD_KEY in reader.wanted.names else None
-        )
+        self._keys = KeyDecoder(reader.wanted.names, options.registry)
         self._unpacker = Unpacker(header_names(reader.wanted, self._decoder), self._lose_batch)
         self._spelling = Spelling(may_stop=False)
         self._last: Piece | None = None
@@ -171,7 +169,10 @@ class _Reading:
 
     def _fetch_schemas(self, records: Records, stop: threading.Event) -> str | None:
         why = self._decoder.fetch_schemas(*values_of(records, self._decoder), stop)
-        return why or self._keys.fetch_schemas(*keys_of(records), stop)
+        if why or RECORD_KEY not in self._wanted.names:
+            return why
+        self._keys.look_at(*(keys := keys_of(records)))
+        return self._keys.fetch_schemas(*keys, stop)
 
     def _poll(self, stop: threading.Event) -> Iterator[Run]:
         found, out_of_range, divergences = {}, {}, {}
