@@ -159,6 +159,12 @@ class Settings:
     )
     label_where: tuple[str, ...] = option((), "Read only these labels.", "F=VALUE", _OF_LABELS)
     label_delete: tuple[str, ...] = option((), "Such a record withdraws its id's label.", "F=VALUE", _OF_JOIN)
+    label_rewrites: str | None = option(
+        None,
+        "Whether a rewritten label file replaces its old version. Default: judged.",
+        "replace|add",
+        _OF_JOIN,
+    )
     max_delay: str | None = option(
         None,
         "How far apart a pair's times may be. A continuous join needs it.",
@@ -338,6 +344,7 @@ class Settings:
             "--step needs --window": self.step and not self.window,
             f"--window {self.window} needs --time to name the field that holds each row's time": axis.is_time
             and not self.time,
+            "--label-rewrites is replace or add": self.label_rewrites not in (None, "replace", "add"),
             '--decimal is "." or ","': self.decimal not in (None, ".", ","),
             "--n-features cannot be negative": (self.n_features or 0) < 0,
             f"--max-segments is from 1 to {SEGMENT_MASK:,}": not 1 <= self.max_segments <= SEGMENT_MASK,

@@ -20,11 +20,13 @@ class Ages:
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
+    least: float = math.inf
     greatest: float = -math.inf
 
     def add(self, ages_us: Ints) -> None:
         ages = ages_us / 1e6
         self.count += len(ages)
+        self.least = float(ages.min(initial=self.least))
         self.greatest = float(ages.max(initial=self.greatest))
         self.total += float(ages.sum())
         self.squares += float((ages * ages).sum())
@@ -69,6 +71,15 @@ class Difference:
         """The missing are older than the rest by a standard deviation, or by three times what chance would give."""
         return self.missing.are_above(self.restated, min(3 / self.missing.count**0.5, 1))
 
+    @property
+    def have_all_aged(self) -> bool:
+        return self.have_aged and self.missing.least > self.restated.mean
+
+    @property
+    def is_a_swap(self) -> bool:
+        """An export that moves on drops about as many as it adds. A file that only grows drops a few that were cancelled."""
+        return 0 < self.added <= 4 * self.missing.count
+
     def have_labels_moved_on(self, old: Summary, new: Summary) -> bool:
         """In doubt they have, since a label that is kept can still be taken back."""
         missing, has_added = self.missing, self.added > 0
@@ -80,5 +91,7 @@ class Difference:
             return True
         if missing.count >= _FEW:
             return self.has_lost_first or 4 * self.added >= missing.count
-        is_older_in_export = (old.has_grown or not new.has_edits) and missing.are_above(self.restated, 0)
+        is_older_in_export = (
+            self.is_a_swap and (old.has_grown or not new.has_edits) and missing.are_above(self.restated, 0)
+        )
         return has_added and (self.has_lost_first or self.has_lost_last or is_older_in_export)

@@ -100,7 +100,7 @@ class Join(Reducer):
         self._pairs: list[Predictions] = []
         self.sources = Sources(self.kept)
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
-        self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions)
+        self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions, settings.label_rewrites)
         self._inlets = Inlets(notes.inlets)
         self._symptoms = Symptoms(settings, notes, self.progress, self._findings, self._inlets)
         self._untimed_us = NO_TIME

@@ -12,7 +12,7 @@ from r2stream.join.index import END
 from r2stream.join.kept import Kept
 from r2stream.join.notes import JoinNotes
 from r2stream.join.revisions import Revisions
-from r2stream.join.row import ROW, UNMATCHED, UNTIMED
+from r2stream.join.row import ROW, UNMATCHED, UNTIMED, KeptRows
 from r2stream.join.sources import Sources, Summary
 from r2stream.rows.counts import LABELS
 from r2stream.rows.delta import Delta
@@ -30,13 +30,18 @@ def _say(side: str, name: str, found: Difference, *, has_moved_on: bool) -> None
     elif missing:
         log.warning(
             "%s was rewritten without %s of its labels. It may only have moved on, so they still count. "
-            "If they were wrong, use `r2stream forget --replaced STATE FILE`",
+            "If the file is to hold all that count, use `r2stream forget --replaced --every-version STATE FILE`. "
+            "--label-rewrites settles this for good",
             *(name, f"{missing:,}"),
         )
 
 
 class Rewrites:
-    def __init__(self, kept: Kept, notes: JoinNotes, sources: Sources, revisions: Revisions) -> None:
+    def __init__(
+        self, kept: Kept, notes: JoinNotes, sources: Sources, revisions: Revisions, told: str | None
+    ) -> None:
+        """`told` is --label-rewrites."""
+        self._told = told
         self._kept, self._table, self._notes = kept, kept.table, notes
         self._sources, self._revisions = sources, revisions
 
@@ -79,18 +84,17 @@ class Rewrites:
                     replaced.name,
                 )
 
-    def _restore_dropped(self, replaced: Replaced, old: Summary, found: Difference) -> Iterator[Delta]:
-        """A file that twice running swaps some labels for others is an export, and the first time was no correction."""
-        if not old.dropped:
-            return
+    def _take_dropped(self, replaced: Replaced, old: Summary) -> KeptRows:
+        """Those that still have no other label."""
         for source in replaced.old:
             self._sources[source].dropped = b""
-        labels = self._revisions.unlabelled(np.frombuffer(old.dropped, ROW))
-        if len(labels) and found.added and found.missing.count and not replaced.is_put_back:
-            old.moves = 1
-            said = "%s is an export that moves on, so the %s labels that its last version dropped count again"
-            log.warning(said, replaced.name, f"{len(labels):,}")
-            yield self._revisions.restore(labels)
+        labels = np.frombuffer(old.dropped, ROW)
+        return self._revisions.unlabelled(labels) if len(labels) else labels
+
+    def _have_labels_moved_on(self, old: Summary, new: Summary, found: Difference, dropped: KeptRows) -> bool:
+        if self._told:
+            return self._told == "add"
+        return (len(dropped) > 0 and found.is_a_swap) or found.have_labels_moved_on(old, new)
 
     def replace(self, side: str, replaced: Replaced) -> Iterator[Delta]:
         """A correction removes the old version. Otherwise both stay, and a label that both have is kept once."""
@@ -109,17 +113,28 @@ class Rewrites:
         found.added = new.rows - new.restating
         found.has_lost_first, found.has_lost_last = self._lost_ends(old, replaced.new)
         found.has_expired = old.first_us < self._notes.horizon_us
-        yield from self._restore_dropped(replaced, old, found)
+        dropped = self._take_dropped(replaced, old)
         has_moved_on = not replaced.is_put_back and (
-            found.have_labels_moved_on(old, new) if side == LABELS else found.have_predictions_moved_on()
+            self._have_labels_moved_on(old, new, found, dropped)
+            if side == LABELS
+            else found.have_predictions_moved_on()
         )
         if has_moved_on and side != LABELS:
             return
+        if has_moved_on and len(dropped) and found.is_a_swap:
+            said = "%s is an export that moves on, so the %s labels that it dropped before count again"
+            log.warning(said, replaced.name, f"{len(dropped):,}")
+            old.moves += 1
+            yield self._revisions.restore(dropped)
         latest = self._sources[replaced.new[-1]]
         latest.has_grown = old.has_grown or found.added > 0
         latest.moves = old.moves + (found.missing.count > 0) if has_moved_on else 0
-        if found.added and not (has_moved_on or replaced.is_put_back):
-            latest.dropped = b"".join(each.tobytes() for each in found.lost)
-        if not (has_moved_on and old.moves >= ROLLING_MOVES and found.missing.count and found.have_aged):
+        is_settled = has_moved_on or replaced.is_put_back or self._told or (new.has_edits and not found.added)
+        if side == LABELS and found.missing.count and not is_settled:
+            latest.dropped = np.concatenate((*found.lost, dropped), dtype=ROW)[:_MAX_DROPPED].tobytes()
+        is_routine = self._told or (
+            old.moves >= ROLLING_MOVES and found.missing.count and found.have_all_aged
+        )
+        if not (has_moved_on and is_routine):
             _say(side, replaced.name, found, has_moved_on=has_moved_on)
         yield from self._revisions.supersede(replaced.old, replaced.new, only_repeated=has_moved_on)

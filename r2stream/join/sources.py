@@ -29,7 +29,7 @@ class Summary(msgspec.Struct, array_like=True):
     moves: int = 0
     # Whether any of its labels changed an earlier one.
     has_edits: bool = False
-    # Labels that it lacked, and that went although it added others, as kept rows.
+    # As kept rows: the labels that went with its last corrections, which may yet prove to have been moves.
     dropped: bytes = b""
 
     def cover(self, times_us: Ints) -> None:

@@ -201,3 +201,37 @@ def test_predictions_that_are_scored_again_with_new_times_are_reported(shop, cap
     assert caplog.text.count("same ids at other times") == 1
     shop.forget("p/all.csv", versions=slice(1, 2))
     shop.check(RIGHT, better)
+
+
+def test_a_file_that_grows_every_night_may_lose_a_few_cancelled_rows(shop):
+    gone = []
+    for stop in range(80, 201, 30):
+        gone += [stop - 45, stop - 62] * (stop > 80)
+        shop.write("l/all.csv", labels := without(RIGHT, [*gone, *range(stop, 200)]))
+        shop.run()
+        shop.check(labels)
+
+
+def test_an_export_that_first_moves_on_quiet_nights_gets_its_labels_back(shop):
+    for gone in ([198, 199], [100, 198, 199], [100, 150, 198, 199], [100, 150, 160, 161]):
+        shop.write("l/recent.csv", without(RIGHT, gone))
+        shop.run()
+    shop.check(RIGHT)
+
+
+def test_recent_rows_that_leave_an_established_export_are_reported(shop, caplog):
+    for first in range(0, 101, 20):
+        caplog.clear()
+        orders = [order for order in range(first, first + 100) if (first, order) != (100, 170)]
+        shop.write("l/last_week.csv", {order: RIGHT[order] for order in orders})
+        shop.run()
+        assert ("still count" in caplog.text) == (first in (20, 40, 100))
+
+
+@pytest.mark.parametrize(("told", "gone"), [("replace", range(50)), ("add", [150])])
+def test_users_may_say_which_kind_their_files_are(shop, told, gone):
+    shop.settings |= {"label_rewrites": told}
+    for labels in (without(RIGHT, range(160, 200) if told == "replace" else []), without(RIGHT, gone)):
+        shop.write("l/labels.csv", labels)
+        shop.run()
+    shop.check(labels if told == "replace" else RIGHT)
