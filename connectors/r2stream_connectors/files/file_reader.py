@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Tra
 from r2stream_connectors.files.listing import Found, unrotated
 from r2stream_connectors.files.matching import Continues, Within, match, table_end, trail_of
 from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_first, with_partition
-from r2stream_connectors.files.witnesses import shares_rows, with_sample_of
+from r2stream_connectors.files.witnesses import opens_alike, shares_rows, with_sample_of
 
 _Unread = Callable[[], Iterator[Rows]]
 
@@ -40,7 +40,7 @@ class NotYet(Exception):
 class Rewritten(InputError):
     def __init__(self, origin: str, *, may_forget: bool = False) -> None:
         advice = (
-            ". If it corrects them, stop the run and take them back with `r2stream forget`. "
+            ". If it corrects them, stop the run and take them back with `r2stream forget STATE FILE`. "
             "If it is an export that has moved on, give each one a name of its own: rows that repeat count once"
             if may_forget
             else ", and they cannot be taken back. "
@@ -211,9 +211,25 @@ class FileReader:
             # Half written, it might not show its old rows yet.
             if self._is_continuous and found.signature.age_s < _REPLACED_S and attempt.waited_s < SETTLE_S:
                 raise NotYet(0, holds_back=True)
-            if self._is_rival(rival) and shares_rows(self._ledger.contents[rival].witnesses, rows()):
+            if self._is_rival(rival) and self._repeats_rows(
+                found, self._ledger.contents[rival].witnesses, rows()
+            ):
                 self._ledger.set_rewrite(first, rival)  # It stays one when it is renamed.
                 raise self._rewritten(found, rival)
+
+    def _repeats_rows(self, found: Found, witnesses: bytes, batches: Iterator[Rows]) -> bool:
+        """Or has them with new predictions, or new true values. With segments, those may be another model's."""
+        first = list(islice(batches, 1))
+        is_alike = bool(first) and opens_alike(witnesses, first[0])
+        if shares_rows(witnesses, chain(first, batches)) or (is_alike and not self._reader.wanted.repetitive):
+            return True
+        if is_alike:
+            log.warning(
+                "%s has the times of the file that it replaced, and its true values or predictions. It may be of other "
+                "segments, so both count. If it corrects that file, start a new state file",
+                found.origin,
+            )
+        return False
 
     def _refuse_old_rows(self, found: Found, content: Content, prepared: list[Prepared]) -> None:
         if content.replaces is not None and prepared and self._is_rival(content.replaces):

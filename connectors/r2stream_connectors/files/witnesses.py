@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import comb
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,20 +13,41 @@ from r2stream.io import Rows
 _EACH = 8
 _CANDIDATES = 64
 _ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
+_LOW_HALF = np.uint64(2**32 - 1)
 _COMPARED_ROWS = 1 << 21
 _BY_CHANCE = 1e-3
 
 RowPrints = NDArray[np.uint64]
 
 
+def _mixed(prints: RowPrints, column: Any) -> RowPrints:
+    prints = (prints ^ column.view(np.uint64)) * _ODD
+    return prints ^ prints >> np.uint64(29)
+
+
 def _prints(rows: Rows, picks: slice | NDArray[np.int64]) -> RowPrints:
+    """The high half of each is of its row without ŷ, and the low half of it without y."""
     y, p = rows.values.y[picks] + 0.0, rows.values.p[picks] + 0.0
-    prints = np.zeros(len(y), np.uint64)
-    named = [] if rows.times is None else [rows.times[picks]]
-    for column in (y, p, *named, *(rows.ids.prints[picks].T if rows.ids else ())):
-        prints = (prints ^ column.view(np.uint64)) * _ODD
-        prints ^= prints >> np.uint64(29)
-    return prints[np.isfinite(y) & np.isfinite(p)]
+    named = np.zeros(len(y), np.uint64)
+    for column in (
+        *([] if rows.times is None else [rows.times[picks]]),
+        *(rows.ids.prints[picks].T if rows.ids else ()),
+    ):
+        named = _mixed(named, column)
+    high, low = _mixed(_mixed(named, y), _ODD), _mixed(_mixed(~named, p), _ODD)
+    prints: RowPrints = (high & ~_LOW_HALF | low & _LOW_HALF)[np.isfinite(y) & np.isfinite(p)]
+    return prints
+
+
+def opens_alike(witnesses: bytes, rows: Rows) -> bool:
+    """Whether whole rows start with the same times as the earlier file, and the same true values or predictions."""
+    old, new = np.frombuffer(witnesses, "<u8")[:_EACH], _prints(rows, slice(_EACH))
+    if rows.times is None or rows.ids or not len(old) == len(new) == _EACH:
+        return False
+    halves = ((~_LOW_HALF, rows.values.y), (_LOW_HALF, rows.values.p))
+    return any(
+        len(np.unique(values[:_EACH])) > 2 and not ((old ^ new) & half).any() for half, values in halves
+    )
 
 
 def with_sample_of(witnesses: bytes, rows: Rows) -> bytes:

@@ -5,8 +5,10 @@ import io
 import os
 import random
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -283,6 +285,26 @@ def test_a_new_file_under_an_old_name_is_a_rewrite_if_it_shares_rows(tmp_path, a
     (tmp_path / name).rename(tmp_path / f"{name}.1")
     save(tmp_path / name, range(500, 600))
     assert follower.look() == upto(600)
+
+
+@pytest.mark.parametrize("column", ["y_true", "y_pred"])
+@pytest.mark.parametrize("by", [None, "model"])
+def test_a_file_whose_every_prediction_or_true_value_is_new_is_a_rewrite(tmp_path, caplog, column, by):
+    rows = pl.DataFrame(
+        {
+            "ts": START_S + np.arange(50),
+            "model": "a",
+            "y_true": np.arange(50.0),
+            "y_pred": np.arange(50) + 0.5,
+        }
+    )
+    follower = Follower(tmp_path, follow=False, by=by)
+    rows.write_csv(tmp_path / "a.csv")
+    follower.look()
+    rows.with_columns(pl.col(column) + 0.25, model=pl.lit("b")).write_csv(tmp_path / "a.csv")
+    with nullcontext() if by else pytest.raises(InputError, match="was rewritten"):
+        follower.look()
+    assert ("both count" in caplog.text) == bool(by)
 
 
 def test_a_spreadsheets_new_spelling_of_the_same_rows_is_a_rewrite(tmp_path):
