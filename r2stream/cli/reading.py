@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from r2stream.cli.console import show_rows
+from r2stream.cli.console import say, show_rows
 from r2stream.cli.request import Request
 from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
 from r2stream.errors import InputError
@@ -31,12 +31,16 @@ def write_query(request: Request, view: View) -> None:
     with opened_history(request.state) as history, opened_sinks(request) as sinks:
         by, figures = history.grouping(view.by).segments.by, Settings.of(figures=view.figures).figures
         gates = gates_of(request, replace(history.settings, by=by, figures=figures))
+        rows = 0
         for number, table in enumerate(query(history, view)):
+            rows += table.num_rows
             for sink in (*sinks, *gates):
                 if number == 0:
                     sink.start(continuous=False)
                 sink.write(table)
                 sink.flush()
+    if not rows and view != View():
+        say("no results: no rows meet --where in that range, or no whole window fits in it")
     for gate in gates:
         gate.check()
 
