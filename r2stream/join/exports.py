@@ -77,7 +77,7 @@ class Difference:
 
     @property
     def is_a_swap(self) -> bool:
-        """An export that moves on drops about as many as it adds. A file that only grows drops a few that were cancelled."""
+        """An export that moves on drops about as many as it adds. A file that grows drops a few cancelled rows."""
         return 0 < self.added <= 4 * self.missing.count
 
     def have_labels_moved_on(self, old: Summary, new: Summary) -> bool:

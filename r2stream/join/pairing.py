@@ -243,7 +243,7 @@ class Join(Reducer):
         self._recount(compared)
 
     def _compared(self, ids: Prints, segments: Codes | None) -> tuple[Ints, Floats]:
-        """The pairs whose baselines may change as rows of these ids arrive, and those baselines. Labels have no segments."""
+        """The pairs whose baselines may change as rows of these ids arrive, and those baselines."""
         table, baselines = self._table, self._table.baselines
         if not baselines.has_own_labels:
             ids = ids[

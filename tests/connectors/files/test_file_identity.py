@@ -292,7 +292,7 @@ def test_a_new_file_under_an_old_name_is_a_rewrite_if_it_shares_rows(tmp_path, a
 def test_a_file_whose_every_prediction_or_true_value_is_new_is_a_rewrite(tmp_path, caplog, column, by):
     rows = pl.DataFrame(
         {
-            "ts": START_S + np.arange(50),
+            "ts": 1_700_000_000 + np.arange(50),
             "model": "a",
             "y_true": np.arange(50.0),
             "y_pred": np.arange(50) + 0.5,
