@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode on disk, every start of the command compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-serve bench-spark simulate soak
+.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark simulate soak
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -52,13 +52,14 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.files
 
 bench-kafka bench-join: .venv/quix/.ready
-bench-kafka bench-join bench-kept bench-serve bench-spark: bench-%: .venv/.bench
+bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark: bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.$*
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --crashes 10000
 	$(BIN)/python -m tests.simulation.incidents
 	$(BIN)/python -m tests.simulation.peeking
+	$(BIN)/python -m tests.simulation.slices
 	$(BIN)/python -m benchmarks.simulations
 
 soak: .venv/.dev

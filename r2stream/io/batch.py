@@ -9,11 +9,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from r2stream.errors import InputError
 from r2stream.io.python_columns import arrow_column
 from r2stream.jit import Ints
+from r2stream.text.buffers import joined, text_array, to_arrow
 from r2stream.text.frame_types import with_periods
 from r2stream.text.names import fold, match_name
 
@@ -66,13 +68,31 @@ def is_numbers_key(name: str) -> bool:
     return name.endswith(_NUMBERS)
 
 
+class Numbered(NamedTuple):
+    """A `Batch.place` that can spell many at once: a text, such as "log.csv line ", and a number."""
+
+    texts: Sequence[str]
+    # For some records: which text is each one's, and its number.
+    find: Callable[[Ints], tuple[Ints | int, Ints]]
+
+    def __call__(self, record: int) -> str:
+        which, numbers = self.find(np.array([record]))
+        return f"{self.texts[np.ravel(which)[0]]}{numbers[0]}"
+
+    def of(self, records: Ints) -> pa.Array:
+        which, numbers = self.find(records)
+        texts = text_array([each.encode(errors="replace") for each in self.texts]).view(pa.large_binary())
+        digits = to_arrow(numbers).cast(pa.large_string()).view(pa.large_binary())
+        return joined(texts[which] if isinstance(which, int) else texts.take(to_arrow(which)), digits)
+
+
 @dataclass
 class Batch:
     size: int
     columns: dict[str, pa.Array]
     # The file or topic, for messages.
     origin: str
-    # Where a record is in the source, and what it says. Both are called for few records.
+    # Where a record is in the source, and what it says. The latter is called for few records.
     place: Callable[[int], str]
     raw: Callable[[int], str]
     # The fields that the records have, for messages.
@@ -90,6 +110,13 @@ class Batch:
     source: int = 0
     # Whether that file has taken the place of another.
     is_new_version: bool = False
+
+    def places(self, records: Ints) -> pa.Array:
+        """As binary."""
+        if isinstance(self.place, Numbered):
+            return self.place.of(records)
+        texts = [self.place(record).encode(errors="replace") for record in records.tolist()]
+        return text_array(texts).view(pa.large_binary())
 
 
 @lru_cache(64)
@@ -142,7 +169,7 @@ def batch_of(
         size=records.num_rows,
         columns={name: with_periods(records[index], records.field(index)) for name, index in picked.items()},
         origin=origin,
-        place=lambda row: f"{origin} row {first_row + row + 1}",
+        place=Numbered([f"{origin} row "], lambda rows: (0, first_row + rows + 1)),
         raw=lambda row: row_text(records, row),
         names=lambda: names or records.schema.names,
         spelling=spelling,

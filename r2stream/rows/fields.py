@@ -10,7 +10,6 @@ import pyarrow as pa
 from r2stream.errors import InputError, TooManySegments
 from r2stream.io.batch import RECORD_KEY, RECORD_TIME, Batch, Wanted
 from r2stream.jit import Bytes, Codes, Floats, Ints
-from r2stream.rows import notes
 from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.lists import Lists, check_lists_are_rows
 from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
@@ -102,9 +101,7 @@ class Rows:
         """As notes."""
         if self.ids:
             return joined(b"id ", self.ids.spelt(rows))
-        return notes.as_notes(
-            [self.batch.place(record).encode(errors="replace") for record in self.records_of(rows).tolist()]
-        )
+        return self.batch.places(self.records_of(rows))
 
 
 class Fields:

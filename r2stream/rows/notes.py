@@ -21,7 +21,7 @@ _SIZE = np.dtype("<u4")
 
 
 def as_notes(texts: Sequence[str | bytes]) -> pa.Array:
-    return text_array(texts).cast(pa.large_binary())
+    return text_array(texts).view(pa.large_binary())
 
 
 def blank(size: int) -> pa.Array:

@@ -14,10 +14,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from r2stream.jit import Codes, Floats, Ints
+from r2stream.rows import notes
 from r2stream.stats.keys import BLOCKS_PER_PANE, block_of, pane_keys
 from r2stream.stats.priorities import errors_of, top_rows
 from r2stream.stats.values import MAX_VALUE, MAX_WEIGHT, Values
-from r2stream.text.buffers import Mask, take, text_array
+from r2stream.text.buffers import Mask, take
 from r2stream.text.fingerprints import Words
 
 LARGEST_ROWS = 5
@@ -40,6 +41,7 @@ SAMPLED = np.dtype(
     ]
 )
 Sampled = NDArray[np.void]
+_AMPLE_BYTES, _MAX_PARTS = 16 << 20, 1000
 NO_DRAWS: Words = np.empty(0, np.uint64)
 
 
@@ -79,7 +81,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def empty(cls, kind: Kind) -> Sample:
-        return cls(kind, np.empty(0, SAMPLED), text_array([]).cast(pa.large_binary()))
+        return cls(kind, np.empty(0, SAMPLED), notes.blank(0))
 
     @classmethod
     def joined(cls, parts: Sequence[Sample]) -> Sample:
@@ -144,20 +146,24 @@ def of_each_kind(samples: Sequence[Sample]) -> list[Sample]:
     return [Sample.joined(parts) for parts in by_kind if parts]
 
 
+def _size(samples: Sequence[Sample]) -> int:
+    return sum(each.rows.nbytes + each.notes.get_total_buffer_size() for each in samples)
+
+
 class SampleBuffer:
     """It drops the rows that have been outdone, once they may be half of all."""
 
     def __init__(self) -> None:
         self._parts: list[Sample] = []
-        self._rows = self._trimmed_rows = 0
+        self._bytes = self._trimmed_bytes = 0
 
     def add(self, samples: Sequence[Sample]) -> None:
         self._parts += samples
-        self._rows += sum(len(each.rows) for each in samples)
-        if self._rows > 2 * self._trimmed_rows + 50_000 or len(self._parts) > 1000:
+        self._bytes += _size(samples)
+        if self._bytes > 2 * self._trimmed_bytes + _AMPLE_BYTES or len(self._parts) > _MAX_PARTS:
             self._parts = [each.take(each.chosen()) for each in of_each_kind(self._parts)]
-            self._rows = self._trimmed_rows = sum(len(each.rows) for each in self._parts)
+            self._bytes = self._trimmed_bytes = _size(self._parts)
 
     def take(self) -> list[Sample]:
-        parts, self._parts, self._rows, self._trimmed_rows = self._parts, [], 0, 0
+        parts, self._parts, self._bytes, self._trimmed_bytes = self._parts, [], 0, 0
         return of_each_kind(parts)

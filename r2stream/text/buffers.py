@@ -66,12 +66,12 @@ def text_array(values: Sequence[str | bytes | None]) -> pa.Array:
     return to_text(offsets, b"".join(encoded), np.array([value is not None for value in values], np.bool_))
 
 
-def joined(*parts: pa.Array | bytes, by: bytes = b"") -> pa.Array:
+def joined(*parts: pa.Array | pa.Scalar | bytes, by: bytes = b"") -> pa.Array:
     """Binary columns, row by row. A null is empty."""
     import pyarrow.compute as pc
 
     columns = (
-        text_array([part]).cast(pa.large_binary())[0] if isinstance(part, bytes) else part
+        text_array([part]).view(pa.large_binary())[0] if isinstance(part, bytes) else part
         for part in (*parts, by)
     )
     return pc.binary_join_element_wise(*columns, null_handling="replace")

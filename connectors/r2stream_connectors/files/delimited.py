@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from r2stream.errors import InputError, log
-from r2stream.io import Batch, Bytes, Spelling, Wanted, pick_columns, pick_named
+from r2stream.io import Batch, Bytes, Numbered, Spelling, Wanted, pick_columns, pick_named
 from r2stream.text.names import fold
 from r2stream_connectors.files import csv_scan
 from r2stream_connectors.files.layouts import BOM, NEVER, Decode, Layout
@@ -152,7 +152,9 @@ class Delimited(Layout):
             size=len(found.starts),
             columns={name: found.columns[self._slots[index]] for name, index in self.columns.picked.items()},
             origin=self.origin,
-            place=lambda record: f"{self.origin} line {first_line + found.lines[record] + 1}",
+            place=Numbered(
+                [f"{self.origin} line "], lambda records: (0, first_line + found.lines[records] + 1)
+            ),
             raw=span_text(data, found.starts, found.stops),
             names=lambda: [name for name in self._header if name],
             faults={cause: records for cause, records in faults.items() if len(records)},

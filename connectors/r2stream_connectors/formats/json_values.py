@@ -7,7 +7,17 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import EVERY_FIELD, MAX_OTHER_FIELDS, Batch, Bytes, Ints, Spelling, Wanted, numbers_key
+from r2stream.io import (
+    EVERY_FIELD,
+    MAX_OTHER_FIELDS,
+    Batch,
+    Bytes,
+    Ints,
+    Numbered,
+    Spelling,
+    Wanted,
+    numbers_key,
+)
 from r2stream.text import json_scan
 from r2stream.text.buffers import to_arrow
 
@@ -71,7 +81,7 @@ def json_batch(
         size=len(starts),
         columns=columns,
         origin=unit.rpartition(" ")[0],
-        place=lambda record: f"{unit} {numbers[record]}",
+        place=Numbered([f"{unit} "], lambda records: (0, numbers[records])),
         raw=raw,
         names=lambda: json_names(raw, len(starts)),
         has_schema=False,

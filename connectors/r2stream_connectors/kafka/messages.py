@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import RECORD_KEY, RECORD_TIME, Batch, Ints, Spelling, Wanted
+from r2stream.io import RECORD_KEY, RECORD_TIME, Batch, Ints, Numbered, Spelling, Wanted
 from r2stream.text.buffers import gather_text, text_array, to_arrow
 from r2stream_connectors.formats.frames import SCHEMA_HEADER, Envelope, Values
 from r2stream_connectors.formats.keys import KeyDecoder
@@ -71,9 +71,11 @@ def _batch(
     lane_ends = lane_ends if messages is None else messages.searchsorted(lane_ends)
     envelope = _envelope_fields(records, slice(None) if messages is None else messages, wanted)
 
-    def place(record: int) -> str:
-        message = record if messages is None else messages[record]
-        return f"{lanes[table[wire.BATCH, message]]} offset {table[wire.OFFSET, message]}"
+    def offsets_of(some: Ints) -> tuple[Ints, Ints]:
+        own = some if messages is None else messages[some]
+        return table[wire.BATCH, own], table[wire.OFFSET, own]
+
+    place = Numbered([f"{lane} offset " for lane in lanes], offsets_of)
 
     def plain_key(record: int, key: bytes) -> bytes:
         message = record if messages is None else messages[record]
