@@ -30,7 +30,7 @@ def with_features(rows, seed=0):
 
 
 def for_sliceline(stream):
-    """It tests only for equality, so each number comes as deciles, and again as its two tails at 2, 5, 10, 20 and 30%."""
+    """It tests only for equality, so each number comes as deciles, and again as its tails at five depths."""
     fields, columns = [], []
     for name, values in stream.columns.items():
         if name in ("ts", "y_true", "y_pred", "request", "session"):

@@ -96,16 +96,18 @@ class SampleTable:
             for start in range(0, len(blocks), _SLICE_BLOCKS):
                 yield self.read(kind, blocks[start : start + _SLICE_BLOCKS], OWN_ORIGIN)[0]
 
-    def _write(self, sample: Sample, origin: int) -> None:
-        """Whole blocks."""
-        sample = sample.take(sample.blocks.argsort(kind="stable"))
+    def _write(self, sample: Sample, chosen: Ints, origin: int) -> None:
+        """Those rows, which are whole blocks."""
+        blocks = sample.blocks[chosen]
+        order = blocks.argsort(kind="stable")
+        sample, blocks = sample.take(chosen[order]), blocks[order]
         if sample.rows["features"].any():
             features = self._features.look_up(sample.rows["features"])
             sample = sample._replace(notes=joined(sample.notes, features))
             sample.rows["features"] = 0
-        blocks, starts = np.unique(sample.blocks, return_index=True)
-        edges, kind = np.append(starts, len(sample.rows)), int(sample.kind)
-        keys = [(kind, block, origin) for block in blocks.tolist()]
+        starts = np.flatnonzero(np.append(True, blocks[1:] != blocks[:-1]))
+        edges, kind = np.append(starts, len(blocks)), int(sample.kind)
+        keys = [(kind, block, origin) for block in blocks[starts].tolist()]
         blobs = zip(keys, notes.packed(sample.rows, sample.notes, edges), strict=True)
         upsert = "ON CONFLICT DO UPDATE SET checksum = excluded.checksum, data = excluded.data"
         self._sql.executemany(
@@ -131,11 +133,13 @@ class SampleTable:
     def add(self, sample: Sample, origin: int) -> None:
         for blocks, fresh in self._sliced(sample, np.unique(sample.blocks)):
             stored = self.read(sample.kind, blocks, origin)[0]
-            both = Sample.joined([stored, fresh])
+            both = Sample.joined([stored, fresh]) if len(stored.rows) else fresh
             chosen = both.chosen()
-            own = both.blocks[chosen]
-            if len(chosen := chosen[np.isin(own, own[chosen >= len(stored.rows)])]):
-                self._write(both.take(chosen), origin)
+            if len(stored.rows):  # A block that keeps none of its new rows stays as it is.
+                own = both.blocks[chosen]
+                chosen = chosen[np.isin(own, own[chosen >= len(stored.rows)])]
+            if len(chosen):
+                self._write(both, chosen, origin)
 
     def replace(self, keys: Ints, rebuilt: Sequence[Sample]) -> None:
         """The largest errors of these panes and segments, and what was drawn from those panes."""
@@ -158,7 +162,7 @@ class SampleTable:
         for table in _TABLES if emptied else ():
             self._sql.executemany(f"DELETE FROM {table} WHERE kind = ? AND block = ? AND origin = ?", emptied)
         if len(new.rows):
-            self._write(new, OWN_ORIGIN)
+            self._write(new, np.arange(len(new.rows)), OWN_ORIGIN)
 
     def drop_origin(self, origin: int) -> None:
         for table in _TABLES:
