@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from r2stream.jit import Floats, Ints
+from r2stream.query.causes import MAX_WIDENING
 from r2stream.query.periods import Period
 from r2stream.stats.figures import figures_of
 from r2stream.stats.panes import Panes
@@ -14,8 +15,6 @@ from r2stream.stats.state import States
 from r2stream.text.buffers import Mask
 
 Figures = dict[str, NDArray[Any]]
-# A fault that fills part of a window widens its interval just as dependent errors do, and must not hide behind that.
-_MAX_WIDENING = 3.0
 _COUNTED = ("n", "n_compared", "rows", "usable_predictions")
 
 
@@ -40,15 +39,15 @@ def judged_figures(states: States) -> Figures:
     # One wild target swells both sums, so the interval stays narrow though it all rests on that row.
     concentration = states["e4"] / states["ss_res"] * (states["typical_weight"] / states["ss_res"])
     row_doubt = np.maximum(figures["row_error"], np.sqrt(np.nan_to_num(concentration)))
-    doubt = np.maximum(np.minimum(below, _MAX_WIDENING * row_doubt), row_doubt)
+    doubt = np.maximum(np.minimum(below, MAX_WIDENING * row_doubt), row_doubt)
     losses = {
         "loss": loss,
         "row_doubt": row_doubt,
         "loss_doubt": doubt,
-        "loss_above": np.minimum(above, _MAX_WIDENING * row_doubt),
+        "loss_above": np.minimum(above, MAX_WIDENING * row_doubt),
     }
     skill_reach = (log_loss(figures["skill_low"]) - log_loss(figures["skill_high"])) / (2 * 1.96)
-    losses["skill_doubt"] = np.minimum(skill_reach, _MAX_WIDENING * figures["skill_row_error"])
+    losses["skill_doubt"] = np.minimum(skill_reach, MAX_WIDENING * figures["skill_row_error"])
     return figures | losses | {"rows": rows, "invalid": invalid}
 
 

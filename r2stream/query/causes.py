@@ -17,6 +17,8 @@ from r2stream.stats.panes import Panes
 from r2stream.stats.pooling import pool_segments
 from r2stream.stats.state import States, empty_states, widened_to
 
+# A fault that fills part of a period widens its interval just as dependent errors do, and must not hide behind that.
+MAX_WIDENING = 3.0
 PARTS = ("bias", "scale", "noise", "mix")
 
 
@@ -57,7 +59,7 @@ def _doubt(better: States, worse: States) -> float:
     with np.errstate(all="ignore"):
         reaches = np.log((1 - figures["r2_low"]) / (1 - figures["r2_high"])) / 2
         # Dependent errors widen both intervals. A change that began within a period widens only that one.
-        widening = np.fmin.reduce(reaches / (1.96 * figures["row_error"]))
+        widening = np.minimum(np.fmin.reduce(reaches / (1.96 * figures["row_error"])), MAX_WIDENING)
         # One wild row widens the interval as much as it moves the score, so the better period sets the spread.
         row_spread = figures["row_error"][0] * np.sqrt(figures["n"][0])
         return float(np.nan_to_num(widening * row_spread * np.sqrt(np.sum(1 / np.maximum(figures["n"], 1)))))
