@@ -107,9 +107,9 @@ def _of_numbers(column: Column, periods: _Periods) -> Iterator[Move]:
             f"{name} is {value:.6g} in {stuck[0]:.0%} of rows, against {stuck[1]:.0%}",
         )
     elif max(factor, 1 / factor) >= _LEAST_FACTOR:
-        said = f"{name} is {factor:,.3g} times what it was, as if its unit had changed"
-        if factor >= 1000:
-            said = f"{name} is {float(f'{factor:.2g}'):,.0f} times what it was, as if its unit had changed"
+        power = 10.0 ** round(np.log10(factor))
+        factor = power if max(factor / power, power / factor) <= _SAME_FACTOR else float(f"{factor:.2g}")
+        said = f"{name} is about {factor:,.10g} times what it was, as if its unit had changed"
         yield Move(size, name, "unit", factor, float(new[2]), float(old[2]), said)
     elif size >= _SHIFTS:
         said = f"{name} is mostly from {new[0]:.3g} to {new[-1]:.3g}, against {old[0]:.3g} to {old[-1]:.3g}"
