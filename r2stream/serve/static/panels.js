@@ -4,6 +4,8 @@ import { amount, byId, count, duration, element, fill, localTime, percent, perio
 
 const MAX_BANNERS = 3;
 const note = (text) => element("p", { className: "note" }, text);
+const featureText = ({ features }) =>
+  Object.entries(features).filter(([, value]) => value != null).map(([name, value]) => `${name}=${value}`).join(", ");
 
 export function showExplanation(found, problem) {
   byId("sentence").textContent = found?.sentence ?? problem;
@@ -18,6 +20,7 @@ export function showExplanation(found, problem) {
     ["Segment", "name wide", (row) => segmentName(row.select)],
     ["True", "", (row) => amount(row.y_true)],
     ["Predicted", "", (row) => amount(row.y_pred)],
+    ...(rows.some(featureText) ? [["Features", "name wide", (row) => element("span", { title: featureText(row) }, featureText(row))]] : []),
   ], rows));
 }
 
