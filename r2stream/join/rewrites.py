@@ -121,7 +121,7 @@ class Rewrites:
         )
         if has_moved_on and side != LABELS:
             return
-        if has_moved_on and len(dropped) and found.is_a_swap:
+        if has_moved_on and len(dropped) and found.missing.count:
             said = "%s is an export that moves on, so the %s labels that it dropped before count again"
             log.warning(said, replaced.name, f"{len(dropped):,}")
             old.moves += 1
