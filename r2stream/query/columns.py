@@ -19,11 +19,12 @@ from r2stream.text.numbers import to_floats
 MISSING = -1
 _NO_VALUE = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat"}
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|no|nr|number|index|seq|offset))$|[a-z]I[dD]$")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+(e[-+]?[0-9]+)?)?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][-+]?[0-9]+)?)?")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}|\d\d?:\d\d:\d\d")
 # Numbers with so few values may be codes.
 _FEW_VALUES = 40
 _MANY_IDS = 1000
+_CORRELATED_ROWS, _LIKE_THE_ERROR = 2000, 0.8
 _STARTS_A_NUMBER, _PROBED = np.isin(np.arange(256), list(b"0123456789+-. $")), 100
 # In the predictions' standard deviations.
 _CLOSE = 0.3
@@ -74,7 +75,7 @@ def _counts_up(numbers: Floats, panes: Ints, now: int) -> bool:
     for part in (slice(now, None), slice(now)):
         own, times = numbers[part][is_known[part]], panes[part][is_known[part]]
         if np.ptp(times) and np.ptp(own):
-            return bool(np.corrcoef(own.argsort().argsort(), times)[0, 1] > 0.7)
+            return bool(np.corrcoef(_ranks(own), times)[0, 1] > 0.7)
     # With one pane each there is no trend to see, but a new unit would have changed the spread as much as the size.
     return bool(
         np.ptp(earlier)
@@ -127,6 +128,19 @@ def _column(name: str, text: pa.Array, panes: Ints, now: int) -> Column | None:
     return None if is_id or (has_id_name and kinds > _MANY_IDS) else column
 
 
+def _ranks(values: Floats) -> Ints:
+    return values.argsort().argsort()
+
+
+def _is_the_error(column: Column, errors: Floats, now: int) -> bool:
+    """A scored table often has a residual or a percentage error of its own, which explains nothing."""
+    if column.numbers is None:
+        return False
+    rows = (now + np.flatnonzero(~column.is_missing[now:]))[:_CORRELATED_ROWS]
+    own, errors = np.abs(column.numbers[rows]), np.abs(errors[rows])
+    return len(np.unique(own)) > 2 and bool(np.corrcoef(_ranks(own), _ranks(errors))[0, 1] > _LIKE_THE_ERROR)
+
+
 def _of_segments(history: History, segments: Ints) -> Iterator[Column]:
     distinct, places = np.unique(segments, return_inverse=True)
     for name, values in zip(history.segments.by, history.segments.columns(), strict=True):
@@ -135,12 +149,12 @@ def _of_segments(history: History, segments: Ints) -> Iterator[Column]:
         yield Column(name, own.is_missing[places], codes=own.codes[places], labels=own.labels)
 
 
-def columns_of(history: History, now: Drawn, before: Drawn, *, with_segments: bool) -> list[Column]:
+def columns_of(history: History, now: Drawn, before: Drawn, *, are_scored: bool) -> list[Column]:
     """In the order of their source. A field that either period did not keep is left out."""
     both, size = Sample.joined([now.sample, before.sample]), len(now.multiples)
     cells, panes = cells_of(both.notes), both.rows["pane"]
     has_every_field = cells.pop(EVERY_OTHER)[1] if EVERY_OTHER in cells else np.False_
-    found = list(_of_segments(history, both.rows["segment"])) if with_segments else []
+    found = list(_of_segments(history, both.rows["segment"])) if are_scored else []
     for name, (text, is_noted) in cells.items():
         is_known = is_noted | has_every_field
         if (
@@ -152,4 +166,5 @@ def columns_of(history: History, now: Drawn, before: Drawn, *, with_segments: bo
         if column.numbers is not None:
             gaps = np.abs(column.numbers - both.rows["p"])[~column.is_missing]
             column.is_forecast = bool(np.median(gaps) < _CLOSE * both.rows["p"].std())
-    return found
+    errors = both.rows["y"] - both.rows["p"]
+    return [each for each in found if not (are_scored and _is_the_error(each, errors, size))]

@@ -15,7 +15,7 @@ from r2stream.query.history import History
 from r2stream.query.moves import BREAKS, Move, moved_features
 from r2stream.query.onset import Onsets
 from r2stream.query.periods import Period, periods, ranges_of, totals_of
-from r2stream.query.sampled import Drawn, drawn_rows, largest_errors
+from r2stream.query.sampled import Drawn, Draws, largest_errors
 from r2stream.query.slices import MIN_ROWS, Slice, find_slice
 from r2stream.rows.notes import read_note
 from r2stream.rows.sample import Kind, Sample
@@ -78,10 +78,10 @@ class _Features(NamedTuple):
 
 
 class Explainer:
-    """For one commit of a state. It remembers what it has read, since alerts ask of many segments in turn."""
+    """For one commit of a state."""
 
     def __init__(self, history: History) -> None:
-        self._history, self._onsets = history, Onsets(history)
+        self._history, self._onsets, self._draws = history, Onsets(history), Draws(history)
         self.totals: Callable[[Period], Panes] = cache(partial(totals_of, history))
 
     def _of(self, period: Period, chosen: Mask) -> Panes:
@@ -91,9 +91,7 @@ class Explainer:
     def _drawn(self, kind: Kind, period: Period, chosen: Mask) -> Drawn:
         totals = self.totals(period)
         rows = np.maximum(totals.states["n"], totals.states["predictions"])
-        return drawn_rows(
-            self._history, kind, period, chosen, rows[chosen[totals.keys]].sum() / max(rows.sum(), 1)
-        )
+        return self._draws.of(kind, period, chosen, rows[chosen[totals.keys]].sum() / max(rows.sum(), 1))
 
     def _features(
         self, kind: Kind, spans: tuple[Period, Period], chosen: Mask, *, are_scored: bool
@@ -103,7 +101,7 @@ class Explainer:
             now, before = (each.where(each.sample.are_scored) for each in (now, before))
         if min(len(now.multiples), len(before.multiples)) < MIN_ROWS:
             return None
-        return _Features(columns_of(self._history, now, before, with_segments=are_scored), now, before)
+        return _Features(columns_of(self._history, now, before, are_scored=are_scored), now, before)
 
     def moved_with_predictions(self, period: Period, reference: Period, chosen: Mask) -> list[Move]:
         kind = Kind.PREDICTIONS if self._history.join else Kind.PAIRS

@@ -1,6 +1,8 @@
 """Reading a period's samples: its largest errors, and rows that stand for all the rest."""
 
+import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from r2stream.text.buffers import Mask, text_buffers
 
 # A longer period is read in part. A view of some segments reads up to so many times as much.
 _SEARCHED_ROWS, _FOR_FEW_SEGMENTS = 8000, 16
+_REMEMBERED = 6
 # Equal errors are no reason to read every block.
 _TIED_BLOCKS = 32
 
@@ -29,17 +32,16 @@ class _Wanted:
             int(self._lows[chosen].min(initial=period.high)),
             int(self._highs[chosen].max(initial=period.low)),
         )
+        self.is_all, self._is_even = period.newest is None and bool(chosen.all()), period.newest is None
 
     def __call__(self, panes: Ints, segments: Ints) -> Mask:
-        found: Mask = (
-            self._chosen[segments] & (self._lows[segments] <= panes) & (panes < self._highs[segments])
+        """Of panes within the span."""
+        found: Mask = self._chosen[segments]
+        return (
+            found
+            if self._is_even
+            else found & (self._lows[segments] <= panes) & (panes < self._highs[segments])
         )
-        return found
-
-    def among(self, first: int, stop: int) -> list[int]:
-        """The places of the chosen segments in that range."""
-        places: list[int] = np.flatnonzero(self._chosen[first:stop]).tolist()
-        return places
 
     def of(self, sample: Sample) -> Mask:
         return self(sample.rows["pane"], sample.rows["segment"])
@@ -53,17 +55,14 @@ def _read(table: SampleTable, kind: Kind, heads: Heads, picks: Ints) -> Iterator
         yield sample, own.repeat(counts)
 
 
-def _with_largest(heads: Heads, wanted: _Wanted, segments: int) -> Ints:
+def _with_largest(heads: Heads, wanted: _Wanted) -> Ints:
     """The blocks that hold them."""
     panes, groups = np.divmod(heads.blocks, BLOCKS_PER_PANE)
-    starts = heads.sizes.cumsum() - heads.sizes
-    peaks = np.zeros(len(panes), np.float32)
-    for group in np.unique(groups).tolist():
-        own = np.flatnonzero(groups == group)
-        first = group * SEGMENTS_PER_BLOCK
-        for place in wanted.among(first, min(first + SEGMENTS_PER_BLOCK, segments)):
-            has = own[(heads.sizes[own] > place) & wanted(panes[own], np.array([first + place]))]
-            peaks[has] = np.maximum(peaks[has], heads.numbers[starts[has] + place])
+    starts, errors = heads.sizes.cumsum() - heads.sizes, heads.numbers
+    if not wanted.is_all:
+        segments = (groups * SEGMENTS_PER_BLOCK - starts).repeat(heads.sizes) + np.arange(len(errors))
+        errors = errors * wanted(panes.repeat(heads.sizes), segments)
+    peaks = np.maximum.reduceat(errors, starts)
     order = np.argsort(-peaks, kind="stable")[:_TIED_BLOCKS]
     least = peaks[order[:LARGEST_ROWS]].min(initial=np.inf)
     return order[(peaks[order] >= least) & (peaks[order] > 0)]
@@ -76,9 +75,7 @@ def largest_errors(history: History, period: Period, chosen: Mask) -> Sample:
         parts = [sample for _, sample in old_worst(history.database, *wanted.span)]
     else:
         heads = table.heads(Kind.LARGEST, *wanted.span)
-        parts = [
-            each for each, _ in _read(table, Kind.LARGEST, heads, _with_largest(heads, wanted, len(chosen)))
-        ]
+        parts = [each for each, _ in _read(table, Kind.LARGEST, heads, _with_largest(heads, wanted))]
     found = Sample.joined([Sample.empty(Kind.LARGEST), *parts])
     found = found.where(wanted.of(found))
     return found.take(np.argsort(-errors_of(found.values), kind="stable")[:LARGEST_ROWS])
@@ -113,17 +110,26 @@ def _chances(heads: Heads, rows: float) -> Floats:
     return np.where(priorities > floor, np.minimum(shares / floor, 1), 0.0)
 
 
-def drawn_rows(history: History, kind: Kind, period: Period, chosen: Mask, share: float = 1.0) -> Drawn:
-    """Those that have features. `share` is about that of the chosen segments in all rows."""
-    if not history.checkpoint.has_features:
-        return Drawn(Sample.empty(kind), np.empty(0))
-    wanted, table = _Wanted(history, period, chosen), SampleTable(history.database)
-    heads = table.heads(kind, *wanted.span)
-    chances = _chances(heads, _SEARCHED_ROWS / max(share, 1 / _FOR_FEW_SEGMENTS))
-    parts, multiples = [Sample.empty(kind)], [np.empty(0)]
-    for sample, blocks in _read(table, kind, heads, chances.nonzero()[0]):
-        own = sample.multiples(blocks) / chances[blocks]
-        keep = (own > 0) & wanted.of(sample) & (np.diff(text_buffers(sample.notes)[0]) > 0)
-        parts.append(sample.where(keep))
-        multiples.append(own[keep])
-    return Drawn(Sample.joined(parts), np.concatenate(multiples))
+class Draws:
+    """It remembers what it has read, since alerts ask of many segments in turn."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._of_all = lru_cache(_REMEMBERED)(self._read_all)
+
+    def _read_all(self, kind: Kind, span: tuple[int, int], rows: int) -> Drawn:
+        parts, multiples, table = [Sample.empty(kind)], [np.empty(0)], SampleTable(self._history.database)
+        heads = table.heads(kind, *span)
+        chances = _chances(heads, rows)
+        for sample, blocks in _read(table, kind, heads, chances.nonzero()[0]):
+            parts.append(sample)
+            multiples.append(sample.multiples(blocks) / chances[blocks])
+        found = Drawn(Sample.joined(parts), np.concatenate(multiples))
+        return found._replace(multiples=found.multiples * (np.diff(text_buffers(found.notes)[0]) > 0))
+
+    def of(self, kind: Kind, period: Period, chosen: Mask, share: float = 1.0) -> Drawn:
+        """Those that have features. `share` is about that of the chosen segments in all rows."""
+        wanted = _Wanted(self._history, period, chosen)
+        times = 2 ** round(-math.log2(max(share, 1 / _FOR_FEW_SEGMENTS)))
+        found = self._of_all(kind, wanted.span, times * _SEARCHED_ROWS)
+        return found.where((found.multiples > 0) & wanted.of(found.sample))

@@ -12,7 +12,7 @@ import pytest
 from r2stream import InputError, Monitor
 from r2stream.query.history import opened_history
 from r2stream.query.periods import Period
-from r2stream.query.sampled import drawn_rows
+from r2stream.query.sampled import Draws
 from r2stream.rows.sample import Kind
 from r2stream.run.merge import merge_states
 from tests.simulation.slices import HOUR_S
@@ -43,8 +43,8 @@ def stored(state, table="samples"):
 
 def drawn(state, kind=Kind.PAIRS):
     with opened_history(state) as history:
-        found = drawn_rows(
-            history, kind, Period(history.newest_end - 1, history.newest_end), history.select({})
+        found = Draws(history).of(
+            kind, Period(history.newest_end - 1, history.newest_end), history.select({})
         )
     return sorted(
         zip(found.sample.rows["p"].tolist(), found.notes.to_pylist(), found.multiples.tolist(), strict=True)

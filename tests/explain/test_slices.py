@@ -102,6 +102,18 @@ def test_a_counter_or_a_clock_does_not_pass_for_the_cause_of_a_late_start():
     assert (found["cause"], found["slice"], found["moved_features"]) == ("bias", None, [])
 
 
+def test_a_column_of_residuals_explains_nothing():
+    error = pl.col("y_true") - pl.col("y_pred")
+    rows = deliveries(2000, shift=4 * BIKE).select(
+        pl.all(), residual=error, ape=error.abs() / pl.col("y_true")
+    )
+    assert (
+        explained(rows.select("residual", "ape", pl.exclude("residual", "ape")))["slice"][0]["value"]
+        == "bike"
+    )
+    assert explained(rows.drop("vehicle"))["slice"] is None
+
+
 def test_weights_count():
     """Vans are further off, but weigh next to nothing."""
     is_van = pl.col("vehicle") == "van"

@@ -104,6 +104,7 @@ class FolderSimulation:
             fields = {"predictions": ["id", "ts", "y_pred"], "labels": ["id", "ts", "y_true"]}
         self.world = SimpleNamespace(
             is_join=is_join,
+            is_browsable=False,
             has_untimed_labels=False,
             delay_us=DAY_US,
             axis="time",

@@ -1,11 +1,19 @@
 """Comparing what users can see, in the state file and at the sink, with the oracle."""
 
 import math
+from collections import defaultdict
+
+import numpy as np
 
 from r2stream.join.baselines import Baselines
 from r2stream.join.kept import Kept
 from r2stream.query.views import View, query
+from r2stream.rows.notes import read_note
+from r2stream.rows.sample import LARGEST_ROWS, Kind
+from r2stream.stats.keys import MAX_PANE
 from r2stream.store.kept_table import KeptTable
+from r2stream.store.sample_table import SampleTable
+from tests.simulation.oracle import Sums
 from tests.simulation.promises import require
 from tests.simulation.sinks import rows_of
 
@@ -70,7 +78,33 @@ def check_state(history, oracle):
     require(
         found.keys() == expected.keys(), "the state file has stray windows:", found.keys() - expected.keys()
     )
+    if world.is_browsable:
+        check_samples(history, oracle)
     return found
+
+
+def check_samples(history, oracle):
+    """Every kind has only rows that count, each with its own feature; and no largest error is missing."""
+    pairs, found = defaultdict(list), defaultdict(list)
+    for scored in oracle.scored:
+        if scored.pane >= oracle.first_pane and Sums.of(scored).n:
+            pairs[scored.pane, scored.record.segment].append((scored.label.y, scored.record.p))
+    for sample in SampleTable(history.database).every(history.horizon, MAX_PANE):
+        for row, note in zip(sample.rows, sample.notes.to_pylist(), strict=True):
+            key = (row["pane"], *(history.segments.names[row["segment"]] or [None]))
+            features = {name: float(value) for name, value in read_note(note)[1].items()}
+            require(
+                features == dict.fromkeys(history.settings.explain_by, row["p"]), "a wrong feature:", note
+            )
+            if sample.kind is not Kind.PREDICTIONS and np.isfinite(row["y"]):
+                require((row["y"], row["p"]) in pairs[key], "a sampled row that does not count:", row)
+            if sample.kind is Kind.LARGEST:
+                found[key].append(abs(row["y"] - row["p"]))
+    for key, own in pairs.items():
+        expected = sorted(abs(y - p) for y, p in own if y != p)[-LARGEST_ROWS:]
+        require(
+            sorted(found[key]) == expected, "the largest errors of", key, "are", found[key], "not", expected
+        )
 
 
 class Upserts:

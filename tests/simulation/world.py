@@ -122,6 +122,7 @@ class World:
             "retain": self.retain_us and _text(self.retain_us),
             "weight": self.is_weighted and "w",
             "by": self.segments_at_once and "model",
+            "explain_by": self.is_browsable and self.piece_rows == 30 and "y_pred",
         }
         return {name: value for name, value in given.items() if value}
 
