@@ -2,51 +2,29 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from r2stream.errors import InputError, log
+from r2stream.errors import log
 from r2stream.io import Batch, Prepared, Reader, Replaced, Rows, Spelling
 from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
-from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, Part
+from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, NotYet, Part
 from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Trail, new_hasher
 from r2stream_connectors.files.listing import Found, unrotated
 from r2stream_connectors.files.matching import Continues, Within, match, table_end, trail_of
 from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_first, with_partition
-from r2stream_connectors.files.witnesses import opens_alike, shares_rows, with_sample_of
+from r2stream_connectors.files.versions import Versions
+from r2stream_connectors.files.witnesses import with_sample_of
 
-_Unread = Callable[[], Iterator[Rows]]
-
-# A file that takes another's name is judged once it has been still this long, or has kept us waiting for SETTLE_S.
-_REPLACED_S = 0.5
 # A buffered writer can pause mid-line for long, but only at a multiple of this.
 _WRITE_BUFFER_BYTES = 4096
 # Times on disk are coarse, so a file this fresh may change again without showing it.
 _TICK_NS = 50_000_000
 _MAX_CURSORS = 4096
-
-
-class NotYet(Exception):
-    """It takes time to tell what the rest of the file is."""
-
-    def __init__(self, seconds: float, what: str | None = None, *, holds_back: bool = False) -> None:
-        self.seconds, self.what, self.holds_back = seconds, what, holds_back
-
-
-class Rewritten(InputError):
-    def __init__(self, origin: str, *, may_forget: bool = False) -> None:
-        advice = (
-            ". If it corrects them, stop the run and take them back with `r2stream forget STATE FILE`. "
-            "If it is an export that has moved on, give each one a name of its own: rows that repeat count once"
-            if may_forget
-            else ", and they cannot be taken back. "
-            "Put only the new rows in a file of another name, or start a new state file"
-        )
-        super().__init__(f"{origin} was rewritten after its rows were counted{advice}")
 
 
 class Counted(NamedTuple):
@@ -101,6 +79,7 @@ def _is_all_of(file: OpenFile, content: Content) -> bool:
 class FileReader:
     def __init__(self, reader: Reader, ledger: Ledger, *, is_continuous: bool) -> None:
         self._reader, self._ledger, self._is_continuous = reader, ledger, is_continuous
+        self._versions = Versions(reader, ledger, is_continuous=is_continuous)
         self._cursors: dict[str, _Cursor] = {}
 
     def is_following(self, path: str) -> bool:
@@ -120,34 +99,12 @@ class FileReader:
             yield from self._read_on(file, cursor, attempt)
         else:
             yield from self._read_anew(file, attempt)
-        if replaced := self._replaced(file.found):
+        if replaced := self._versions.replaced(file.found):
             yield Counted(file.found.path, [], 2**62, 1.0, replaced)
         signature = file.found.signature
         if time.time_ns() - signature.changed_ns in range(_TICK_NS):
             signature = signature._replace(changed_ns=0)
         self._ledger.update_place(file.found.path, signature=signature)
-
-    def _is_correctable(self, number: int | None) -> bool:
-        """Whether a new version of it may be read, after which the join takes the old one back."""
-        if number is None or not self._reader.takes_corrections:
-            return False
-        return self._ledger.contents[number].can_be_taken_back
-
-    def _replaced(self, found: Found) -> Replaced | None:
-        ledger = self._ledger
-        new = ledger.content_at(found.path)
-        if new is None or new.is_forgotten or (number := ledger.version_before(new)) is None:
-            return None
-        old = ledger.sources_only_in(number, found.path) if ledger.contents[number].can_be_taken_back else ()
-        own = tuple(source for source, _ in new.sources)
-        return Replaced(found.origin, old, own, new.is_put_back) if old and own else None
-
-    def _rewritten(self, found: Found, number: int) -> Rewritten:
-        return Rewritten(found.origin, may_forget=self._ledger.contents[number].can_be_taken_back)
-
-    def _is_rival(self, number: int) -> bool:
-        """Whether its rows would count twice, if a new file had them."""
-        return not (self._ledger.contents[number].is_forgotten or self._is_correctable(number))
 
     def _batches(self, found: Found, decode: Decode | None) -> list[Batch]:
         return with_partition(decode, found.origin, self._reader.wanted) if decode else []
@@ -169,74 +126,6 @@ class FileReader:
     def rows[T: (Block, Part)](self, found: Found, parts: Iterable[T]) -> Iterator[Rows]:
         return (self._reader.rows(batch) for part in parts for batch in self._batches(found, part.decode))
 
-    def _held_before(self, path: str) -> int | None:
-        place = self._ledger.places.get(path)
-        return place.content if place and place.held else None
-
-    def _restates(self, found: Found, number: int) -> bool:
-        """Labels with no time that were written again, after others, are no mere copy: they undo the others."""
-        ledger, place = self._ledger, self._ledger.places.get(found.path)
-        if not self._reader.last_row_wins or (place and place.content == number):
-            return False
-        is_later = (
-            0 < ledger.contents[number].written_ns < ledger.last_written_ns <= found.signature.modified_ns
-        )
-        return is_later and unrotated(found.path) == found.path
-
-    def _goes_back_to(self, found: Found, number: int) -> bool:
-        """In a join: the file starts as a version of its own that another has replaced."""
-        before, contents = self._held_before(found.path), self._ledger.contents
-        if before is None or before == number or unrotated(found.path) != found.path:
-            return False
-        is_own = any(writer == found.path for _, writer in contents[number].sources)
-        return is_own and contents[before].can_be_taken_back
-
-    def _is_new_version(self, found: Found, number: int, length: int) -> bool:
-        """Of labels: the file has so much of this content, where it used to hold more of it, or another."""
-        before = self._held_before(found.path)
-        if before is None or not self._is_correctable(before) or unrotated(found.path) != found.path:
-            return False
-        if number == before:
-            return length < self._ledger.places[found.path].held
-        # A log whose old rows were rotated away, and whose new rows were first met in a copy, is only going on.
-        return self._ledger.paths_of(before) == [found.path]
-
-    def _refuse_rewrite(
-        self, found: Found, marks: bytes, attempt: Attempt, rows: _Unread, own: int | None
-    ) -> None:
-        """`rows` are about to be counted, as more of the content `own` or as a new one."""
-        first = MARK.unpack_from(marks)[1]
-        rivals = {self._held_before(found.path), self._ledger.rewrites.get(first) if own is None else None}
-        for rival in [each for each in rivals if each is not None and each != own]:
-            # Half written, it might not show its old rows yet.
-            if self._is_continuous and found.signature.age_s < _REPLACED_S and attempt.waited_s < SETTLE_S:
-                raise NotYet(0, holds_back=True)
-            if self._is_rival(rival) and self._repeats_rows(
-                found, self._ledger.contents[rival].witnesses, rows()
-            ):
-                self._ledger.set_rewrite(first, rival)  # It stays one when it is renamed.
-                raise self._rewritten(found, rival)
-
-    def _repeats_rows(self, found: Found, witnesses: bytes, batches: Iterator[Rows]) -> bool:
-        """Or has them with new predictions, or new true values. With segments, those may be another model's."""
-        first = list(islice(batches, 1))
-        is_alike = bool(first) and opens_alike(witnesses, first[0])
-        if shares_rows(witnesses, chain(first, batches)) or (is_alike and not self._reader.wanted.repetitive):
-            return True
-        if is_alike:
-            log.warning(
-                "%s has the times of the file that it replaced, and its true values or predictions. It may be of other "
-                "segments, so both count. If it corrects that file, start a new state file",
-                found.origin,
-            )
-        return False
-
-    def _refuse_old_rows(self, found: Found, content: Content, prepared: list[Prepared]) -> None:
-        if content.replaces is not None and prepared and self._is_rival(content.replaces):
-            witnesses = self._ledger.contents[content.replaces].witnesses
-            if shares_rows(witnesses, (each.rows for each in prepared), is_one_of_many=True):
-                raise self._rewritten(found, content.replaces)
-
     def _read_table(self, file: OpenFile, attempt: Attempt) -> Iterator[Counted]:
         found, ledger, end = file.found, self._ledger, table_end(file)
         wanted = self._reader.wanted
@@ -244,13 +133,15 @@ class FileReader:
         same = [each for each in ledger.like(marks) if ledger.contents[each].marks == marks]
         number = max(same, key=lambda each: ledger.contents[each].written_ns, default=None)
         before, is_put_back = (
-            self._held_before(found.path),
-            any(self._goes_back_to(found, each) for each in same),
+            self._versions.held_before(found.path),
+            any(self._versions.goes_back_to(found, each) for each in same),
         )
         if before is not None and ledger.contents[before].marks == marks:
             number = before
         elif number is not None and (
-            is_put_back or self._restates(found, number) or self._is_new_version(found, number, 0)
+            is_put_back
+            or self._versions.restates(found, number)
+            or self._versions.is_new_version(found, number, 0)
         ):
             number = None
         if before not in (None, number):
@@ -258,7 +149,9 @@ class FileReader:
         if number is None:
             if attempt.must_continue:
                 return
-            self._refuse_rewrite(found, marks, attempt, lambda: self.rows(found, file.parts(wanted)), None)
+            self._versions.refuse_rewrite(
+                found, marks, attempt.waited_s, lambda: self.rows(found, file.parts(wanted)), None
+            )
         fresh = Content(
             end, marks, replaces=before, is_put_back=is_put_back, written_ns=found.signature.modified_ns
         )
@@ -273,7 +166,7 @@ class FileReader:
             ledger.note_holder(found.path, number, found.signature.modified_ns)
             yield Counted(found.path, prepared, part.line, part.done)
         if number is None:
-            self._note_emptied(found, before)
+            self._versions.note_emptied(found, before)
         else:
             ledger.set_content(number, replace(content, is_finished=True))
             ledger.note_holder(found.path, number, found.signature.modified_ns)
@@ -314,7 +207,7 @@ class FileReader:
 
     def _read_anew(self, file: OpenFile, attempt: Attempt) -> Iterator[Counted]:
         found, ledger = file.found, self._ledger
-        before, layout = self._held_before(found.path), self.layout(file)
+        before, layout = self._versions.held_before(found.path), self.layout(file)
         marks = trail_of(file, layout, ledger.is_told_by).marks if layout else b""
 
         def find() -> Continues | Within | None:
@@ -327,11 +220,11 @@ class FileReader:
             yield from attempt.read_rotated()
             known = find()
         if not (marks or attempt.must_continue):
-            self._note_emptied(found, before)
+            self._versions.note_emptied(found, before)
         if layout is None or (known is None and attempt.must_continue):
             return
         is_put_back = False
-        if known and not attempt.must_continue and self._goes_back_to(found, known.number):
+        if known and not attempt.must_continue and self._versions.goes_back_to(found, known.number):
             is_put_back, known = _is_all_of(file, ledger.contents[known.number]), None
         if known and ledger.contents[known.number].is_forgotten:
             if attempt.must_continue or _is_all_of(file, ledger.contents[known.number]):
@@ -340,7 +233,9 @@ class FileReader:
             known = None
         if known and not attempt.must_continue:
             length = known.length if isinstance(known, Within) else known.stop.length
-            if self._restates(found, known.number) or self._is_new_version(found, known.number, length):
+            if self._versions.restates(found, known.number) or self._versions.is_new_version(
+                found, known.number, length
+            ):
                 known = None
         if isinstance(known, Within):
             self._note_copy(found, known, before)
@@ -360,7 +255,7 @@ class FileReader:
                 yield from self.rows(found, blocks.take_rest())
 
         if marks:
-            self._refuse_rewrite(found, marks, attempt, unread, number)
+            self._versions.refuse_rewrite(found, marks, attempt.waited_s, unread, number)
         if number is not None:
             ledger.set_content(number, base)
             ledger.note_holder(found.path, number, found.signature.modified_ns)
@@ -369,21 +264,11 @@ class FileReader:
         cursor = _Cursor(file, self._layout_at(file, base, layout), trail, number, base)
         yield from self._read_on(file, cursor, attempt)
 
-    def _note_emptied(self, found: Found, before: int | None) -> None:
-        """It may be an export of a quiet week, or a log whose copy went elsewhere, so nothing is taken back."""
-        if before is None or not self._is_correctable(before) or self._ledger.contents[before].is_forgotten:
-            return
-        if self._ledger.sources_only_in(before, found.path):
-            if self._is_continuous and found.signature.age_s < SETTLE_S:
-                raise NotYet(SETTLE_S - found.signature.age_s)
-            advice = "If they were wrong, use `r2stream forget`"
-            log.warning("%s has no rows now. The labels that it had still count. %s", found.origin, advice)
-
     def _note_copy(self, found: Found, known: Within, before: int | None) -> None:
         writer = self._ledger.contents[known.number].writer
         held = self._ledger.places[found.path].held if known.number == before else 0
         if not known.is_proven and known.length < held:
-            raise self._rewritten(found, known.number)
+            raise self._versions.rewritten(found, known.number)
         is_news = self._ledger.content_at(found.path) is not self._ledger.contents[known.number]
         if is_news and not known.is_proven and unrotated(found.path) != unrotated(writer):
             log.warning("%s is taken for a copy of the start of %s, which was counted", found.origin, writer)
@@ -431,7 +316,7 @@ class FileReader:
     def _count(self, file: OpenFile, cursor: _Cursor, blocks: Iterable[Block]) -> Iterator[Counted]:
         written, source = self._written_by(file.found, cursor.content)
         for block, prepared in self._prepared(file.found, blocks, written, source):
-            self._refuse_old_rows(file.found, cursor.content, prepared)
+            self._versions.refuse_old_rows(file.found, cursor.content, prepared)
             content = self._with_rows(
                 replace(cursor.content, sources=written.sources), prepared, cursor.layout.spelling
             )

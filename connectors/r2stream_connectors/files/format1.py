@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from r2stream.errors import InputError
 from r2stream.io import Spelling, Wanted
 from r2stream_connectors.files.arrow_stream import COUNTED_ROWS
-from r2stream_connectors.files.file_reader import FileReader, NotYet
-from r2stream_connectors.files.layouts import BLOCK_BYTES, Block, Blocks
+from r2stream_connectors.files.file_reader import FileReader
+from r2stream_connectors.files.layouts import BLOCK_BYTES, Block, Blocks, NotYet
 from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Trail, new_hasher
 from r2stream_connectors.files.listing import Found, partition_values
 from r2stream_connectors.files.matching import table_end

@@ -125,3 +125,10 @@ class Blocks:
     def to_the_end(self) -> Iterator[Block]:
         yield from self
         yield from self.take_rest()
+
+
+class NotYet(Exception):
+    """It takes time to tell what the rest of the file is."""
+
+    def __init__(self, seconds: float, what: str | None = None, *, holds_back: bool = False) -> None:
+        self.seconds, self.what, self.holds_back = seconds, what, holds_back

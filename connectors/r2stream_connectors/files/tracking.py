@@ -13,13 +13,14 @@ from r2stream.errors import InputError, log
 from r2stream.io import Piece, Positions, Reader
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.files.delimited import SETTLE_S
-from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader, NotYet, Rewritten
+from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader
 from r2stream_connectors.files.format1 import Bookmarks
-from r2stream_connectors.files.layouts import NEVER
+from r2stream_connectors.files.layouts import NEVER, NotYet
 from r2stream_connectors.files.ledger import HOME, Ledger
 from r2stream_connectors.files.listing import Found, Listing, Neighbours, Signature, unrotated
 from r2stream_connectors.files.opened import UNREADABLE, Changed, OpenFile, explaining
 from r2stream_connectors.files.survey import Survey
+from r2stream_connectors.files.versions import Rewritten
 
 LANE = "files"
 _POLL_S = 0.25
