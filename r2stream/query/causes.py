@@ -15,7 +15,7 @@ from r2stream.stats.core import MIN_SS_TOT
 from r2stream.stats.figures import Report, figures_of, report_of
 from r2stream.stats.panes import Panes
 from r2stream.stats.pooling import pool_segments
-from r2stream.stats.state import States, empty_states, widened_to
+from r2stream.stats.state import States, empty_states, widened_to, widest_of
 
 # A fault that fills part of a period widens its interval just as dependent errors do, and must not hide behind that.
 MAX_WIDENING = 3.0
@@ -54,7 +54,7 @@ def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
 
 def _doubt(better: States, worse: States) -> float:
     """The standard error of the change in log(1 − R²), or 0 if the better period is too small to show it."""
-    kind = max(better.dtype, worse.dtype, key=lambda kind: kind.itemsize)
+    kind = widest_of((better, worse))
     figures = figures_of(np.concatenate([widened_to(kind, each) for each in (better, worse)]))
     with np.errstate(all="ignore"):
         reaches = np.log((1 - figures["r2_low"]) / (1 - figures["r2_high"])) / 2

@@ -15,7 +15,6 @@ from r2stream.jit import (
 from r2stream.jit.threads import map_ranges
 from r2stream.stats.keys import pane_keys, pane_of, segment_major, segment_of, split_segment_major
 from r2stream.stats.state import (
-    STATE,
     States,
     StatesOut,
     as_floats,
@@ -23,8 +22,8 @@ from r2stream.stats.state import (
     clear,
     empty_states,
     merge,
-    state_type,
     widened_to,
+    widest_of,
 )
 
 NO_INTS: Ints = np.empty(0, np.int64)
@@ -100,7 +99,7 @@ def combine(parts: Sequence[Panes]) -> Panes:
     parts = [part for part in parts if len(part.keys)]
     if len(parts) < 2:
         return parts[0] if parts else NO_PANES
-    kind = state_type(is_wide=any(part.states.itemsize > STATE.itemsize for part in parts))
+    kind = widest_of(part.states for part in parts)
     parts = [Panes(part.keys, widened_to(kind, part.states)) for part in parts]
     keys = np.concatenate([part.keys for part in parts])
     if len(keys) <= _FEW_STATES:

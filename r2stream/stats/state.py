@@ -64,6 +64,10 @@ def as_states(floats: NDArray[np.float64]) -> States:
     return floats.reshape(-1).view(state_type(is_wide=floats.shape[1] > STATE_FLOATS))
 
 
+def widest_of(parts: Iterable[States]) -> StateType:
+    return state_type(is_wide=any(states.itemsize > STATE.itemsize for states in parts))
+
+
 def widened_to(kind: StateType, states: States) -> States:
     if states.itemsize == kind.itemsize:
         return states
