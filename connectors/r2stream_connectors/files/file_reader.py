@@ -247,6 +247,7 @@ class FileReader:
             number = known.number if known.stop == base.end else None
             base = base.up_to(known.stop, known.tail) if number is None else base.shared_with(found.path)
         trail = Trail(hasher, base)
+        trail.tail = known.tail if known else b""
 
         def unread() -> Iterator[Rows]:
             blocks = self._blocks(file, self._layout_at(file, base), trail)

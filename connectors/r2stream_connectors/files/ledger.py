@@ -41,6 +41,7 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
     marks: bytes
     # Where it ended when another file was found to hold all of it. Either may go its own way from there.
     stops: tuple[Stop, ...] = ()
+    # Its last byte. More might be personal data.
     tail: bytes = b""
     # The path that was last read for it.
     writer: str = ""
@@ -84,7 +85,7 @@ class Content(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def up_to(self, stop: Stop, tail: bytes) -> Content:
         marks = b"".join(MARK.pack(*mark) for mark in MARK.iter_unpack(self.marks) if mark[0] <= stop.length)
-        return replace(self, end=stop, marks=marks, stops=(), tail=tail, sources=(), replaces=None)
+        return replace(self, end=stop, marks=marks, stops=(), tail=tail[-1:], sources=(), replaces=None)
 
 
 class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -134,7 +135,7 @@ class Trail:
     def extend(self, content: Content, found: Found, layout: Layout) -> Content:
         """`content`, up to here."""
         columns = layout.columns if isinstance(layout, Delimited) else None
-        content = replace(content, end=self.end, marks=self.marks, tail=self.tail, columns=columns)
+        content = replace(content, end=self.end, marks=self.marks, tail=self.tail[-1:], columns=columns)
         return replace(content, writer=found.path, written_ns=found.signature.modified_ns)
 
 
