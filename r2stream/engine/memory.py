@@ -31,6 +31,7 @@ class Engine:
             self.panes.add(panes)
         self._samples.add(delta.samples)
         pending.features += delta.features
+        pending.forgotten += delta.forgotten
         pending.positions.update(delta.positions)
 
     def commit(self, closing: Delta, _now_pane: int) -> None:

@@ -89,6 +89,7 @@ class StoredEngine(Engine):
 
     def _commit_samples(self, pending: Delta, closing: Delta) -> None:
         self._features.add(pending.features)
+        self._features.forget(pending.forgotten)
         for sample in self._samples.take():
             self._sample_table.add(sample, self._origin)
         if len(rebuilt := closing.rebuilt.read(self.checkpoint.horizon, MAX_PANE).keys):

@@ -181,7 +181,9 @@ class Join(Reducer):
             return np.empty(0, np.int64)
         first, rows = self.notes.described + 1, prepared.rows
         self.notes.described += len(waiting.records)
-        delta.features += [chunk._replace(first=first + chunk.first) for chunk in waiting.chunks]
+        delta.features += [
+            chunk._replace(first=first + chunk.first, source=rows.batch.source) for chunk in waiting.chunks
+        ]
         return first + waiting.records.searchsorted(rows.records_of(np.arange(rows.values.size)))
 
     def _answer_refused(self, prepared: Prepared) -> None:

@@ -163,3 +163,4 @@ class Revisions:
             table.blocks.changed(kin)
             self._count_in(kin, delta)
             yield delta
+        yield Delta(forgotten=list(sources))

@@ -47,6 +47,8 @@ class Delta:
     samples: list[Sample] = field(default_factory=list)
     # Of the predictions that a join keeps.
     features: list[Chunk] = field(default_factory=list)
+    # The files whose predictions have all been taken back.
+    forgotten: list[int] = field(default_factory=list)
     # Where the sources stand after these rows.
     positions: dict[str, Any] = field(default_factory=dict)
 

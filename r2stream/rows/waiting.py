@@ -18,6 +18,8 @@ class Chunk(NamedTuple):
     first: int
     last_us: int
     data: bytes
+    # The file that they came from, or 0.
+    source: int = 0
 
 
 class Waiting(NamedTuple):

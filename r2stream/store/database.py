@@ -25,8 +25,9 @@ SAMPLE_SCHEMA = (
        data BLOB NOT NULL, PRIMARY KEY (kind, block, origin))""",
     """CREATE TABLE sample_heads (kind INTEGER, block INTEGER, origin INTEGER, head BLOB NOT NULL,
        PRIMARY KEY (kind, block, origin)) WITHOUT ROWID""",
-    """CREATE TABLE features (id INTEGER PRIMARY KEY, last_us INTEGER NOT NULL, checksum INTEGER NOT NULL,
-       data BLOB NOT NULL)""",
+    """CREATE TABLE features (id INTEGER PRIMARY KEY, last_us INTEGER NOT NULL, source INTEGER NOT NULL,
+       checksum INTEGER NOT NULL, data BLOB NOT NULL)""",
+    "CREATE INDEX features_by_source ON features (source)",
     "CREATE INDEX features_by_time ON features (last_us)",
 )
 _SCHEMA = (

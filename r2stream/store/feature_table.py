@@ -23,9 +23,13 @@ class FeatureTable:
         self._database, self._sql = database, database.sql
 
     def add(self, chunks: Sequence[Chunk]) -> None:
-        rows = [(first, last_us, crc32c(data), data) for first, last_us, data in chunks]
+        rows = [(first, last_us, source, crc32c(data), data) for first, last_us, data, source in chunks]
         if rows:
-            self._sql.executemany("INSERT INTO features VALUES (?, ?, ?, ?)", rows)
+            self._sql.executemany("INSERT INTO features VALUES (?, ?, ?, ?, ?)", rows)
+
+    def forget(self, sources: Sequence[int]) -> None:
+        for source in sources:
+            self._sql.execute("DELETE FROM features WHERE source = ?", (source,))
 
     def expire(self, horizon_us: int) -> None:
         self._sql.execute("DELETE FROM features WHERE last_us < ?", (horizon_us,))
