@@ -93,10 +93,10 @@ class Messages:
         return self.about(number, period, detail, reference) | more
 
     def of_predictions(self, number: int, period: Period, reference: Period, detail: str) -> Event:
-        moves = self._explainer.moved_with_predictions(period, reference, self._only(number))
+        moves = self._explainer.tracer.moved_with_predictions(period, reference, self._only(number))
         if moves:
             detail += f" With them, {'; '.join(each.sentence for each in moves)}."
-        return self.about(number, period, detail) | {"moved_features": [each.as_dict() for each in moves]}
+        return self.about(number, period, detail) | {"moved_features": [each._asdict() for each in moves]}
 
     def _only(self, number: int) -> Mask:
         return np.isin(np.arange(len(self._history.segments)), number)

@@ -68,7 +68,8 @@ def is_numbers_key(name: str) -> bool:
     return name.endswith(_NUMBERS)
 
 
-class Numbered(NamedTuple):
+@dataclass(frozen=True)
+class Numbered:
     """A `Batch.place` that can spell many at once: a text, such as "log.csv line ", and a number."""
 
     texts: Sequence[str]

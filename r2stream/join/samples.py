@@ -48,5 +48,7 @@ class KeptSampler:
             _read(found.rows, found.places, draws, features)
             times, segments, values = found.predictions[:3]
             yield self._sampler.pick(
-                kind, Offer(self._axis.panes_of(times), segments, values, draws, features), describe
+                kind,
+                Offer(self._axis.panes_of(times), segments, values._replace(t=times), draws, features),
+                describe,
             )

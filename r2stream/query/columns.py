@@ -1,8 +1,9 @@
-"""Two periods' features as columns of numbers or categories, less those that only name a row or tell the time."""
+"""Two periods' features as columns of numbers or categories, less those that can explain nothing."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,23 +12,31 @@ from r2stream.jit import Floats, Ints
 from r2stream.query.history import History
 from r2stream.query.sampled import Drawn
 from r2stream.rows.notes import cells_of
-from r2stream.rows.sample import Sample
+from r2stream.rows.sample import Sample, Sampled
 from r2stream.settings import EVERY_OTHER
 from r2stream.text.buffers import Mask, take, text_buffers, to_arrow, valid_of, values_of
 from r2stream.text.numbers import to_floats
 
 MISSING = -1
-_NO_VALUE = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat"}
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|no|nr|number|index|seq|offset))$|[a-z]I[dD]$")
+_NO_TEXT = {"", "null", "nan"}
+# Beside words these may be categories, as NA is a country.
+_NO_NUMBER = _NO_TEXT | {"none", "na", "n/a", "#n/a", "<na>", "-", "?"}
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|guid|key|no|nr|number|index|seq|offset)|(user|order|customer|account|session|request|"
+    r"trace|device|event|row|item|product|store|client)id)$|[a-z]I[dD]$"
+)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][-+]?[0-9]+)?)?")
+_CODE = re.compile(r"0[0-9]+|-?[0-9]{16,}")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}|\d\d?:\d\d:\d\d")
-# Numbers with so few values may be codes.
-_FEW_VALUES = 40
-_MANY_IDS = 1000
-_CORRELATED_ROWS, _LIKE_THE_ERROR = 2000, 0.8
 _STARTS_A_NUMBER, _PROBED = np.isin(np.arange(256), list(b"0123456789+-. $")), 100
-# In the predictions' standard deviations.
-_CLOSE = 0.3
+# Numbers with few values may be codes, and so may whole ones that repeat.
+FEW_VALUES, _MANY_IDS = 40, 1000
+# Among values that seldom repeat, one that has this share of the reference is no id.
+_COMMON = 0.01
+_CORRELATED_ROWS, _LIKE_THE_ERROR = 2000, 0.8
+# A field that stays this close to the prediction, in its standard deviations, is a forecast: a quantile or a rival's.
+# It says less than an input.
+_CLOSE, _OF_A_FORECAST = 0.3, 0.25
 _NUMERIC_SHARE, _KNOWN_SHARE = 0.9, 0.95
 
 
@@ -38,10 +47,18 @@ class Column:
     name: str
     is_missing: Mask
     numbers: Floats | None = None
+    # A row that is not missing may yet have no code, if its value is too rare to name.
     codes: Ints | None = None
     labels: list[str | float] | None = None
-    # Whether it stays close to the prediction.
-    is_forecast: bool = False
+    # The share of its score that a range of it forfeits.
+    handicap: float = 0.0
+    # Of numbers: the rows that have other text, and one such.
+    is_garbled: Mask | None = None
+    garble: str = ""
+
+
+class _Useless(Exception):
+    """Says why."""
 
 
 def shown_number(number: float) -> float:
@@ -54,91 +71,125 @@ def typed(text: str | None) -> str | float | None:
     return shown_number(float(text or 0)) if is_number else text
 
 
-def _categories(name: str, text: pa.Array) -> Column:
+def _label(raw: bytes) -> str:
+    """Formats spell some values differently."""
+    text = raw.decode(errors="replace").strip()
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
+
+
+def _categories(name: str, text: pa.Array, blanks: set[str] = _NO_TEXT) -> Column:
     encoded = text.dictionary_encode()
-    labels = [each.decode(errors="replace").strip() for each in encoded.dictionary.to_pylist()]
-    distinct = {label: None for label in labels if label.lower() not in _NO_VALUE}
+    labels = list(map(_label, encoded.dictionary.to_pylist()))
+    distinct = dict.fromkeys(label for label in labels if label.lower() not in blanks)
     numbers = {label: number for number, label in enumerate(distinct)}
     lookup = np.array([*(numbers.get(label, MISSING) for label in labels), MISSING])
     codes = lookup[np.where(valid_of(text), values_of(encoded.indices, np.int32), -1)]
     return Column(name, codes == MISSING, codes=codes, labels=list(distinct))
 
 
-def _counts_up(numbers: Floats, panes: Ints, now: int) -> bool:
-    """As a counter or a clock does: within the reference, and on into the period."""
-    is_known = ~np.isnan(numbers)
-    later, earlier = (numbers[part][is_known[part]] for part in (slice(now), slice(now, None)))
-    if panes[:now].mean() < panes[now:].mean():
-        later, earlier = earlier, later
-    if not (len(later) and len(earlier)) or np.quantile(later, 0.05) < np.quantile(earlier, 0.95):
-        return False
-    for part in (slice(now, None), slice(now)):
-        own, times = numbers[part][is_known[part]], panes[part][is_known[part]]
-        if np.ptp(times) and np.ptp(own):
-            return bool(np.corrcoef(_ranks(own), times)[0, 1] > 0.7)
-    # With one pane each there is no trend to see, but a new unit would have changed the spread as much as the size.
-    return bool(
-        np.ptp(earlier)
-        and later.mean() > earlier.mean()
-        and later.std() < 3 * earlier.std()
-        and len(np.unique(later)) > len(later) / 2
-    )
-
-
-def _numbers_in(text: pa.Array, name: str) -> Floats:
-    """Words are left out first, since each would be tried as a name for a number."""
-    offsets, data = text_buffers(text)
-    may_be = (
-        _STARTS_A_NUMBER[data.take(offsets[:-1], mode="clip")] if len(data) else np.zeros(len(text), np.bool_)
-    )
-    rows = np.flatnonzero(may_be & (np.diff(offsets) > 0))
-    numbers, probe = np.full(len(text), np.nan), rows[:: len(rows) // _PROBED + 1]
-    if 2 * np.isfinite(to_floats(take(text, probe), name)).sum() > len(probe):
-        numbers[rows] = to_floats(take(text, rows), name)
-    return numbers
-
-
-def _column(name: str, text: pa.Array, panes: Ints, now: int) -> Column | None:
-    numbers, has_id_name = _numbers_in(text, name), bool(_ID_NAME.search(name))
-    is_number = np.isfinite(numbers)
-    count, column = (
-        int(is_number.sum()),
-        _categories(name, text.take(to_arrow(np.arange(len(text)), ~is_number))),
-    )
-    if count and count >= _NUMERIC_SHARE * (count + np.count_nonzero(~column.is_missing)):
-        numbers = np.where(is_number, numbers, np.nan)
-        distinct, column = np.unique(numbers[is_number]), Column(name, ~is_number, numbers)
-        if _counts_up(numbers, panes, now):
-            return None
-        is_whole = bool((distinct == np.floor(distinct)).all())
-        if is_whole and (len(distinct) <= _FEW_VALUES or has_id_name):
-            column.codes = np.where(is_number, distinct.searchsorted(numbers), MISSING)
-            column.labels = list(map(shown_number, distinct.tolist()))
-            column.numbers = None if has_id_name else numbers
-    else:
-        column = _categories(name, text) if count else column
-        if column.labels and _TIME.match(str(column.labels[0])):
-            return None
-    if column.labels is None or column.codes is None or column.numbers is not None:
-        return column
-    # The reference shows what the field is like. A value that floods the period must not hide that it is an id.
-    usual = column.codes[now:][~column.is_missing[now:]]
-    kinds = len(np.unique(usual))
-    is_id = kinds > _FEW_VALUES and kinds > len(usual) * (0.1 if has_id_name else 0.4)
-    return None if is_id or (has_id_name and kinds > _MANY_IDS) else column
+def _only(text: pa.Array, rows: Mask) -> pa.Array:
+    return text.take(to_arrow(np.arange(len(text)), rows))
 
 
 def _ranks(values: Floats) -> Ints:
     return values.argsort().argsort()
 
 
-def _is_the_error(column: Column, errors: Floats, now: int) -> bool:
-    """A scored table often has a residual or a percentage error of its own, which explains nothing."""
-    if column.numbers is None:
+def _counts_up(numbers: Floats, times: Ints, now: int) -> bool:
+    """As a counter or a clock does: within the reference, and on into the period."""
+    is_known, parts = ~np.isnan(numbers), (slice(now, None), slice(now))
+    earlier, later = (numbers[part][is_known[part]] for part in parts)
+    if times[:now].mean() < times[now:].mean():
+        later, earlier = earlier, later
+    if not (len(later) and len(earlier)) or np.quantile(later, 0.05) < np.quantile(earlier, 0.95):
         return False
-    rows = (now + np.flatnonzero(~column.is_missing[now:]))[:_CORRELATED_ROWS]
-    own, errors = np.abs(column.numbers[rows]), np.abs(errors[rows])
-    return len(np.unique(own)) > 2 and bool(np.corrcoef(_ranks(own), _ranks(errors))[0, 1] > _LIKE_THE_ERROR)
+    for part in parts:
+        own, own_times = numbers[part][is_known[part]], times[part][is_known[part]]
+        if np.ptp(own_times) and np.ptp(own):
+            return bool(np.corrcoef(_ranks(own), own_times)[0, 1] > 0.7)
+    # With one time each there is no trend to see, but a new unit would have changed the spread too.
+    is_like_a_unit = later.std() >= 3 * earlier.std() or later.mean() <= earlier.mean()
+    return not is_like_a_unit and len(np.unique(later)) > len(later) / 2
+
+
+def _is_the_error(numbers: Floats, rows: Sampled, now: int) -> bool:
+    """A scored table often has a residual or a percentage error of its own."""
+    own, errors = np.abs(numbers[now:]), np.abs(rows["y"] - rows["p"])[now:]
+    known = np.flatnonzero(~np.isnan(own + errors))[:_CORRELATED_ROWS]
+    if len(np.unique(own[known])) < 3:
+        return False
+    return bool(np.corrcoef(_ranks(own[known]), _ranks(errors[known]))[0, 1] > _LIKE_THE_ERROR)
+
+
+def _numbers_in(text: pa.Array, name: str, now: int) -> Floats:
+    """Words are left out first, since each would be tried as a name for a number."""
+    (offsets, data), numbers = text_buffers(text), np.full(len(text), np.nan)
+    if not len(data):
+        return numbers
+    rows = np.flatnonzero(_STARTS_A_NUMBER[data.take(offsets[:-1], mode="clip")] & (np.diff(offsets) > 0))
+    usual = rows[rows >= now] if rows.max(initial=0) >= now else rows
+    probe = usual[:: len(usual) // _PROBED + 1]
+    if 2 * np.isfinite(to_floats(take(text, probe), name)).sum() > len(probe):
+        numbers[rows] = to_floats(take(text, rows), name)
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _as_numbers(name: str, text: pa.Array, now: int) -> Column | None:
+    """If that is what the reference has, or failing that, the period."""
+    numbers = _numbers_in(text, name, now)
+    is_number = ~np.isnan(numbers)
+    if not is_number.any():
+        return None
+    words = _categories(name, _only(text, ~is_number), _NO_NUMBER)
+    part = slice(now, None) if (is_number | ~words.is_missing)[now:].any() else slice(now)
+    if is_number[part].sum() < _NUMERIC_SHARE * (is_number | ~words.is_missing)[part].sum():
+        return None
+    garble = str(words.labels[0]) if words.labels else ""
+    return Column(name, ~is_number, numbers, is_garbled=~words.is_missing, garble=garble)
+
+
+def _without_ids(column: Column, now: int, *, has_id_name: bool) -> Column:
+    """The reference shows what the field is like, since one value may flood the period."""
+    assert column.codes is not None
+    counts = np.bincount(column.codes[now:] + 1, minlength=len(column.labels or ()) + 1)[1:]
+    kinds = np.count_nonzero(counts)
+    if has_id_name and kinds > min(max(FEW_VALUES, 0.1 * counts.sum()), _MANY_IDS):
+        raise _Useless("an id")
+    if kinds <= max(FEW_VALUES, 0.4 * counts.sum()):
+        return column
+    is_common = np.append(counts >= max(_COMMON * counts.sum(), 10), False)
+    if not is_common.any():
+        raise _Useless("an id")
+    return replace(column, codes=np.where(is_common[column.codes], column.codes, MISSING))
+
+
+def _column(name: str, text: pa.Array, rows: Sampled, now: int) -> Column:
+    column, has_id_name = _as_numbers(name, text, now), bool(_ID_NAME.search(name))
+    if column is None or column.numbers is None:
+        column = _categories(name, text)
+        if column.labels and _TIME.match(str(column.labels[0])):
+            raise _Useless("a time")
+        return _without_ids(column, now, has_id_name=has_id_name)
+    if _counts_up(column.numbers, rows["time"], now):
+        raise _Useless("a counter")
+    if _is_the_error(column.numbers, rows, now):
+        raise _Useless("the error itself")
+    gaps = np.abs(column.numbers - rows["p"])[~column.is_missing]
+    column.handicap = _OF_A_FORECAST * bool(np.median(gaps) < _CLOSE * rows["p"].std())
+    distinct = np.unique(column.numbers[~column.is_missing])
+    are_whole_repeats = (distinct == np.floor(distinct)).all() and len(distinct) <= 0.2 * len(gaps)
+    if not (has_id_name or are_whole_repeats or len(distinct) <= FEW_VALUES):
+        return column
+    spelt = _categories(name, _only(text, ~column.is_missing))
+    texts = list(map(str, spelt.labels or ()))
+    if has_id_name or any(map(_CODE.fullmatch, texts)):
+        column.numbers = None
+    # A label is a number unless that would lose something, as of version 1.10.
+    column.codes = spelt.codes
+    column.labels = [each if str(value := typed(each)) != each or value is None else value for each in texts]
+    return _without_ids(column, now, has_id_name=has_id_name) if column.numbers is None else column
 
 
 def _of_segments(history: History, segments: Ints) -> Iterator[Column]:
@@ -149,22 +200,30 @@ def _of_segments(history: History, segments: Ints) -> Iterator[Column]:
         yield Column(name, own.is_missing[places], codes=own.codes[places], labels=own.labels)
 
 
-def columns_of(history: History, now: Drawn, before: Drawn, *, are_scored: bool) -> list[Column]:
-    """In the order of their source. A field that either period did not keep is left out."""
-    both, size = Sample.joined([now.sample, before.sample]), len(now.multiples)
-    cells, panes = cells_of(both.notes), both.rows["pane"]
-    has_every_field = cells.pop(EVERY_OTHER)[1] if EVERY_OTHER in cells else np.False_
-    found = list(_of_segments(history, both.rows["segment"])) if are_scored else []
-    for name, (text, is_noted) in cells.items():
-        is_known = is_noted | has_every_field
-        if (
-            min(is_known[:size].mean(), is_known[size:].mean()) >= _KNOWN_SHARE
-            and name not in history.segments.by
-        ):
-            found += filter(None, [_column(name, text, panes, size)])
-    for column in found:
-        if column.numbers is not None:
-            gaps = np.abs(column.numbers - both.rows["p"])[~column.is_missing]
-            column.is_forecast = bool(np.median(gaps) < _CLOSE * both.rows["p"].std())
-    errors = both.rows["y"] - both.rows["p"]
-    return [each for each in found if not (are_scored and _is_the_error(each, errors, size))]
+class Table(NamedTuple):
+    now: Drawn
+    before: Drawn
+    segments: list[Column]
+    # In the order of their source.
+    features: list[Column]
+    # Why each other field was left out.
+    unsearched: dict[str, str]
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, history: History, now: Drawn, before: Drawn) -> Table:
+        both, size = Sample.joined([now.sample, before.sample]), len(now.multiples)
+        table, cells = (
+            cls(now, before, list(_of_segments(history, both.rows["segment"])), [], {}),
+            cells_of(both.notes),
+        )
+        has_every_field = cells.pop(EVERY_OTHER)[1] if EVERY_OTHER in cells else np.False_
+        for name in (name for name in cells if name not in history.segments.by):
+            text, is_known = cells[name][0], cells[name][1] | has_every_field
+            try:
+                if min(is_known[:size].mean(), is_known[size:].mean()) < _KNOWN_SHARE:
+                    raise _Useless("not kept throughout")
+                table.features.append(_column(name, text, both.rows, size))
+            except _Useless as why:
+                table.unsearched[name] = str(why)
+        return table

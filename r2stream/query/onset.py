@@ -1,4 +1,4 @@
-"""When a change began. The time since the reference is cut into parts, and those around the change are cut again."""
+"""When a change began and ended. Time is cut into parts, and those around the change are cut again."""
 
 from itertools import pairwise
 
@@ -12,6 +12,8 @@ from r2stream.text.buffers import Mask
 
 # How many states one cut may read, which decides its parts.
 _STATES, _MIN_PARTS, _MAX_PARTS = 20_000, 4, 24
+# The logarithm of the odds at which the rest of a period is like the reference again.
+_SURELY_CALM = 15.0
 
 
 def _cut(history: History, low: int, high: int) -> list[int]:
@@ -46,12 +48,12 @@ class Onsets:
 
     def find(
         self, period: Period, reference: Period, chosen: Mask, now: Report, before: Report, *, of_target: bool
-    ) -> int | None:
-        """The first pane of the stretch that reaches into the period, and is most like it. Or None."""
+    ) -> tuple[int | None, int | None]:
+        """The edges of the stretch that reaches into the period, and is most like it. None where it has none."""
         history = self._history
         new, old = (max(each.target_std if of_target else each.rmse, 1e-100) ** 2 for each in (now, before))
         if reference.high > period.high or reference.low >= period.low or new == old:
-            return None
+            return None, None
         # The square at which a normal error is as likely with one variance as with the other.
         middle = np.log(new / old) / (1 / old - 1 / new)
         start = max(reference.low, history.horizon)
@@ -73,11 +75,20 @@ class Onsets:
             squares = np.where(is_earlier, np.minimum(squares, weights * max(new, old)), squares)
             leads = np.concatenate(([0], (np.sign(new - old) * (squares - weights * middle)).cumsum()))
             rises = np.where(np.append(False, ~is_earlier), leads - np.minimum.accumulate(leads), -1)
-            upto = leads[: rises.argmax() + 1]
-            first = len(upto) - 1 - int(upto[::-1].argmin())
-            finer = {
-                edge for part in parts[max(first - 1, 0) : first + 1] for edge in _cut(history, *part[:2])
-            }
+            if rises.max() <= 0:
+                return None, None
+            stop = int(rises.argmax())
+            first = stop - int(leads[stop::-1].argmin())
+            row_weight = weights[~is_earlier].sum() / now.n
+            has_ended = bool(
+                (leads[stop] - leads[-1]) * abs(1 / old - 1 / new) / 2 > _SURELY_CALM * row_weight
+            )
+            around = [
+                part
+                for place in (first, stop)[: 1 + has_ended]
+                for part in parts[max(place - 1, 0) : place + 1]
+            ]
+            finer = {edge for part in around for edge in _cut(history, *part[:2])}
             if finer <= set(edges):
-                return edges[first] if weights[:first].any() and rises.max() > 0 else None
+                return edges[first] if weights[:first].any() else None, edges[stop] if has_ended else None
             edges = sorted({*edges, *finer})

@@ -65,7 +65,7 @@ def _with_largest(heads: Heads, wanted: _Wanted) -> Ints:
     peaks = np.maximum.reduceat(errors, starts)
     order = np.argsort(-peaks, kind="stable")[:_TIED_BLOCKS]
     least = peaks[order[:LARGEST_ROWS]].min(initial=np.inf)
-    return order[(peaks[order] >= least) & (peaks[order] > 0)]
+    return order.compress((peaks[order] >= least) & (peaks[order] > 0))
 
 
 def largest_errors(history: History, period: Period, chosen: Mask) -> Sample:

@@ -26,8 +26,6 @@ _MAX_CATEGORIES = 5
 _BEAM = 5
 # What a further category, a second bound and a second field cost: a share of the score, and so much a row.
 _CATEGORY, _BOUND, _FIELD = np.array([0.01, 6.0]), np.array([0.015, 10.0]), np.array([0.03, 18.0])
-# A field that is itself a forecast of the target, such as a quantile or a rival's prediction, says less than an input.
-_FORECAST = np.array([0.25, 0.0])
 # Of fields that do about equally well, the source's first is named.
 _NEARLY = 0.9
 _LOWS, _HIGHS = (each[:-1] for each in np.tril_indices(_BINS)[::-1])
@@ -48,7 +46,7 @@ class Condition(NamedTuple):
     @property
     def price(self) -> Floats:
         price: Floats = _CATEGORY * max(len(self.codes) - 1, 0) + _BOUND * (self.bounds == 2)
-        price += _FORECAST * (self.column.is_forecast and self.bounds > 0)
+        price[0] += self.column.handicap * (self.bounds > 0)
         return price
 
     def holds(self) -> Mask:
@@ -106,8 +104,8 @@ def _binned(column: Column, change: Change) -> Iterator[_Binned]:
         own = np.bincount(column.codes + 1, parts, len(column.labels) + 1)[1:]
         codes = np.argsort(-own, kind="stable")[:_BINS]
         bins = np.full(len(column.labels) + 1, _OTHER)
-        bins[codes], bins[-1] = np.arange(len(codes)), _MISSING
-        yield _Binned(column, bins[column.codes], codes=codes)
+        bins[codes] = np.arange(len(codes))
+        yield _Binned(column, np.where(column.is_missing, _MISSING, bins[column.codes]), codes=codes)
     if column.numbers is not None and len(rows := np.flatnonzero((is_now > 0) & ~column.is_missing)):
         # Half of the bins go where the change is, so that a small slice has several.
         rows = rows[column.numbers[rows].argsort()]
@@ -119,7 +117,7 @@ def _binned(column: Column, change: Change) -> Iterator[_Binned]:
 
 def _best_of(binned: _Binned, totals: Floats, change: Change, price: Floats) -> tuple[float, Condition]:
     column, edges = binned.column, binned.edges
-    missing, price = change.score(totals[:, _MISSING], price), price + _FORECAST * column.is_forecast
+    missing, price = change.score(totals[:, _MISSING], price), price + np.array([column.handicap, 0])
     if edges is not None:
         is_real = len(edges) > _HIGHS
         lows, highs = np.append(_LOWS[is_real], _BINS - 1), np.append(_HIGHS[is_real], _BINS - 1)

@@ -7,15 +7,17 @@ import numpy as np
 
 from r2stream.jit import Floats
 from r2stream.query.causes import PARTS
-from r2stream.query.columns import Column, shown_number
+from r2stream.query.columns import Column, Table, shown_number
 from r2stream.query.sampled import Drawn
-from r2stream.query.slice_search import LEAST_LEAD, Change, Condition, best_slice, rows_in
+from r2stream.query.slice_search import LEAST_LEAD, Change, Condition, Conditions, best_slice, rows_in
+from r2stream.rows.sample import Sampled
 from r2stream.text.buffers import Mask
 
 MIN_ROWS = 30
 # In standard errors. It is this high because thousands of slices were tried.
 _SURE = 4.5
 _MIN_SIDE_ROWS = 5
+_WILD_ROWS, _WILD_TIMES = 4, 2.0
 
 
 class Rows(NamedTuple):
@@ -48,16 +50,22 @@ class Rows(NamedTuple):
         return bias, slope, np.array([bias**2, slope**2 * spread, rest])
 
 
-def _rows_of(now: Drawn, before: Drawn, *, fell: bool) -> Rows:
+def _tamed(rows: Sampled) -> Floats:
+    """Their errors. No few rows may steer the search, so the largest are cut to a multiple of those that follow."""
+    errors = rows["p"] - rows["y"]
+    most = _WILD_TIMES * np.partition(np.abs(errors), -_WILD_ROWS - 1)[-_WILD_ROWS - 1]
+    tamed: Floats = errors.clip(-most, most) if most else errors
+    return tamed
+
+
+def _rows_of(now: Drawn, before: Drawn, *, fell: bool) -> tuple[Rows, bool]:
+    """And whether any error was cut."""
     rows = np.concatenate((now.sample.rows, before.sample.rows))
     weights = [each.multiples * each.sample.rows["w"] for each in (now, before)]
-    is_now = np.arange(len(rows)) < len(now.multiples)
-    return Rows(
-        np.concatenate([each / each.sum() for each in weights]),
-        rows["p"] - rows["y"],
-        rows["p"],
-        is_now == fell,
-    )
+    errors = np.concatenate([_tamed(each.sample.rows) for each in (now, before)])
+    is_worse = (np.arange(len(rows)) < len(now.multiples)) == fell
+    found = Rows(np.concatenate([each / each.sum() for each in weights]), errors, rows["p"], is_worse)
+    return found, bool((errors != rows["p"] - rows["y"]).any())
 
 
 def _change_of(rows: Rows) -> Change | None:
@@ -126,19 +134,21 @@ def _spelt(condition: Condition) -> list[dict[str, Any]]:
 
 
 class Slice(NamedTuple):
-    conditions: list[dict[str, Any]]
+    conditions: Conditions
     # As docs/explain.md lists them.
     figures: dict[str, Any]
     # Of the errors on ŷ there.
     slope: float
 
+    @property
+    def spelt(self) -> list[dict[str, Any]]:
+        return [test for each in self.conditions for test in _spelt(each)]
+
 
 @np.errstate(all="ignore")
-def find_slice(
-    columns: Sequence[Column], now: Drawn, before: Drawn, *, fell: bool, cause: str
-) -> Slice | None:
+def find_slice(columns: Sequence[Column], table: Table, *, fell: bool, cause: str) -> Slice | None:
     """`cause` is that of the change as a whole."""
-    rows = _rows_of(now, before, fell=fell)
+    rows, has_wild_rows = _rows_of(table.now, table.before, fell=fell)
     if not (change := _change_of(rows)) or not (conditions := best_slice(columns, change)):
         return None
     inside, is_worse = rows_in(conditions), rows.is_worse
@@ -169,6 +179,6 @@ def find_slice(
         "trend": trends[0 if has_only_grown else 1],
         **dict(zip(("rmse", "reference_rmse"), errors[::order], strict=True)),
         "bias": bias if fell else old_bias if was_known else float("nan"),
-        "estimated": not (now.is_whole and before.is_whole),
+        "estimated": has_wild_rows or not (table.now.is_whole and table.before.is_whole),
     }
-    return Slice([test for each in conditions for test in _spelt(each)], figures, slope)
+    return Slice(conditions, figures, slope)

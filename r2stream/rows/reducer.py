@@ -337,7 +337,7 @@ class Reducer:
             found["nothing_compared"] = self._nothing_compared()
         if self._features and self._has_described and (unseen := self._features.unseen):
             which = "another plain field" if unseen == [EVERY_OTHER] else f'a plain value for "{unseen[0]}"'
-            found["no_feature"] = f"no row has had {which}. Check --explain-by"
+            found["no_feature"] = f"no row has had {which}. Check --explain-by, which takes no lists"
         return found
 
     def _nothing_compared(self) -> str:

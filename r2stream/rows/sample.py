@@ -28,6 +28,8 @@ DRAWN_ROWS = 65
 SAMPLED = np.dtype(
     [
         ("pane", "<i8"),
+        # Of a drawn row: its time, or its number.
+        ("time", "<i8"),
         ("y", "<f8"),
         ("p", "<f8"),
         ("w", "<f8"),

@@ -75,6 +75,8 @@ class Sampler:
         for name, column in (columns | {"features": features}).items():
             if column is not None and len(column):
                 rows[name] = column[chosen]
+        if kind is not Kind.LARGEST:
+            rows["time"] = values.t[chosen]
         return Sample(kind, rows, describe(chosen) if describe else notes.blank(len(chosen)))
 
     def _drawn(self, offer: Offer, ticks: Ints) -> Offer:
@@ -84,7 +86,7 @@ class Sampler:
         some = draws[draws < np.uint64(2**64 // (len(draws) // 2048 + 1) - 1)]
         if len(np.unique(some)) < (1 - _TIED) * min(len(draws), max(len(some), 256)):
             _draw(np.arange(len(ticks)) + draws.view(np.int64).sum(), offer.values.y, offer.values.p, draws)
-        return offer._replace(draws=draws)
+        return offer._replace(values=offer.values._replace(t=ticks), draws=draws)
 
     def of_rows(self, rows: Rows, fields: Fields, panes: Ints, ticks: Ints) -> Iterator[Sample]:
         """Of one predictor, outside a join."""

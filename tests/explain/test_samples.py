@@ -230,6 +230,21 @@ def test_only_named_features_are_stored_and_retain_wipes_them(state, is_join):
     assert stored(state, "features")[0] <= 4 * 7 * is_join
 
 
+def test_forgetting_a_file_wipes_its_features(tmp_path, state):
+    rows = deliveries(200).with_columns(who=pl.when(IS_NOW).then(pl.lit("QZXJKVW")))
+    for name, part in (
+        ("a", rows.filter(~IS_NOW)),
+        ("b", rows.filter(IS_NOW)),
+        ("labels", rows.select("id", "y_true")),
+    ):
+        part.write_csv(tmp_path / f"{name}.csv")
+    files = [tmp_path / "a.csv", tmp_path / "b.csv", "--labels", tmp_path / "labels.csv"]
+    r2stream("run", *files, "--id", "id", *HOURLY, "--explain-by", "who", "--state", state)
+    assert b"QZXJKVW" in state.read_bytes()
+    r2stream("forget", state, files[1])
+    assert b"QZXJKVW" not in state.read_bytes()
+
+
 def test_features_come_from_a_topic(topics, state):
     records = json.loads(deliveries(600, shift=6 * BIKE).write_json())
     r2stream(

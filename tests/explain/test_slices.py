@@ -114,6 +114,64 @@ def test_a_column_of_residuals_explains_nothing():
     assert explained(rows.drop("vehicle"))["slice"] is None
 
 
+@pytest.mark.parametrize("wild", [300, 9999])
+@pytest.mark.parametrize("row", [100, 14_000])
+def test_one_wild_label_in_either_period_hides_no_slice(wild, row):
+    rows = deliveries(3000, shift=6 * (pl.col("vehicle") == "van"))
+    is_wild = pl.col("id") == rows.filter(BIKE, pl.col("id") > row)["id"][0]
+    found = explained(rows.with_columns(y_true=pl.when(is_wild).then(wild).otherwise("y_true")), step="10m")
+    assert (found["slice"][0]["value"], found["slice_figures"]["cause"]) == ("van", "bias")
+    assert " off by " in found["sentence"] or (row, wild) == (100, 300)
+
+
+@pytest.mark.parametrize(
+    ("values", "broken"),
+    [
+        (list(range(200)), [7, 19, 33]),
+        ([f"{number:05}" for number in range(2100, 2160)], ["02139"]),
+        (["1.1", "1.10", "1.2", "1.9"], ["1.10"]),
+        ([str(2**53 + number) for number in range(6)], [str(2**53 + 3)]),
+        (["NA", "NO", "SE", None], ["NA"]),
+        ([*["acme"] * 2000, *(f"m{number}" for number in range(13_000))], ["acme"]),
+    ],
+    ids=["stores", "zips", "versions", "long numbers", "Namibia", "one among many"],
+)
+def test_codes_are_told_apart(values, broken):
+    rows = deliveries(3000).with_columns(code=pl.Series(values).sample(15_000, with_replacement=True, seed=0))
+    (found,) = explained(
+        rows.with_columns(pl.col("y_pred") + 15 * (IS_NOW & pl.col("code").is_in(broken).fill_null(False)))
+    )["slice"]
+    assert found["value"] == (broken if len(broken) > 1 else broken[0])
+
+
+@pytest.mark.parametrize("step", ["1h", "5m"])
+@pytest.mark.parametrize("is_everywhere", [True, False])
+def test_a_passing_fault_is_not_blamed_on_what_follows_the_clock(step, is_everywhere):
+    minute = pl.col("ts") // 60 % 60
+    rows = deliveries(
+        3000, shift=6 * (minute.is_between(25, 34) & (BIKE | is_everywhere)) * (2 - is_everywhere)
+    )
+    found = explained(
+        rows.with_columns(minute=minute, warmth=pl.col("km") / 50 - (minute - 30).abs()), step=step
+    )
+    assert (found["cause"], [each["value"] for each in found["slice"] or ()]) == (
+        "bias",
+        ["bike"] * (not is_everywhere),
+    )
+    assert found["began"][14:16] in ("24", "25") and found["ended"][14:16] in ("34", "35")
+
+
+def test_what_moves_every_night_is_no_news_and_numbers_that_turn_to_text_are():
+    rows = deliveries(300, hours=12, shift=6).with_columns(is_night=pl.col("id") // 300 % 4 == 3)
+    rows = rows.with_columns(
+        km=pl.when(IS_NOW).then(pl.format("{} km", "km")).otherwise("km"),
+        sun=~pl.col("is_night") * pl.col("km"),
+    )
+    found = explained(rows)
+    assert [(each["field"], each["change"]) for each in found["moved_features"]] == [("km", "not_a_number")]
+    assert "No slice of the features holds it. Not searched: id (a counter)." in found["sentence"]
+
+
 def test_weights_count():
     """Vans are further off, but weigh next to nothing."""
     is_van = pl.col("vehicle") == "van"

@@ -3,8 +3,6 @@
 import math
 from collections import defaultdict
 
-import numpy as np
-
 from r2stream.join.baselines import Baselines
 from r2stream.join.kept import Kept
 from r2stream.query.views import View, query
@@ -96,7 +94,7 @@ def check_samples(history, oracle):
             require(
                 features == dict.fromkeys(history.settings.explain_by, row["p"]), "a wrong feature:", note
             )
-            if sample.kind is not Kind.PREDICTIONS and np.isfinite(row["y"]):
+            if sample.kind is not Kind.PREDICTIONS and abs(row["y"]) <= 1e50:
                 require((row["y"], row["p"]) in pairs[key], "a sampled row that does not count:", row)
             if sample.kind is Kind.LARGEST:
                 found[key].append(abs(row["y"] - row["p"]))

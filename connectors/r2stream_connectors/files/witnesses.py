@@ -21,8 +21,9 @@ RowPrints = NDArray[np.uint64]
 
 
 def _mixed(prints: RowPrints, column: Any) -> RowPrints:
-    prints = (prints ^ column.view(np.uint64)) * _ODD
-    return prints ^ prints >> np.uint64(29)
+    mixed: RowPrints = (prints ^ column.view(np.uint64)) * _ODD
+    mixed ^= mixed >> np.uint64(29)
+    return mixed
 
 
 def _prints(rows: Rows, picks: slice | NDArray[np.int64]) -> RowPrints:
