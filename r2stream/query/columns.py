@@ -18,6 +18,8 @@ from r2stream.text.buffers import Mask, take, text_buffers, to_arrow, valid_of, 
 from r2stream.text.numbers import to_floats
 
 MISSING = -1
+# Of the reasons to leave a field out, those that could hide a cause.
+_AN_ID, _IN_PART = MAY_MATTER = ("an id", "not kept throughout")
 _NO_TEXT = {"", "null", "nan"}
 # Beside words these may be categories, as NA is a country.
 _NO_NUMBER = _NO_TEXT | {"none", "na", "n/a", "#n/a", "<na>", "-", "?"}
@@ -156,12 +158,12 @@ def _without_ids(column: Column, now: int, *, has_id_name: bool) -> Column:
     counts = np.bincount(column.codes[now:] + 1, minlength=len(column.labels or ()) + 1)[1:]
     kinds = np.count_nonzero(counts)
     if has_id_name and kinds > min(max(FEW_VALUES, 0.1 * counts.sum()), _MANY_IDS):
-        raise _Useless("an id")
+        raise _Useless(_AN_ID)
     if kinds <= max(FEW_VALUES, 0.4 * counts.sum()):
         return column
     is_common = np.append(counts >= max(_COMMON * counts.sum(), 10), False)
     if not is_common.any():
-        raise _Useless("an id")
+        raise _Useless(_AN_ID)
     return replace(column, codes=np.where(is_common[column.codes], column.codes, MISSING))
 
 
@@ -222,7 +224,7 @@ class Table(NamedTuple):
             text, is_known = cells[name][0], cells[name][1] | has_every_field
             try:
                 if min(is_known[:size].mean(), is_known[size:].mean()) < _KNOWN_SHARE:
-                    raise _Useless("not kept throughout")
+                    raise _Useless(_IN_PART)
                 table.features.append(_column(name, text, both.rows, size))
             except _Useless as why:
                 table.unsearched[name] = str(why)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from r2stream.query.causes import PARTS, Split
-from r2stream.query.columns import Column, Table
+from r2stream.query.columns import MAY_MATTER, Column, Table
 from r2stream.query.history import History
 from r2stream.query.moves import BREAKS, Move, moved_features
 from r2stream.query.periods import Period
@@ -19,11 +19,11 @@ from r2stream.stats.panes import Panes
 from r2stream.text.buffers import Mask
 
 _NAMED_UNSEARCHED = 5
-_OF_THE_CLOCK = -0.1
+_NEARLY_ALL = 0.85
 
 
 def _no_slice_in_words(table: Table) -> str:
-    left_out = [f"{name} ({why})" for name, why in table.unsearched.items()]
+    left_out = [f"{name} ({why})" for name, why in table.unsearched.items() if why in MAY_MATTER]
     more = [f"{len(left_out) - _NAMED_UNSEARCHED:,} more"] * (len(left_out) > _NAMED_UNSEARCHED)
     said = " No slice of the features holds it." * bool(table.features)
     return said + f" Not searched: {', '.join(left_out[:_NAMED_UNSEARCHED] + more)}." * bool(left_out)
@@ -49,24 +49,15 @@ class Tracer:
         table = self._table(*(self._drawn(kind, each, chosen) for each in (period, reference)))
         return moved_features(table) if table else []
 
-    def _search(self, table: Table, cause: str, *, fell: bool) -> tuple[Table, Slice | None, Slice | None]:
-        """The rows that were searched last; the stretch of time that they are of, if it is shorter; and the slice.
-
-        Time goes first, or a fault in every row of an afternoon would pass for one of warm weather.
-        """
-        size, columns = len(table.now.multiples), [*table.segments, *table.features]
-        times = np.concatenate([each.sample.rows["time"] for each in (table.now, table.before)])
-        clock = Column(
-            "", np.arange(len(times)) >= size, np.where(np.arange(len(times)) < size, times, np.nan)
-        )
-        clock.handicap = _OF_THE_CLOCK
-        has_clock = fell and self._history.axis.is_time
-        found = find_slice([clock] * has_clock + columns, table, fell=fell, cause=cause)
-        when = tuple(each for each in found.conditions if each.column is clock) if found else ()
-        if not when:
-            return table, None, found
-        table = self._table(table.now.where(rows_in(when)[:size]), table.before) or table
-        return table, found, find_slice([*table.segments, *table.features], table, fell=fell, cause=cause)
+    def _during(self, table: Table) -> tuple[Table, Slice] | None:
+        """The stretch of the period that holds a fall, if any. Or a fault of one afternoon would pass for one of heat."""
+        times = table.now.sample.rows["time"]
+        numbers = np.append(times.astype(float), np.full(len(table.before.multiples), np.nan))
+        found = find_slice([Column("", np.isnan(numbers), numbers)], table, fell=True, cause="")
+        if not found or found.figures["change_share"] < _NEARLY_ALL:
+            return None
+        narrowed = self._table(table.now.where(rows_in(found.conditions)[: len(times)]), table.before)
+        return (narrowed, found) if narrowed else None
 
     def trace(
         self, period: Period, reference: Period, chosen: Mask, split: Split, reading: dict[str, Any]
@@ -76,27 +67,31 @@ class Tracer:
         sentence, cause = reading["sentence"], reading["cause"]
         if not (table := self._table(*(each.where(each.sample.are_scored) for each in drawn))):
             return {"sentence": f"{sentence} Too few rows with features were kept to search them."}
-        stretch = found = None
+        stretch, found, fell = None, None, split.now.r2 < split.before.r2
+        if fell and cause in PARTS and self._history.axis.is_time and (during := self._during(table)):
+            table, stretch = during
         if cause != "target":
-            table, stretch, found = self._search(table, cause, fell=split.now.r2 < split.before.r2)
+            found = find_slice([*table.segments, *table.features], table, fell=fell, cause=cause)
         moves = moved_features(table)
         more: dict[str, Any] = {
             "moved_features": [each._asdict() for each in moves],
             "unsearched": table.unsearched,
         }
         if stretch:
-            (when,) = (each for each in stretch.conditions if not each.column.name)
-            more["during_us"] = [
-                int(bound) if np.isfinite(bound) else None for bound in (when.low, when.high)
-            ]
+            (when,), times = stretch.conditions, table.now.sample.rows["time"]
+            ends = zip((times.min(), times.max()), (when.low, when.high), strict=True)
+            more["during_us"] = [int(time_us) if np.isfinite(bound) else None for time_us, bound in ends]
         if found:
             more |= {"slice": found.spelt, "slice_figures": found.figures}
-            if cause == "outlier":
-                return more | {"sentence": f"{sentence} {slice_in_words(found, split, is_the_rest=True)}"}
-            return more | {"cause": found.figures["cause"], "sentence": slice_in_words(found, split)}
-        if stretch and cause in PARTS:
+            said = slice_in_words(found, split, is_the_rest=cause == "outlier")
+            more["cause"], sentence = (
+                (cause, f"{sentence} {said}") if cause == "outlier" else (found.figures["cause"], said)
+            )
+            # The slice says as much of a value that is new or missing.
+            moves = [each for each in moves if each.change not in ("new_category", "missing")]
+        elif stretch:
             more["cause"], sentence = stretch.figures["cause"], stretch_in_words(stretch, split)
-        if cause in PARTS and not reading["segment"]:
+        if not found and cause in PARTS and not reading["segment"]:
             sentence += _no_slice_in_words(table)
         if moves and moves[0].change in BREAKS:
             sentence += f" Meanwhile {moves[0].sentence}."

@@ -66,6 +66,7 @@ def test_figures_from_a_sample_are_close_and_marked():
 def test_each_kind_of_condition_also_with_a_segments_field(where, expected):
     found = explained(deliveries(3000, shift=5 * where), by="city")
     assert [tuple(each.values()) for each in found["slice"]] == expected
+    assert (found["began"], found["ended"]) == (found["period"]["start"], None)
 
 
 def test_a_slice_that_only_grew_and_one_that_is_new():
@@ -92,7 +93,7 @@ def test_an_id_is_never_the_answer(name):
         pl.when(is_bot).then(pl.lit("c7")).otherwise(pl.format("c{}", pl.col("id") // 2)).alias(name)
     )
     found = explained(rows)
-    assert found["cause"] and found["slice"] is None
+    assert found["slice"] is None and f"Not searched: {name} (an id)" in found["sentence"]
 
 
 def test_a_counter_or_a_clock_does_not_pass_for_the_cause_of_a_late_start():
@@ -169,7 +170,8 @@ def test_what_moves_every_night_is_no_news_and_numbers_that_turn_to_text_are():
     )
     found = explained(rows)
     assert [(each["field"], each["change"]) for each in found["moved_features"]] == [("km", "not_a_number")]
-    assert "No slice of the features holds it. Not searched: id (a counter)." in found["sentence"]
+    assert "No slice of the features holds it." in found["sentence"]
+    assert found["unsearched"] == {"id": "a counter"}
 
 
 def test_weights_count():
