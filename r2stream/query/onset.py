@@ -12,8 +12,8 @@ from r2stream.text.buffers import Mask
 
 # How many states one cut may read, which decides its parts.
 _STATES, _MIN_PARTS, _MAX_PARTS = 20_000, 4, 24
-# The logarithm of the odds at which the rest of a period is like the reference again.
-_SURELY_CALM = 15.0
+# Logarithms of the odds at which the start of a period, and its end, are taken to be like the reference.
+_LIKELY_CALM, _SURELY_CALM = 5.0, 15.0
 
 
 def _cut(history: History, low: int, high: int) -> list[int]:
@@ -79,10 +79,10 @@ class Onsets:
                 return None, None
             stop = int(rises.argmax())
             first = stop - int(leads[stop::-1].argmin())
-            row_weight = weights[~is_earlier].sum() / now.n
-            has_ended = bool(
-                (leads[stop] - leads[-1]) * abs(1 / old - 1 / new) / 2 > _SURELY_CALM * row_weight
-            )
+            odds = leads * abs(1 / old - 1 / new) / 2 * now.n / weights[~is_earlier].sum()
+            has_ended, opening = bool(odds[stop] - odds[-1] > _SURELY_CALM), int(is_earlier.sum())
+            if first > opening and odds[opening] - odds[first] < _LIKELY_CALM:
+                first = opening
             around = [
                 part
                 for place in (first, stop)[: 1 + has_ended]

@@ -50,7 +50,7 @@ class Tracer:
         return moved_features(table) if table else []
 
     def _during(self, table: Table) -> tuple[Table, Slice] | None:
-        """The stretch of the period that holds a fall, if any. Or a fault of one afternoon would pass for one of heat."""
+        """The stretch of the period that holds a fall. Or a fault of one afternoon would pass for one of heat."""
         times = table.now.sample.rows["time"]
         numbers = np.append(times.astype(float), np.full(len(table.before.multiples), np.nan))
         found = find_slice([Column("", np.isnan(numbers), numbers)], table, fell=True, cause="")

@@ -1,6 +1,7 @@
 """Streams with 20 features and a fault in a slice of them, explained by a real monitor."""
 
-import sys
+from functools import partial
+from multiprocessing import Pool
 from typing import NamedTuple
 
 import numpy as np
@@ -153,22 +154,30 @@ def named_falsely(seeds, fault, **more):
     )
 
 
+def _cells(conditions_or_errors, seeds, fault, more):
+    if fault:
+        return f"{named_falsely(seeds, fault, errors=conditions_or_errors):.0%}"
+    return "{:.0%}; {:.0%}".format(*named_rightly(seeds, conditions_or_errors, **more))
+
+
 if __name__ == "__main__":
-    seeds = range(1000, 1000 + int(sys.argv[1]) if len(sys.argv) > 1 else 1200)
-    print("| Stream | One condition; and its cause | Two |\n|---|---|---|")
-    for name, more in {
+    seeds = range(3000, 3100)
+    streams = {
         "5,000 rows an hour": {},
         "1,000": {"rows_an_hour": 1000},
         "30,000": {"rows_an_hour": 30_000},
         "Heavy tails": {"errors": "heavy"},
         "Uneven errors": {"errors": "uneven"},
         "R² is 0.8 only within the slice": {"is_diluted": True},
-    }.items():
-        cells = ("{:.1%}; {:.1%}".format(*named_rightly(seeds, conditions, **more)) for conditions in (1, 2))
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
-    print("\n| No slice | Normal errors | Heavy tails | Uneven |\n|---|---|---|---|")
-    for fault in ("none", "bias", "scale", "noise", "larger"):
-        cells = (
-            f"{named_falsely(seeds, fault, errors=errors):.1%}" for errors in ("normal", "heavy", "uneven")
-        )
-        print(f"| {fault} |", " | ".join(cells), "|", flush=True)
+    }
+    with Pool(2) as pool:
+        print("| Stream | One condition; and its cause | Two |\n|---|---|---|")
+        for name, more in streams.items():
+            cells = pool.map(partial(_cells, seeds=seeds, fault=None, more=more), (1, 2))
+            print(f"| {name} |", " | ".join(cells), "|", flush=True)
+        print("\n| Change in every row | Normal errors | Heavy tails | Uneven |\n|---|---|---|---|")
+        for fault in ("none", "bias", "scale", "noise", "larger"):
+            cells = pool.map(
+                partial(_cells, seeds=seeds, fault=fault, more={}), ("normal", "heavy", "uneven")
+            )
+            print(f"| {fault} |", " | ".join(cells), "|", flush=True)
