@@ -17,6 +17,7 @@ from r2stream import Monitor
 from tests.simulation.slices import Stream
 
 DAY_S = 86_400
+TAILS = (0.02, 0.05, 0.1, 0.2, 0.3)
 
 
 def with_features(rows, seed=0):
@@ -29,15 +30,15 @@ def with_features(rows, seed=0):
     )
 
 
-def for_sliceline(stream):
-    """It tests only for equality, so each number comes as deciles, and again as its tails at five depths."""
+def for_sliceline(stream, tails):
+    """It tests only for equality, so each number comes as deciles, and again as each of these `tails`."""
     fields, columns = [], []
     for name, values in stream.columns.items():
         if name in ("ts", "y_true", "y_pred", "request", "session"):
             continue
         own = [np.unique(values, return_inverse=True)[1]] if values.dtype.kind == "U" else []
         if not own:
-            shares = [np.arange(1, 10) / 10, *([each, 1 - each] for each in (0.02, 0.05, 0.1, 0.2, 0.3))]
+            shares = [np.arange(1, 10) / 10, *([each, 1 - each] for each in tails)]
             own = [
                 np.where(np.isnan(values), -1, np.nanquantile(values, each).searchsorted(values))
                 for each in shares
@@ -46,11 +47,11 @@ def for_sliceline(stream):
     return np.array(fields), np.column_stack(columns)
 
 
-def sliceline(stream):
+def sliceline(stream, tails):
     """Its seconds, whether its slice is right, and whether its fields are. Binning is not timed."""
     from sliceline.slicefinder import Slicefinder
 
-    fields, table = for_sliceline(stream)
+    fields, table = for_sliceline(stream, tails)
     errors = (stream.columns["y_true"] - stream.columns["y_pred"])[stream.is_now] ** 2
     finder, started = Slicefinder(alpha=0.8, k=1, max_l=2, verbose=False), time.perf_counter()
     finder.fit(table[stream.is_now], errors)
@@ -64,22 +65,28 @@ def sliceline(stream):
 
 def beside_sliceline():
     print(
-        "| Rows in the window | Conditions | r2stream | SliceLine; its fields alone | Time of each | Ratio |"
+        "| Rows in the window | Conditions | Its numbers | r2stream | SliceLine; its fields alone | Time of each | Ratio |"
     )
-    print("|---" * 6 + "|")
-    for size, conditions, streams in ((5000, 1, 40), (5000, 2, 40), (100_000, 2, 4)):
+    print("|---" * 7 + "|")
+    cases = [(5000, conditions, 40, tails) for tails in ((), TAILS) for conditions in (1, 2)]
+    for size, conditions, streams, tails in (*cases, (30_000, 2, 3, ())):
         results = []
         for seed in range(2000, 2000 + streams):
             with (stream := Stream.of(seed, conditions, size)).monitor() as monitor:
                 started = time.perf_counter()
                 found = monitor.explain()
-            results.append((time.perf_counter() - started, stream.names_rightly(found), *sliceline(stream)))
+            results.append(
+                (time.perf_counter() - started, stream.names_rightly(found), *sliceline(stream, tails))
+            )
         (own_s, _, peer_s, *_), (_, own, _, peer, fields) = (
             np.median(results, axis=0),
             np.mean(results, axis=0),
         )
         times = f"{own_s * 1000:.0f} ms; {peer_s * 1000:,.0f} ms | {peer_s / own_s:.1f}×"
-        print(f"| {size:,} | {conditions} | {own:.0%} | {peer:.0%}; {fields:.0%} | {times} |", flush=True)
+        print(
+            f"| {size:,} | {conditions} | {'with tails' if tails else 'deciles'} | {own:.0%} | {peer:.0%}; {fields:.0%} | {times} |",
+            flush=True,
+        )
 
 
 def month():
