@@ -64,9 +64,7 @@ def sliceline(stream, tails):
 
 
 def beside_sliceline():
-    print(
-        "| Rows in the window | Conditions | Its numbers | r2stream | SliceLine; its fields alone | Time of each | Ratio |"
-    )
+    print("| Rows | Conditions | Its numbers | r2stream | SliceLine; its fields | Time of each | Ratio |")
     print("|---" * 7 + "|")
     cases = [(5000, conditions, 40, tails) for tails in ((), TAILS) for conditions in (1, 2)]
     for size, conditions, streams, tails in (*cases, (30_000, 2, 3, ())):
@@ -83,10 +81,8 @@ def beside_sliceline():
             np.mean(results, axis=0),
         )
         times = f"{own_s * 1000:.0f} ms; {peer_s * 1000:,.0f} ms | {peer_s / own_s:.1f}×"
-        print(
-            f"| {size:,} | {conditions} | {'with tails' if tails else 'deciles'} | {own:.0%} | {peer:.0%}; {fields:.0%} | {times} |",
-            flush=True,
-        )
+        case = f"{size:,} | {conditions} | {'with tails' if tails else 'deciles'}"
+        print(f"| {case} | {own:.0%} | {peer:.0%}; {fields:.0%} | {times} |", flush=True)
 
 
 def month():

@@ -43,7 +43,7 @@ SAMPLED = np.dtype(
     ]
 )
 Sampled = NDArray[np.void]
-_AMPLE_BYTES, _MAX_PARTS = 16 << 20, 1000
+_AMPLE_BYTES, _MAX_PARTS = 4 << 20, 1000
 NO_DRAWS: Words = np.empty(0, np.uint64)
 
 

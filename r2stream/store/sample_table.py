@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from r2stream.jit import Ints
 from r2stream.rows import notes
-from r2stream.rows.sample import SAMPLED, Kind, Sample, of_each_kind
+from r2stream.rows.sample import DRAWN_ROWS, LARGEST_ROWS, SAMPLED, Kind, Sample, of_each_kind
 from r2stream.stats.keys import SEGMENTS_PER_BLOCK, first_block, pane_keys, pane_of
 from r2stream.stats.priorities import errors_of
 from r2stream.store.database import Database
@@ -24,7 +24,8 @@ from r2stream.text.buffers import joined
 
 _HEAD = np.dtype("<f4")
 _TABLES = ("samples", "sample_heads")
-_SLICE_BLOCKS = 512
+# Merging makes several copies, which should stay small.
+_SLICE_BLOCKS, _SLICE_ROWS = 512, 8192
 _BLOCKS = """SELECT checksum, data FROM json_each(?) CROSS JOIN samples
     ON kind = ? AND origin = ? AND block = value"""
 _ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
@@ -122,13 +123,15 @@ class SampleTable:
     @staticmethod
     def _sliced(sample: Sample, blocks: Ints) -> Iterator[tuple[Ints, Sample]]:
         """`blocks` rise, and include all of its own."""
-        if len(blocks) <= _SLICE_BLOCKS:
+        cells = min(int(sample.rows["cell"].max(initial=0)) + 1, SEGMENTS_PER_BLOCK)
+        size = _SLICE_ROWS // (LARGEST_ROWS * cells if sample.kind is Kind.LARGEST else 2 * DRAWN_ROWS)
+        if len(blocks) <= size:
             yield blocks, sample
             return
-        order = (own := sample.blocks).argsort()
-        edges = [*own[order].searchsorted(blocks[::_SLICE_BLOCKS]).tolist(), len(order)]
+        order = (own := sample.blocks).argsort(kind="stable")
+        edges = [*own[order].searchsorted(blocks[::size]).tolist(), len(order)]
         for number, (start, stop) in enumerate(pairwise(edges)):
-            yield blocks[number * _SLICE_BLOCKS :][:_SLICE_BLOCKS], sample.take(order[start:stop])
+            yield blocks[number * size :][:size], sample.take(order[start:stop])
 
     def add(self, sample: Sample, origin: int) -> None:
         for blocks, fresh in self._sliced(sample, np.unique(sample.blocks)):
