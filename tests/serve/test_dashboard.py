@@ -5,11 +5,13 @@ import shutil
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
+import polars as pl
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from r2stream import Monitor
 from tests.support.command import Running
+from tests.support.deliveries import BIKE, deliveries
 from tests.support.needs import need
 from tests.support.served import HOSTILE, fill, recent_rows, served
 
@@ -36,6 +38,16 @@ def page(browser):
 
 def view_of(page):
     return parse_qs(urlsplit(page.url).query)
+
+
+def test_the_slice_and_the_largest_errors_features_show_as_text(page, state):
+    with Monitor("ts", "1h", state=state, explain_by="*") as monitor:
+        monitor.update(deliveries(600, shift=6 * BIKE).with_columns(note=pl.lit("<b>x</b>")))
+    with served(state) as client:
+        page.goto(str(client.base_url))
+        expect(page.locator("#sentence")).to_contain_text("vehicle=bike, where predictions run")
+        expect(page.locator("#worst")).to_contain_text("note=<b>x</b>")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1280
 
 
 def test_filter_compare_and_zoom_are_kept_in_the_url(page, state):

@@ -131,7 +131,7 @@ def test_a_replayed_batch_counts_once_and_a_foreign_checkpoint_is_refused(spark,
     def run(checkpoint):
         df = from_topic(spark, topics.broker.address, topic, maxOffsetsPerTrigger=2500)
         write_state(
-            df, state, tmp_path / checkpoint, trigger={"availableNow": True}, **HOPPING
+            df, state, tmp_path / checkpoint, trigger={"availableNow": True}, explain_by="y_pred", **HOPPING
         ).awaitTermination()
 
     run("own")
@@ -142,7 +142,8 @@ def test_a_replayed_batch_counts_once_and_a_foreign_checkpoint_is_refused(spark,
         run("foreign")
     assert counts(state) == {"rows.read": 6001, "rows.counted": 6000, "rows.rejected.malformed": 1}
     assert_windows(command.r2stream("query", state, "--window", "5m").results, windows_of(RECORDS, 300, 60))
-    assert command.r2stream("explain", state).results[0]["worst_rows"][0]["place"].startswith(topic)
+    largest = command.r2stream("explain", state).results[0]["worst_rows"][0]
+    assert largest["place"].startswith(topic) and float(largest["features"]["y_pred"]) == largest["y_pred"]
 
 
 def test_predictors_and_a_baseline(spark, topics, state, tmp_path):
