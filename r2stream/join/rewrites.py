@@ -92,14 +92,20 @@ class Rewrites:
         return self._revisions.unlabelled(labels) if len(labels) else labels
 
     def _have_labels_moved_on(self, old: Summary, new: Summary, found: Difference, dropped: KeptRows) -> bool:
-        if self._told:
-            return self._told == "add"
-        return (len(dropped) > 0 and found.is_a_swap) or found.have_labels_moved_on(old, new)
+        is_export = self._told == "add" or (len(dropped) > 0 and found.is_a_swap)
+        return is_export or found.have_labels_moved_on(old, new)
 
     def replace(self, side: str, replaced: Replaced) -> Iterator[Delta]:
         """A correction removes the old version. Otherwise both stay, and a label that both have is kept once."""
         old, new = self._sources.total(replaced.old), self._sources.total(replaced.new)
         judged, found = self._sources[replaced.new[-1]].judged, Difference()
+        if side == LABELS and self._told == "replace":
+            if old.rows and not judged:
+                self._sources[replaced.new[-1]].judged = 1
+                found.has_expired = old.first_us < self._notes.horizon_us
+                _say(side, replaced.name, found, has_moved_on=False)
+                yield from self._revisions.supersede(replaced.old, replaced.new, only_repeated=False)
+            return
         if side != LABELS and not new.restating:
             self._mind_new_times(replaced, old)
         if not self._is_due(old, new, judged):
@@ -129,7 +135,7 @@ class Rewrites:
         latest = self._sources[replaced.new[-1]]
         latest.has_grown = old.has_grown or found.added > 0
         latest.moves = old.moves + (found.missing.count > 0) if has_moved_on else 0
-        is_settled = has_moved_on or replaced.is_put_back or self._told or (new.has_edits and not found.added)
+        is_settled = has_moved_on or replaced.is_put_back or (new.has_edits and not found.added)
         if side == LABELS and found.missing.count and not is_settled:
             latest.dropped = np.concatenate((*found.lost, dropped), dtype=ROW)[:_MAX_DROPPED].tobytes()
         is_routine = self._told or (

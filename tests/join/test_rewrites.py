@@ -228,7 +228,7 @@ def test_recent_rows_that_leave_an_established_export_are_reported(shop, caplog)
         assert ("still count" in caplog.text) == (first in (20, 40, 100))
 
 
-@pytest.mark.parametrize(("told", "gone"), [("replace", range(50)), ("add", [150])])
+@pytest.mark.parametrize(("told", "gone"), [("replace", range(50)), ("replace", range(160)), ("add", [150])])
 def test_users_may_say_which_kind_their_files_are(shop, told, gone):
     shop.settings |= {"label_rewrites": told}
     for labels in (without(RIGHT, range(160, 200) if told == "replace" else []), without(RIGHT, gone)):
