@@ -14,6 +14,8 @@ from r2stream.text.buffers import Mask
 _STATES, _MIN_PARTS, _MAX_PARTS = 20_000, 4, 24
 # Logarithms of the odds at which the start of a period, and its end, are taken to be like the reference.
 _LIKELY_CALM, _SURELY_CALM = 5.0, 15.0
+# A variance is taken to be at least this share of the other.
+_PERFECT = 1e-12
 
 
 def _cut(history: History, low: int, high: int) -> list[int]:
@@ -54,6 +56,7 @@ class Onsets:
         new, old = (max(each.target_std if of_target else each.rmse, 1e-100) ** 2 for each in (now, before))
         if reference.high > period.high or reference.low >= period.low or new == old:
             return None, None
+        new, old = max(new, _PERFECT * old), max(old, _PERFECT * new)
         # The square at which a normal error is as likely with one variance as with the other.
         middle = np.log(new / old) / (1 / old - 1 / new)
         start = max(reference.low, history.horizon)
