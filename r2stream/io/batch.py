@@ -15,7 +15,7 @@ import pyarrow as pa
 from r2stream.errors import InputError
 from r2stream.io.python_columns import arrow_column
 from r2stream.jit import Ints
-from r2stream.text.buffers import joined, text_array, to_arrow
+from r2stream.text.buffers import binary_array, joined, to_arrow
 from r2stream.text.frame_types import with_periods
 from r2stream.text.names import fold, match_name
 
@@ -82,7 +82,7 @@ class Numbered:
 
     def of(self, records: Ints) -> pa.Array:
         which, numbers = self.find(records)
-        texts = text_array([each.encode(errors="replace") for each in self.texts]).view(pa.large_binary())
+        texts = binary_array([each.encode(errors="replace") for each in self.texts])
         digits = to_arrow(numbers).cast(pa.large_string()).view(pa.large_binary())
         return joined(texts[which] if isinstance(which, int) else texts.take(to_arrow(which)), digits)
 
@@ -117,7 +117,7 @@ class Batch:
         if isinstance(self.place, Numbered):
             return self.place.of(records)
         texts = [self.place(record).encode(errors="replace") for record in records.tolist()]
-        return text_array(texts).view(pa.large_binary())
+        return binary_array(texts)
 
 
 @lru_cache(64)

@@ -14,7 +14,7 @@ from r2stream.query.sampled import Drawn
 from r2stream.rows.notes import cells_of
 from r2stream.rows.sample import Sample, Sampled
 from r2stream.settings import EVERY_OTHER
-from r2stream.text.buffers import Mask, take, text_buffers, to_arrow, valid_of, values_of
+from r2stream.text.buffers import Mask, null_outside, take, text_buffers, to_arrow, valid_of, values_of
 from r2stream.text.numbers import to_floats
 
 MISSING = -1
@@ -91,10 +91,6 @@ def _categories(name: str, text: pa.Array, blanks: set[str] = _NO_TEXT) -> Colum
     return Column(name, codes == MISSING, codes=codes, labels=list(distinct))
 
 
-def _only(text: pa.Array, rows: Mask) -> pa.Array:
-    return text.take(to_arrow(np.arange(len(text)), rows))
-
-
 def _ranks(values: Floats) -> Ints:
     return values.argsort().argsort()
 
@@ -144,7 +140,7 @@ def _as_numbers(name: str, text: pa.Array, now: int) -> Column | None:
     is_number = ~np.isnan(numbers)
     if not is_number.any():
         return None
-    words = _categories(name, _only(text, ~is_number), _NO_NUMBER)
+    words = _categories(name, null_outside(text, ~is_number), _NO_NUMBER)
     part = slice(now, None) if (is_number | ~words.is_missing)[now:].any() else slice(now)
     if is_number[part].sum() < _NUMERIC_SHARE * (is_number | ~words.is_missing)[part].sum():
         return None
@@ -184,7 +180,7 @@ def _column(name: str, text: pa.Array, rows: Sampled, now: int) -> Column:
     are_whole_repeats = (distinct == np.floor(distinct)).all() and len(distinct) <= 0.2 * len(gaps)
     if not (has_id_name or are_whole_repeats or len(distinct) <= FEW_VALUES):
         return column
-    spelt = _categories(name, _only(text, ~column.is_missing))
+    spelt = _categories(name, null_outside(text, ~column.is_missing))
     texts = list(map(str, spelt.labels or ()))
     if has_id_name or any(map(_CODE.fullmatch, texts)):
         column.numbers = None

@@ -15,7 +15,15 @@ from r2stream.rows.fields import Fields
 from r2stream.rows.paths import column_at, top_level_names
 from r2stream.settings import EVERY_OTHER
 from r2stream.text import json_scan
-from r2stream.text.buffers import is_text, struct_member, take, text_buffers, to_arrow, valid_of
+from r2stream.text.buffers import (
+    has_values,
+    is_text,
+    null_outside,
+    struct_member,
+    take,
+    text_buffers,
+    to_arrow,
+)
 from r2stream.text.fingerprints import as_text
 from r2stream.text.frame_types import with_names
 from r2stream.text.names import fold
@@ -24,10 +32,6 @@ from r2stream.text.numbers import to_floats
 _MAX_DEPTH = 3
 _WITH_MARKS = r"^ *[-+]?[0-9 ]*[.,][0-9., ]+([eE][-+]?[0-9]+)?$"
 _OPENINGS = list(b"{[")
-
-
-def _has_values(column: pa.Array) -> bool:
-    return bool(column.null_count < len(column))
 
 
 def _leaves(name: str, column: pa.Array, depth: int = 0) -> Iterator[tuple[str, pa.Array]]:
@@ -43,8 +47,8 @@ def _leaves(name: str, column: pa.Array, depth: int = 0) -> Iterator[tuple[str, 
         is_nested = np.isin(data.take(offsets[:-1], mode="clip"), _OPENINGS) if len(data) else np.False_
         if is_nested.any():
             members, is_nested = json_scan.nested_members(text, MAX_OTHER_FIELDS)
-            text = text.take(to_arrow(np.arange(len(text)), ~is_nested))
-        if _has_values(text) or not is_nested.any():
+            text = null_outside(text, ~is_nested)
+        if has_values(text) or not is_nested.any():
             yield name, text
     for member, inner in members.items() if depth < _MAX_DEPTH else ():
         yield from _leaves(f"{name}.{member}", inner, depth + 1)
@@ -89,7 +93,7 @@ class Features:
             found = {}
             with suppress(InputError, pa.ArrowException):  # A feature must never cost a row its score.
                 found = dict(_leaves(path, column)) if column is not None else {}
-            if any(map(_has_values, found.values())):
+            if any(map(has_values, found.values())):
                 self._see(path)
             yield from found.items() or [(path, pa.nulls(batch.size))]
 
@@ -99,7 +103,7 @@ class Features:
             if not (fold(top) in used or is_numbers_key(top) or top.startswith("kafka:")):
                 with suppress(InputError, pa.ArrowException):
                     for name, text in _leaves(top, column):
-                        if fold(name) not in used and valid_of(text).any():
+                        if fold(name) not in used and has_values(text):
                             self._see(EVERY_OTHER)
                             yield name, text
 

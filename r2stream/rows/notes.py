@@ -11,17 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.jit import Ints
-from r2stream.text.buffers import Mask, gather_text, joined, text_array, text_buffers, to_text, values_of
+from r2stream.text.buffers import Mask, gather_text, joined, text_buffers, to_text, values_of
 
 # It is in no UTF-8, and comes before each name and each value.
 SEPARATOR = b"\xff"
 MAX_VALUE_BYTES = 120
 _MAX_NAMES = 500
 _SIZE = np.dtype("<u4")
-
-
-def as_notes(texts: Sequence[str | bytes]) -> pa.Array:
-    return text_array(texts).view(pa.large_binary())
 
 
 def blank(size: int) -> pa.Array:

@@ -9,7 +9,16 @@ from r2stream.io.batch import Batch, numbers_key
 from r2stream.jit import Ints
 from r2stream.rows import captures
 from r2stream.text import json_scan
-from r2stream.text.buffers import Mask, is_text, struct_member, to_arrow, true_of, valid_of, values_of
+from r2stream.text.buffers import (
+    Mask,
+    has_values,
+    is_text,
+    struct_member,
+    to_arrow,
+    true_of,
+    valid_of,
+    values_of,
+)
 from r2stream.text.fingerprints import as_text
 from r2stream.text.names import Step, match_name, parse_path
 from r2stream.text.numbers import fix_points
@@ -117,10 +126,6 @@ def _top_level(batch: Batch, name: str, use: Use) -> pa.Array | None:
     return fix_points(column, true_of(is_number)) if use.fixed_points and is_number is not None else column
 
 
-def _has_values(column: pa.Array | None) -> bool:
-    return column is not None and column.null_count < len(column)
-
-
 def first_not_null(columns: list[pa.Array | None], path: str, use: Use) -> pa.Array | None:
     found = [column for column in columns if column is not None]
     if len(found) < 2:
@@ -150,9 +155,9 @@ def _as_bytes(column: pa.Array, path: str, use: Use) -> pa.Array:
 def _whole_or(batch: Batch, path: str, parts: pa.Array | None, use: Use) -> pa.Array | None:
     """The field whose name is all of `path` wins over what its `parts` give, record by record."""
     whole = _top_level(batch, path, use)
-    if not _has_values(whole):
+    if not has_values(whole):
         return whole if parts is None else parts
-    may_be_either = _has_values(parts) and not batch.has_schema
+    may_be_either = has_values(parts) and not batch.has_schema
     return first_not_null([whole, parts], path, use) if may_be_either else whole
 
 
@@ -164,7 +169,7 @@ def _plain_column(batch: Batch, path: str, use: Use) -> pa.Array | None:
 
 def column_at(batch: Batch, path: str, use: Use = AS_WRITTEN) -> pa.Array | None:
     """Of alternatives, "a|b", each record gives the first that is not null."""
-    if "|" not in path or (batch.has_schema and _has_values(batch.columns.get(path))):
+    if "|" not in path or (batch.has_schema and has_values(batch.columns.get(path))):
         return _plain_column(batch, path, use)
     found = first_not_null([_plain_column(batch, each, use) for each in path.split("|")], path, use)
     return _plain_column(batch, path, use) if found is None else _whole_or(batch, path, found, use)
@@ -176,7 +181,7 @@ def time_column_at(batch: Batch, path: str) -> pa.Array | None:
     parts = [column_at(batch, part) for part in time_parts(path)]
     if not parts or any(part is None for part in parts):
         return whole
-    if _has_values(whole) and (batch.has_schema or not all(map(_has_values, parts))):
+    if has_values(whole) and (batch.has_schema or not all(map(has_values, parts))):
         return whole
     is_null = ~(valid_of(parts[0]) & valid_of(parts[1]))
     return pa.StructArray.from_arrays(parts, DATE_AND_CLOCK, mask=to_arrow(is_null))

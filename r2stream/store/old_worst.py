@@ -5,10 +5,10 @@ from itertools import groupby
 
 import numpy as np
 
-from r2stream.rows import notes
 from r2stream.rows.sample import SAMPLED, Kind, Sample
 from r2stream.store.database import SAMPLE_SCHEMA, Database
 from r2stream.store.sample_table import SampleTable
+from r2stream.text.buffers import binary_array
 
 _SLICE_ROWS = 50_000
 
@@ -27,7 +27,7 @@ def old_worst(database: Database, low: int, high: int) -> Iterator[tuple[int, Sa
             rows = np.zeros(len(places), SAMPLED)
             rows["pane"], rows["y"], rows["p"], rows["segment"] = columns
             rows["w"], rows["cell"] = 1.0, rows["segment"]
-            yield origin, Sample(Kind.LARGEST, rows, notes.as_notes(places))
+            yield origin, Sample(Kind.LARGEST, rows, binary_array(places))
 
 
 def upgrade_worst(database: Database, low: int, high: int) -> None:

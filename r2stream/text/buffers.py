@@ -66,14 +66,15 @@ def text_array(values: Sequence[str | bytes | None]) -> pa.Array:
     return to_text(offsets, b"".join(encoded), np.array([value is not None for value in values], np.bool_))
 
 
+def binary_array(values: Sequence[str | bytes | None]) -> pa.Array:
+    return text_array(values).view(pa.large_binary())
+
+
 def joined(*parts: pa.Array | pa.Scalar | bytes, by: bytes = b"") -> pa.Array:
     """Binary columns, row by row. A null is empty."""
     import pyarrow.compute as pc
 
-    columns = (
-        text_array([part]).view(pa.large_binary())[0] if isinstance(part, bytes) else part
-        for part in (*parts, by)
-    )
+    columns = (binary_array([part])[0] if isinstance(part, bytes) else part for part in (*parts, by))
     return pc.binary_join_element_wise(*columns, null_handling="replace")
 
 
@@ -115,6 +116,14 @@ def take(column: pa.Array, rows: Ints) -> pa.Array:
     return pa.Array.from_buffers(column.type, len(rows), [validity, pa.py_buffer(picked), *data])
 
 
+def null_outside(column: pa.Array, rows: Mask) -> pa.Array:
+    return column.take(to_arrow(np.arange(len(column)), rows))
+
+
+def has_values(column: pa.Array | None) -> bool:
+    return column is not None and column.null_count < len(column)
+
+
 def struct_member(column: pa.Array, index: int) -> pa.Array:
     """Null where the struct is. Arrow's `flatten` aborts the process if a member is a union."""
     member = column.field(index)
@@ -122,7 +131,7 @@ def struct_member(column: pa.Array, index: int) -> pa.Array:
         return member
     if member.type in _VIEW_TYPES:
         member = member.cast(pa.large_binary())
-    return member.take(to_arrow(np.arange(len(column)), valid_of(column)))
+    return null_outside(member, valid_of(column))
 
 
 def raw_values(text: pa.Array) -> list[bytes | None]:
