@@ -35,6 +35,10 @@ class Split(NamedTuple):
     # Each segment's share of the weight now.
     shares: Floats
 
+    @property
+    def fell(self) -> bool:
+        return bool(self.now.r2 < self.before.r2)
+
 
 def _pooled(totals: Panes, every_segment: bool) -> States:
     pooled = pool_segments(np.zeros_like(totals.keys), totals.states, every_segment=every_segment)

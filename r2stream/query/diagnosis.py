@@ -95,7 +95,7 @@ def diagnose(
     if not split.is_significant:
         figures = f"R² is {_r2(new.r2)}, against {_r2(old.r2)} in the reference period"
         return reading(None, f"{figures}, which is within chance.")
-    fell = new.r2 < old.r2
+    fell = split.fell
     start, error = opening(split), error_in_words(split)
     if abs(split.target_narrowing) > abs(split.error_growth):
         spread = f"its standard deviation went from {old.target_std:.3g} to {new.target_std:.3g}"

@@ -80,8 +80,8 @@ class Explainer:
 
     def _diagnosed(
         self, period: Period, reference: Period, chosen: Mask, largest: Sample
-    ) -> tuple[Panes, Split, dict[str, Any]]:
-        """With the reference's totals as they were used. One wild label in it must not hide a fall."""
+    ) -> tuple[Panes, Split, dict[str, Any], str]:
+        """With the reference's totals as used, and any word on a wild label in it, which must not hide a fall."""
         history, before = self._history, self._of(reference, chosen)
         error = 0.0 if history.settings.weight else errors_of(largest.values).max(initial=0)
         against = partial(
@@ -93,17 +93,14 @@ class Explainer:
             every_segment=bool(chosen.all()),
         )
         split, reading = against(before)
-        has_fallen = reading["cause"] and split.now.r2 < split.before.r2
+        has_fallen = reading["cause"] and split.fell
         if has_fallen or not (tamed := self._without_wild_rows(reference, chosen, split)):
-            return before, split, reading
-        own_split, own = against(tamed[0])
-        if own["cause"] and own_split.now.r2 < own_split.before.r2:
-            return (
-                tamed[0],
-                own_split,
-                own | {"aside": f"The reference leaves out a step that has a prediction {tamed[1]}."},
-            )
-        return before, split, reading | {"aside": f"The reference has a single prediction {tamed[1]}."}
+            return before, split, reading, ""
+        rest, wild = tamed
+        own_split, own = against(rest)
+        if own["cause"] and own_split.fell:
+            return rest, own_split, own, f" The reference leaves out a step that has a prediction {wild}."
+        return before, split, reading, f" The reference has a single prediction {wild}."
 
     def _while_it_lasted(
         self, stretch: Period, period: Period, before: Panes, chosen: Mask
@@ -178,11 +175,11 @@ class Explainer:
         history = self._history
         by, names = history.segments.by, history.segments.names
         largest = largest_errors(history, period, chosen)
-        before, split, reading = self._diagnosed(period, reference, chosen, largest)
-        aside, reading = reading.pop("aside", None), reading | deepcopy(_UNTRACED)
+        before, split, reading, aside = self._diagnosed(period, reference, chosen, largest)
+        reading = reading | deepcopy(_UNTRACED)
         if reading["cause"]:
             reading = self._looked_into(period, reference, chosen, before, split, reading)
-        reading["sentence"] += f" {aside}" if aside else ""
+        reading["sentence"] += aside
 
         def described(span: Period, report: Report) -> dict[str, Any]:
             figures = {name: getattr(report, name) for name in _SHOWN_FIGURES}

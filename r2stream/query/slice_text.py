@@ -37,7 +37,7 @@ def slice_in_words(found: Slice, split: Split, *, is_the_rest: bool = False) -> 
         _tests_in_words(field, list(own)) for field, own in groupby(found.spelt, itemgetter("field"))
     )
     fault = f"the error from {figures['cause']} shrank"
-    if split.now.r2 < split.before.r2:
+    if split.fell:
         fault = fault_in_words(figures["cause"], figures["bias"], found.slope)
         fault = "errors were already large (mix)" if figures["cause"] == "mix" else fault
     rows = "an estimated " * figures["estimated"] + _percent(figures["row_share"])

@@ -67,7 +67,7 @@ class Tracer:
         sentence, cause = reading["sentence"], reading["cause"]
         if not (table := self._table(*(each.where(each.sample.are_scored) for each in drawn))):
             return {"sentence": f"{sentence} Too few rows with features were kept to search them."}
-        stretch, found, fell = None, None, split.now.r2 < split.before.r2
+        stretch, found, fell = None, None, split.fell
         if fell and cause in PARTS and self._history.axis.is_time and (during := self._during(table)):
             table, stretch = during
         if cause != "target":
