@@ -71,11 +71,12 @@ class StoredEngine(Engine):
                 self._clears_rows = False
             self._table.add(added, self._origin)
             self._outbox.mark(added.keys, naming.size, now_pane)
+            rebuilt = closing.rebuilt.read(checkpoint.horizon, MAX_PANE)
             if len(closing.rebuilt.keys):
-                self._table.replace(closing.rebuilt.read(checkpoint.horizon, MAX_PANE))
+                self._table.replace(rebuilt)
                 self._outbox.mark(closing.rebuilt.keys, naming.size, now_pane)
             self._mark_matured(closing.matured)
-            self._commit_samples(pending, closing)
+            self._commit_samples(pending, closing, rebuilt.keys)
             if closing.kept:
                 KeptTable(self._database).change(closing.kept)
             self._database.save_segments(naming.names, naming.size)
@@ -87,12 +88,12 @@ class StoredEngine(Engine):
             checkpoint.outbox = self._outbox.stored()
             self._database.save(checkpoint)
 
-    def _commit_samples(self, pending: Delta, closing: Delta) -> None:
+    def _commit_samples(self, pending: Delta, closing: Delta, rebuilt: Ints) -> None:
         self._features.add(pending.features)
         self._features.forget(pending.forgotten)
         for sample in self._samples.take():
             self._sample_table.add(sample, self._origin)
-        if len(rebuilt := closing.rebuilt.read(self.checkpoint.horizon, MAX_PANE).keys):
+        if len(rebuilt):
             self._sample_table.replace(rebuilt, closing.rebuilt_samples)
         if (
             closing.expired_us is not None
