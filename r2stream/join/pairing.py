@@ -21,7 +21,7 @@ from r2stream.join.notes import UNBOUNDED_US, JoinNotes
 from r2stream.join.revisions import Revisions
 from r2stream.join.rewrites import Rewrites
 from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SAME_TIME, SUPERSEDES, TOMBSTONE, UNTIMED
-from r2stream.join.samples import Found, KeptSampler
+from r2stream.join.samples import Found, KeptSampler, keep_features, pack_features
 from r2stream.join.shelf import Shelf
 from r2stream.join.sources import Sources
 from r2stream.join.stale import Stale, pair_panes
@@ -35,7 +35,6 @@ from r2stream.rows.reducer import Prepared, Reducer
 from r2stream.rows.rejects import Rejected
 from r2stream.rows.sample import Kind
 from r2stream.rows.segments import Segments
-from r2stream.rows.waiting import Waiting
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
 from r2stream.stats.keys import pane_of, segment_of
@@ -122,16 +121,8 @@ class Join(Reducer):
         self, fields: Fields, batch: Batch, *, is_typed: bool = False, may_overflow: bool = True
     ) -> Prepared:
         prepared = super().prepare(fields, batch, is_typed=is_typed, may_overflow=may_overflow)
-        rows = prepared.rows
-        if self._features and fields.side == PREDICTIONS and rows.values.size:
-            records = rows.records_of(np.arange(rows.values.size))
-            firsts = np.flatnonzero(np.diff(records, prepend=-1))
-            notes = self._features.notes(
-                batch, None if len(firsts) == batch.size else records[firsts], fields
-            )
-            prepared.waiting = Waiting.of(
-                records[firsts], notes, np.maximum.reduceat(rows.times_or_zero, firsts)
-            )
+        if self._features and fields.side == PREDICTIONS and prepared.rows.values.size:
+            prepared.waiting = pack_features(self._features, fields, batch, prepared.rows)
         return prepared
 
     def expect(self, side: str, source: Source, home: str | None) -> None:
@@ -169,22 +160,11 @@ class Join(Reducer):
         if prepared.fields.side == LABELS:
             self._add_labels(prepared.rows, delta, now_us)
         else:
-            features = self._keep_features(prepared, delta)
+            features = keep_features(prepared, self.notes, delta)
             for rows in prepared.rows.by_predictor(self.segments):
                 rows.values = rows.values._replace(y=rows.values.p)
                 self._add_predictions(rows, features, delta)
         self._answer_refused(prepared)
-
-    def _keep_features(self, prepared: Prepared, delta: Delta) -> Ints:
-        """Returns the number that each row's are under."""
-        if not (waiting := prepared.waiting):
-            return np.empty(0, np.int64)
-        first, rows = self.notes.described + 1, prepared.rows
-        self.notes.described += len(waiting.records)
-        delta.features += [
-            chunk._replace(first=first + chunk.first, source=rows.batch.source) for chunk in waiting.chunks
-        ]
-        return first + waiting.records.searchsorted(rows.records_of(np.arange(rows.values.size)))
 
     def _answer_refused(self, prepared: Prepared) -> None:
         """Predictions that found no room are not kept to be answered, and room is only made as the labels move on."""

@@ -6,14 +6,41 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from r2stream.io.batch import Batch
 from r2stream.jit import Ints, IntsOut, kernel
+from r2stream.join.notes import JoinNotes
 from r2stream.join.row import KeptRows
 from r2stream.join.table import Predictions
+from r2stream.rows.delta import Delta
+from r2stream.rows.features import Features
+from r2stream.rows.fields import Fields, Rows
+from r2stream.rows.reducer import Prepared
 from r2stream.rows.sample import Kind, Sample
 from r2stream.rows.sampler import Offer, Sampler
+from r2stream.rows.waiting import Waiting
 from r2stream.text.axis import Axis
 from r2stream.text.buffers import Mask
 from r2stream.text.fingerprints import WordsOut, mix
+
+
+def pack_features(features: Features, fields: Fields, batch: Batch, rows: Rows) -> Waiting:
+    """Once for each record, however many rows it has."""
+    records = rows.records_of(np.arange(rows.values.size))
+    firsts = np.flatnonzero(np.diff(records, prepend=-1))
+    notes = features.notes(batch, None if len(firsts) == batch.size else records[firsts], fields)
+    return Waiting.of(records[firsts], notes, np.maximum.reduceat(rows.times_or_zero, firsts))
+
+
+def keep_features(prepared: Prepared, notes: JoinNotes, delta: Delta) -> Ints:
+    """Returns the number that each row's are under."""
+    if not (waiting := prepared.waiting):
+        return np.empty(0, np.int64)
+    first, rows = notes.described + 1, prepared.rows
+    notes.described += len(waiting.records)
+    delta.features += [
+        chunk._replace(first=first + chunk.first, source=rows.batch.source) for chunk in waiting.chunks
+    ]
+    return first + waiting.records.searchsorted(rows.records_of(np.arange(rows.values.size)))
 
 
 @kernel
