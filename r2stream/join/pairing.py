@@ -321,7 +321,8 @@ class Join(Reducer):
         ):
             self._reduce_pairs(delta)
         self._sample(Kind.LARGEST, paired, places, delta, _places(rows, causes))
-        self._sample(Kind.PAIRS, paired, places, delta)
+        if self._kept_sampler:
+            self._sample(self._kept_sampler.pairs, paired, places, delta)
         for kind in (
             (index.RELABELLED, index.RECOUNT, index.UNPAIRED) if len(places) < len(arrival.events) else ()
         ):

@@ -65,14 +65,16 @@ class Found(NamedTuple):
 
 class KeptSampler:
     def __init__(self, sampler: Sampler, axis: Axis) -> None:
-        self._sampler, self._axis, self.draws_rows = sampler, axis, sampler.draws_rows
+        self._sampler, self._axis = sampler, axis
+        self.pairs, self.draws_features = sampler.pairs, sampler.draws_features
 
     def pick(
         self, kind: Kind, found: Found, describe: Callable[[Ints], pa.Array] | None = None
     ) -> Iterator[Sample]:
-        if len(found.places) and (kind is Kind.LARGEST or self.draws_rows):
+        if len(found.places) and (kind is not Kind.PREDICTIONS or self.draws_features):
             draws, features = np.empty(len(found.places), np.uint64), np.empty(len(found.places), np.int64)
             _read(found.rows, found.places, draws, features)
+            features *= kind is not Kind.FAIR
             times, segments, values = found.predictions[:3]
             yield self._sampler.pick(
                 kind,

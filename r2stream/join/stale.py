@@ -44,7 +44,7 @@ class Stale:
     def __init__(self, kept: Kept, axis: Axis, stored: bytes, sampler: KeptSampler | None) -> None:
         self._kept, self._axis, self._sampler = kept, axis, sampler
         # Rows are drawn from all of a pane's segments together.
-        self._reads_whole_panes = bool(sampler and sampler.draws_rows)
+        self._reads_whole_panes = bool(sampler and sampler.draws_features)
         self._parts: list[Ints] = [np.frombuffer(stored, "<i8")]
         # Panes take turns, so that one which keeps changing does not keep the rest waiting.
         self._next_pane = -MAX_PANE
@@ -129,6 +129,8 @@ class Stale:
                 )
                 kept = kept.take(np.isin(pane_keys(self._axis.panes_of(found.times), found.segments), keys))
                 found = kept.predictions
+            elif sampler:
+                samples.add(list(sampler.pick(Kind.FAIR, kept.take(found.is_paired))))
             samples.add(list(sampler.pick(Kind.LARGEST, kept)) if sampler else [])
             rebuilt.add(prediction_panes(self._axis.panes_of(found.times), found.segments, found.values))
             pairs = found.take(found.is_paired)

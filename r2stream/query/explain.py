@@ -13,7 +13,7 @@ from r2stream.query.diagnosis import diagnose
 from r2stream.query.history import History
 from r2stream.query.onset import Onsets
 from r2stream.query.periods import Period, periods, ranges_of, totals_of
-from r2stream.query.sampled import largest_errors
+from r2stream.query.sampled import Draws, largest_errors
 from r2stream.query.tracing import Tracer
 from r2stream.rows.notes import read_note
 from r2stream.rows.sample import Sample
@@ -56,7 +56,8 @@ class Explainer:
     def __init__(self, history: History) -> None:
         self._history, self._onsets = history, Onsets(history)
         self.totals: Callable[[Period], Panes] = cache(partial(totals_of, history))
-        self.tracer = Tracer(history, self.totals)
+        self.draws = Draws(history, self.totals)
+        self.tracer = Tracer(history, self.draws)
 
     def _of(self, period: Period, chosen: Mask) -> Panes:
         totals = self.totals(period)

@@ -1,7 +1,7 @@
 """Reading a period's samples: its largest errors, and rows that stand for all the rest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from r2stream.query.history import History
 from r2stream.query.periods import Period, ranges_of
 from r2stream.rows.sample import LARGEST_ROWS, Kind, Sample
 from r2stream.stats.keys import BLOCKS_PER_PANE, SEGMENTS_PER_BLOCK
+from r2stream.stats.panes import Panes
 from r2stream.stats.priorities import errors_of
 from r2stream.store.old_worst import has_old_worst, old_worst
 from r2stream.store.sample_table import Heads, SampleTable
-from r2stream.text.buffers import Mask, text_buffers
+from r2stream.text.buffers import Mask
 
 # A longer period is read in part. A view of some segments reads up to so many times as much.
 _SEARCHED_ROWS, _FOR_FEW_SEGMENTS = 8000, 16
@@ -113,8 +114,8 @@ def _chances(heads: Heads, rows: float) -> Floats:
 class Draws:
     """It remembers what it has read, since alerts ask of many segments in turn."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, totals: Callable[[Period], Panes]) -> None:
+        self._history, self._totals = history, totals
         self._of_all = lru_cache(_REMEMBERED)(self._read_all)
 
     def _read_all(self, kind: Kind, span: tuple[int, int], rows: int) -> Drawn:
@@ -124,11 +125,12 @@ class Draws:
         for sample, blocks in _read(table, kind, heads, chances.nonzero()[0]):
             parts.append(sample)
             multiples.append(sample.multiples(blocks) / chances[blocks])
-        found = Drawn(Sample.joined(parts), np.concatenate(multiples))
-        return found._replace(multiples=found.multiples * (np.diff(text_buffers(found.notes)[0]) > 0))
+        return Drawn(Sample.joined(parts), np.concatenate(multiples))
 
-    def of(self, kind: Kind, period: Period, chosen: Mask, share: float = 1.0) -> Drawn:
-        """Those that have features. `share` is about that of the chosen segments in all rows."""
+    def of(self, kind: Kind, period: Period, chosen: Mask) -> Drawn:
+        totals = self._totals(period)
+        rows = np.maximum(totals.states["n"], totals.states["predictions"])
+        share = rows[chosen[totals.keys]].sum() / max(rows.sum(), 1)
         wanted = _Wanted(self._history, period, chosen)
         times = 2 ** round(-math.log2(max(share, 1 / _FOR_FEW_SEGMENTS)))
         found = self._of_all(kind, wanted.span, times * _SEARCHED_ROWS)

@@ -1,6 +1,5 @@
 """Tracing a change through the sampled rows: to a time, to a slice, and to features that moved."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from r2stream.query.slice_search import rows_in
 from r2stream.query.slice_text import slice_in_words, stretch_in_words
 from r2stream.query.slices import MIN_ROWS, Slice, find_slice
 from r2stream.rows.sample import Kind
-from r2stream.stats.panes import Panes
-from r2stream.text.buffers import Mask
+from r2stream.text.buffers import Mask, text_buffers
 
 _NAMED_UNSEARCHED = 5
 _NEARLY_ALL = 0.85
@@ -30,13 +28,13 @@ def _no_slice_in_words(table: Table) -> str:
 
 
 class Tracer:
-    def __init__(self, history: History, totals: Callable[[Period], Panes]) -> None:
-        self._history, self._totals, self._draws = history, totals, Draws(history)
+    def __init__(self, history: History, draws: Draws) -> None:
+        self._history, self._draws = history, draws
 
     def _drawn(self, kind: Kind, period: Period, chosen: Mask) -> Drawn:
-        totals = self._totals(period)
-        rows = np.maximum(totals.states["n"], totals.states["predictions"])
-        return self._draws.of(kind, period, chosen, rows[chosen[totals.keys]].sum() / max(rows.sum(), 1))
+        """Those that have features."""
+        found = self._draws.of(kind, period, chosen)
+        return found.where(np.diff(text_buffers(found.notes)[0]) > 0)
 
     def _table(self, now: Drawn, before: Drawn) -> Table | None:
         has_enough = min(len(now.multiples), len(before.multiples)) >= MIN_ROWS

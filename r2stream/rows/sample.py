@@ -23,7 +23,7 @@ from r2stream.text.fingerprints import Words
 
 LARGEST_ROWS = 5
 # Of each priority. The last row only marks where the others end.
-DRAWN_ROWS = 65
+DRAWN_ROWS, FAIR_ROWS = 65, 9
 # The order is part of the state file's format.
 SAMPLED = np.dtype(
     [
@@ -54,6 +54,17 @@ class Kind(IntEnum):
     PAIRS = 1
     # Drawn fairly from a join's predictions, with or without a label.
     PREDICTIONS = 2
+    # In place of those two where there are no features: a few drawn fairly, for charts.
+    FAIR = 3
+
+    @property
+    def cell_rows(self) -> int:
+        return {Kind.LARGEST: LARGEST_ROWS, Kind.FAIR: FAIR_ROWS}.get(self, DRAWN_ROWS)
+
+    @property
+    def shares_blocks(self) -> bool:
+        """Whether its cells are small enough to be stored together."""
+        return self in (Kind.LARGEST, Kind.FAIR)
 
     def priorities(self, values: Values, draws: Words) -> list[Floats]:
         if self is Kind.LARGEST:
@@ -63,11 +74,11 @@ class Kind(IntEnum):
             (values.w > 0) & (values.w <= MAX_WEIGHT) if len(values.w) else True
         )
         fair = [luck * is_usable]
-        return fair if self is Kind.PREDICTIONS else [*fair, luck * _losses(values)]
+        return [*fair, luck * _losses(values)] if self is Kind.PAIRS else fair
 
     def choose(self, panes: Ints, cells: Codes, values: Values, draws: Words) -> Ints:
-        most = LARGEST_ROWS if self is Kind.LARGEST else DRAWN_ROWS
-        first, *others = (top_rows(panes, cells, each, most).rows for each in self.priorities(values, draws))
+        priorities = self.priorities(values, draws)
+        first, *others = (top_rows(panes, cells, each, self.cell_rows).rows for each in priorities)
         return np.union1d(first, *others) if others else first
 
 
@@ -111,24 +122,22 @@ class Sample(NamedTuple):
     def blocks(self) -> Ints:
         """Those that it is stored in. None divides a cell."""
         panes, cells = self.rows["pane"], self.rows["cell"]
-        return (
-            block_of(pane_keys(panes, cells))
-            if self.kind is Kind.LARGEST
-            else panes * BLOCKS_PER_PANE + cells
-        )
+        if self.kind.shares_blocks:
+            return block_of(pane_keys(panes, cells))
+        return panes * BLOCKS_PER_PANE + cells
 
     def chosen(self) -> Ints:
         panes, cells, draws = (self.rows[name].copy() for name in ("pane", "cell", "draw"))
         return self.kind.choose(panes, cells, self.values, draws)
 
     @np.errstate(all="ignore")
-    def multiples(self, cells: Ints) -> Floats:
-        """Of a drawn kind, given its rows' cells: how many rows of the stream each stands for. It may be none."""
-        values, draws, within = self.values, self.rows["draw"].copy(), np.zeros(len(cells), np.int32)
+    def multiples(self, blocks: Ints) -> Floats:
+        """Of a drawn kind, given its rows' blocks: how many rows of the stream each stands for. It may be none."""
+        values, draws, cells = self.values, self.rows["draw"].copy(), self.rows["cell"].copy()
         chances, is_drawn = np.zeros(len(cells)), np.zeros(len(cells), np.bool_)
         priorities = self.kind.priorities(values, draws)
         for priority in priorities:
-            top = top_rows(cells, within, priority, DRAWN_ROWS)
+            top = top_rows(blocks, cells, priority, self.kind.cell_rows)
             floors = top.floors[top.cells]
             is_drawn |= priority > floors
             chances = np.fmax(chances, priority / priorities[0] / floors)

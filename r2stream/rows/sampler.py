@@ -19,6 +19,8 @@ from r2stream.text.fingerprints import Words, WordsOut, mix
 
 # A pane has a shard for each minute, and a window has at least the first of these.
 _MIN_SHARDS, _MAX_SHARDS = 8, 64
+# Without features, one for each minute or so many rows.
+_MAX_FAIR_SHARDS, _ROWS_PER_FAIR_SHARD = 32, 32
 # With more than this share of ties, rows that are all alike would crowd the others out.
 _TIED = 0.1
 
@@ -48,8 +50,14 @@ class Sampler:
         self.features = Features(settings.explain_by, seen_features) if settings.explain_by else None
         step = settings.axis.step
         minutes = step.amount // MINUTE_US if step and not step.in_rows else 0
-        self._shards = np.uint64(min(max(minutes, _MIN_SHARDS // settings.steps_per_window, 1), _MAX_SHARDS))
-        self.draws_rows = bool(self.features and step)
+        self.draws_features = bool(self.features and step)
+        # What it draws from the rows that have both values.
+        self.pairs = Kind.PAIRS if self.draws_features else Kind.FAIR
+        if self.draws_features:
+            self._shards = min(max(minutes, _MIN_SHARDS // settings.steps_per_window, 1), _MAX_SHARDS)
+        else:
+            wanted = step.amount // _ROWS_PER_FAIR_SHARD if step and step.in_rows else minutes
+            self._shards = min(max(wanted, 1), _MAX_FAIR_SHARDS) if step else _MAX_FAIR_SHARDS
 
     def pick(self, kind: Kind, offer: Offer, describe: Callable[[Ints], pa.Array] | None = None) -> Sample:
         """`describe` gives some of the rows' notes."""
@@ -81,6 +89,7 @@ class Sampler:
 
     def _drawn(self, offer: Offer, ticks: Ints) -> Offer:
         """By a hash of each row's values. Where many rows are the same, by their places too."""
+        ticks = ticks if len(ticks) else offer.panes
         draws = np.empty(len(ticks), np.uint64)
         _draw(ticks, offer.values.y, offer.values.p, draws)
         some = draws[draws < np.uint64(2**64 // (len(draws) // 2048 + 1) - 1)]
@@ -93,11 +102,11 @@ class Sampler:
         offer = Offer(panes, rows.segments, rows.values)
         if not (features := self.features):
             yield self.pick(Kind.LARGEST, offer, rows.places)
+            yield self.pick(Kind.FAIR, self._drawn(offer, ticks))
             return
 
         def describe(chosen: Ints) -> pa.Array:
             return features.notes(rows.batch, rows.records_of(chosen), fields)
 
         yield self.pick(Kind.LARGEST, offer, lambda chosen: joined(rows.places(chosen), describe(chosen)))
-        if self.draws_rows:
-            yield self.pick(Kind.PAIRS, self._drawn(offer, ticks), describe)
+        yield self.pick(self.pairs, self._drawn(offer, ticks), describe if self.draws_features else None)

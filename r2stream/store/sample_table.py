@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from r2stream.jit import Ints
 from r2stream.rows import notes
-from r2stream.rows.sample import DRAWN_ROWS, LARGEST_ROWS, SAMPLED, Kind, Sample, of_each_kind
+from r2stream.rows.sample import SAMPLED, Kind, Sample, of_each_kind
 from r2stream.stats.keys import SEGMENTS_PER_BLOCK, first_block, pane_keys, pane_of
 from r2stream.stats.priorities import errors_of
 from r2stream.store.database import Database
@@ -124,7 +124,7 @@ class SampleTable:
     def _sliced(sample: Sample, blocks: Ints) -> Iterator[tuple[Ints, Sample]]:
         """`blocks` rise, and include all of its own."""
         cells = min(int(sample.rows["cell"].max(initial=0)) + 1, SEGMENTS_PER_BLOCK)
-        size = _SLICE_ROWS // (LARGEST_ROWS * cells if sample.kind is Kind.LARGEST else 2 * DRAWN_ROWS)
+        size = _SLICE_ROWS // (sample.kind.cell_rows * (cells if sample.kind.shares_blocks else 2))
         if len(blocks) <= size:
             yield blocks, sample
             return
@@ -145,7 +145,7 @@ class SampleTable:
                 self._write(both, chosen, origin)
 
     def replace(self, keys: Ints, rebuilt: Sequence[Sample]) -> None:
-        """The largest errors of these panes and segments, and what was drawn from those panes."""
+        """The rows of these panes and segments, and all that was drawn with features from those panes."""
         panes, given = np.unique(pane_of(keys)), {each.kind: each for each in of_each_kind(rebuilt)}
         for kind in Kind:
             sample, stored = (
@@ -159,13 +159,13 @@ class SampleTable:
 
     def _replace_blocks(self, blocks: Ints, keys: Ints, fresh: Sample) -> None:
         kind, old = fresh.kind, self.read(fresh.kind, blocks, OWN_ORIGIN)[0]
-        stays = ~np.isin(pane_keys(old.rows["pane"], old.rows["segment"]), keys) & (kind is Kind.LARGEST)
+        stays = ~np.isin(pane_keys(old.rows["pane"], old.rows["segment"]), keys) & kind.shares_blocks
         new = Sample.joined([old.where(stays), _with_notes_of(old, fresh)])
         emptied = [(kind, block, OWN_ORIGIN) for block in np.setdiff1d(blocks, new.blocks).tolist()]
         for table in _TABLES if emptied else ():
             self._sql.executemany(f"DELETE FROM {table} WHERE kind = ? AND block = ? AND origin = ?", emptied)
         if len(new.rows):
-            self._write(new, np.arange(len(new.rows)), OWN_ORIGIN)
+            self._write(new, new.chosen(), OWN_ORIGIN)
 
     def drop_origin(self, origin: int) -> None:
         for table in _TABLES:

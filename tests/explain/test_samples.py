@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 
 from r2stream import InputError, Monitor
+from r2stream.query.explain import Explainer
 from r2stream.query.history import opened_history
 from r2stream.query.periods import Period
-from r2stream.query.sampled import Draws
 from r2stream.rows.sample import Kind
 from r2stream.run.merge import merge_states
 from tests.simulation.slices import HOUR_S
@@ -43,7 +43,7 @@ def stored(state, table="samples"):
 
 def drawn(state, kind=Kind.PAIRS):
     with opened_history(state) as history:
-        found = Draws(history).of(
+        found = Explainer(history).draws.of(
             kind, Period(history.newest_end - 1, history.newest_end), history.select({})
         )
     return sorted(

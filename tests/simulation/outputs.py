@@ -91,9 +91,8 @@ def check_samples(history, oracle):
         for row, note in zip(sample.rows, sample.notes.to_pylist(), strict=True):
             key = (row["pane"], *(history.segments.names[row["segment"]] or [None]))
             features = {name: float(value) for name, value in read_note(note)[1].items()}
-            require(
-                features == dict.fromkeys(history.settings.explain_by, row["p"]), "a wrong feature:", note
-            )
+            kept = () if sample.kind is Kind.FAIR else history.settings.explain_by
+            require(features == dict.fromkeys(kept, row["p"]), "a wrong feature:", note)
             if sample.kind is not Kind.PREDICTIONS and abs(row["y"]) <= 1e50:
                 require((row["y"], row["p"]) in pairs[key], "a sampled row that does not count:", row)
             if sample.kind is Kind.LARGEST:
