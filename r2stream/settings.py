@@ -28,6 +28,7 @@ _MODEL_FIELD = re.compile("model.*|version|variant|release|revision|experiment",
 # In --explain-by.
 EVERY_OTHER = "*"
 MAX_FEATURES = 200
+_MAX_NAME = 200
 TRANSFORMS = ("log", "log1p")
 _AS_ROWS = ("rows",)
 _OF_ROWS = Is.FIXED | Is.PEEKED
@@ -78,6 +79,12 @@ def _duration_or_zero(length: Length, flag: str) -> str:
     return "0s" if length in (0, "0", "0s") else _duration(length, flag)
 
 
+def _monitor_name(name: Any, flag: str) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= _MAX_NAME):
+        raise InputError(f"{flag} takes one line of up to {_MAX_NAME} characters, not {name!r:.60}")
+    return name.strip()
+
+
 _field = partial(option, metavar="F", traits=_OF_ROWS, parse=_name)
 
 
@@ -85,6 +92,9 @@ _field = partial(option, metavar="F", traits=_OF_ROWS, parse=_name)
 class Settings:
     """Lengths are in their canonical spelling. `Settings.of` takes them as users write them."""
 
+    name: str | None = option(
+        None, "What its page, metrics and alerts call it.", "NAME", Is.LASTING | Is.INHERITED, _monitor_name
+    )
     y_true: str = _field("y_true", "The true value's field, or a path such as outputs[0].data.")
     y_pred: tuple[str, ...] = _field(
         (), "The prediction's field. Default: y_pred. Several are scored apart, and compared.", parse=_names

@@ -34,11 +34,9 @@ def _without(stretches: _Stretches, low: int, high: int) -> _Stretches:
 
 
 class Cases:
-    def __init__(
-        self, ledger: Ledger, evidence: Evidence, rules: Iterable[str], public_url: str | None
-    ) -> None:
+    def __init__(self, ledger: Ledger, evidence: Evidence, rules: Iterable[str]) -> None:
         self.ledger, self.evidence, self.history = ledger, evidence, evidence.history
-        self.messages = Messages(self.history, public_url)
+        self.messages = Messages(self.history)
         names = self.history.segments.names
         for rule in rules:  # A freed segment's alert must not pass to the one that got its number.
             for number, case in self._of_segments(rule):

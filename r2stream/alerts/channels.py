@@ -13,6 +13,7 @@ from urllib.parse import quote, urljoin, urlsplit
 import msgspec
 
 from r2stream import io
+from r2stream.alerts.ledger import headline
 from r2stream.errors import ConnectorError, InputError
 from r2stream.store.checkpoint import Event
 
@@ -77,7 +78,8 @@ def _post(url: str, event: Event) -> None:
 
 def _publish(sink: io.Sink, event: Event) -> None:
     dropped = getattr(sink, "dropped", 0)
-    sink.publish([(msgspec.json.encode([event["rule"], event["segment"]]), msgspec.json.encode(event))])
+    key = [event[name] for name in ("rule", "segment", "monitor") if name in event]
+    sink.publish([(msgspec.json.encode(key), msgspec.json.encode(event))])
     sink.flush()
     if getattr(sink, "dropped", 0) > dropped:
         raise Refused("the topic does not take a message that large. Raise its max.message.bytes")
@@ -134,7 +136,7 @@ class _Service:
             service.click = event.get("url") or self._own_link
         body, body_format = self._message(event)
         # Other services would show the title twice, and some as markup.
-        subject = " ".join(f"{event['state'].upper()} {event['title']}".split()) if self._is_email else ""
+        subject = " ".join(headline(event).split()) if self._is_email else ""
         kind = "failure" if event["state"] == "firing" else "success"
         result = self._apprise.notify(body, subject, kind, body_format)
         if not result:

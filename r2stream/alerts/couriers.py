@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from r2stream.alerts.channels import Channel, Refused, alert_of, open_channel
+from r2stream.alerts.ledger import headline
 from r2stream.errors import ConnectorError, log
 from r2stream.store.checkpoint import Event as Event
 
@@ -52,9 +53,9 @@ def _folded(events: list[Event]) -> list[Event]:
     report |= {"rule": _MISSED, "segment": {}, "time": since, "title": "missed alerts", "detail": detail}
     report |= {"count": count, "titles": titles[:_NAMED_MISSED]}
     gone = {id(event) for pair in over for event in pair}
+    reports = (report | {"state": state} for state in ("firing", "resolved"))
     return [event for event in events if id(event) not in gone] + [
-        report | {"state": state, "text": f"{state.upper()} missed alerts: {detail}"}
-        for state in ("firing", "resolved")
+        each | {"text": f"{headline(each)}: {detail}"} for each in reports
     ]
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
+from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
@@ -24,15 +25,27 @@ _UNASKED = ("prediction_drift", "segment_silent", "lost_labels", "not_judging")
 _LOW_CAP = 10
 _RECENT_EVENTS = 50
 _NAMED_IN_SUMMARY = 5
-_KEPT_IN_RESOLUTION = ("rule", "segment", "title", "since", "url")
+_KEPT_IN_RESOLUTION = ("rule", "segment", "title", "since", "monitor", "view", "url")
+
+
+def headline(event: Event) -> str:
+    monitor = f"[{event['monitor']}] " if "monitor" in event else ""
+    return f"{event['state'].upper()} {monitor}{event['title']}"
 
 
 class Ledger:
     """A case is numbered by its segment, or else below zero. One past the cap is open, but has no event."""
 
-    def __init__(self, stored: AlertNotes, couriers: Sequence[Courier], url: str | None = None) -> None:
+    def __init__(
+        self,
+        stored: AlertNotes,
+        couriers: Sequence[Courier],
+        monitor: str | None = None,
+        public_url: str | None = None,
+    ) -> None:
         self.now_us = 0
-        self._couriers, self._url = couriers, url
+        self._couriers, self._public_url = couriers, public_url
+        self._named = {"monitor": monitor} if monitor else {}
         self._cases: defaultdict[str, dict[int, Case]] = defaultdict(dict)
         for case in stored.cases:
             self._cases[case.rule][case.number] = case
@@ -72,15 +85,22 @@ class Ledger:
                 "segment": {},
                 "title": title,
             }
-            case.event = event | ({"url": self._url} if self._url else {}) | details
-            self._fresh.append(case.event | {"text": f"FIRING {title}: {details['detail']}"})
+            case.event = event | self._named | self._link(details.get("view", {})) | details
+            self._announce(case.event)
         return case
+
+    def _link(self, view: dict[str, str]) -> Event:
+        query = urlencode(self._named | view)
+        return {"url": self._public_url + f"?{query}" * bool(query)} if self._public_url else {}
+
+    def _announce(self, event: Event) -> None:
+        self._fresh.append(event | {"text": f"{headline(event)}: {event['detail']}"})
 
     def resolve(self, case: Case, detail: str) -> None:
         if event := case.event:
             kept = {name: event[name] for name in _KEPT_IN_RESOLUTION if name in event}
             news = {"state": "resolved", "time": format_time(self.now_us), "detail": detail}
-            self._fresh.append(kept | news | {"text": f"RESOLVED {event['title']}: {detail}"})
+            self._announce(kept | news)
         case.is_open, case.event = False, None
         if case.number < 0:
             del self._cases[case.rule][case.number]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from urllib.parse import urlencode
 
 import msgspec
 import numpy as np
@@ -12,6 +11,7 @@ from r2stream.query.explain import Explainer
 from r2stream.query.history import History
 from r2stream.query.periods import REFERENCE_WINDOWS, Period
 from r2stream.rows.rejects import MEANINGS
+from r2stream.stats.figures import CHARTED
 from r2stream.stats.values import CAUSES
 from r2stream.store.checkpoint import Event
 from r2stream.text.buffers import Mask
@@ -23,8 +23,8 @@ _STEPS_BACK = np.unique(np.geomspace(1, 10_000, 28).round().astype(int)).tolist(
 class Messages:
     """For one look at a state."""
 
-    def __init__(self, history: History, public_url: str | None) -> None:
-        self._history, self._public_url = history, public_url
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._explainer = Explainer(history)
         self._windows = cache(self._read_windows)
 
@@ -34,12 +34,20 @@ class Messages:
         )
 
     def about(
-        self, number: int, period: Period | None, detail: str, reference: Period | None = None
+        self,
+        number: int,
+        period: Period | None,
+        detail: str,
+        reference: Period | None = None,
+        figure: str = "r2",
     ) -> Event:
+        """Its `view` has the parameters with which the page shows what it speaks of."""
         history = self._history
         segment = dict(zip(history.segments.by, history.segments.names[number], strict=True))
         event: Event = {"segment": segment, "detail": detail}
         view = {"filter": msgspec.json.encode(segment).decode()} if segment else {}
+        if figure != "r2" and figure in CHARTED:
+            view["figure"] = figure
         if period:
             event |= {"window_start": history.edge(period.low), "window_end": history.edge(period.high)}
         if period and history.axis.step:
@@ -51,7 +59,7 @@ class Messages:
             view["reference_since"], view["reference_until"] = (
                 str(history.edge(pane)) for pane in reference[:2]
             )
-        return event | ({"url": f"{self._public_url}?{urlencode(view)}"} if self._public_url else {})
+        return event | {"view": view}
 
     def of_figure(
         self, number: int, windows: Windows, figure: str, is_bad: Callable[[Windows], Mask] | None
@@ -59,7 +67,7 @@ class Messages:
         """`is_bad` tells the windows of the incident from those before it, where a score is to be explained."""
         history, value, rows = self._history, float(windows[figure][number]), int(windows["n"][number])
         period = windows.period(number)
-        more: Event = {"value": value}
+        more: Event = {"figure": figure, "value": value}
         if figure == "invalid":
             cause = max(CAUSES[:-1], key=lambda cause: windows[f"skipped_{cause}"][number])
             return (
@@ -90,13 +98,14 @@ class Messages:
                 detail += f" Before, R² was {found['reference']['r2']:.3g}."
         elif is_bad and history.axis.step:
             detail += " No good stretch was found before it."
-        return self.about(number, period, detail, reference) | more
+        return self.about(number, period, detail, reference, figure) | more
 
     def of_predictions(self, number: int, period: Period, reference: Period, detail: str) -> Event:
         moves = self._explainer.tracer.moved_with_predictions(period, reference, self._only(number))
         if moves:
             detail += f" With them, {'; '.join(each.sentence for each in moves)}."
-        return self.about(number, period, detail) | {"moved_features": [each._asdict() for each in moves]}
+        more = {"figure": "pred_mean", "moved_features": [each._asdict() for each in moves]}
+        return self.about(number, period, detail, reference, "pred_mean") | more
 
     def _only(self, number: int) -> Mask:
         return np.isin(np.arange(len(self._history.segments)), number)

@@ -53,7 +53,7 @@ class Watch:
         self._window_us = (settings.duration_us("window") or 0) if settings.axis.is_time else 0
         given_us = parse_duration(options.alert_no_data, "--alert-no-data") if options.alert_no_data else None
         self._silence_us = given_us or max(self._window_us, flow.MIN_SILENCE_US)
-        self.ledger, self._past = Ledger(stored, couriers, options.public_url), Past()
+        self.ledger, self._past = Ledger(stored, couriers, settings.name, options.public_url), Past()
         self._flow = flow.Flow(
             self.ledger, self._past, self._silence_us, is_given=bool(given_us), invalid_line=invalid_line
         )
@@ -62,7 +62,6 @@ class Watch:
         )
         self._absences = AbsenceRules(settings, self._silence_us) if settings.axis.is_time else None
         self._names = [*self._rules.names, *(self._absences.names if self._absences else ())]
-        self._public_url = options.public_url
         self._judged_to = stored.judged_to
         self._label_pauses, self._forgotten = stored.label_pauses, stored.forgotten
         self._stored_row_us = stored.last_row_us
@@ -153,7 +152,7 @@ class Watch:
             forgotten,
         )
         has_rows |= evidence.has_lost_rows
-        cases, end = Cases(self.ledger, evidence, self._names, self._public_url), evidence.complete_end
+        cases, end = Cases(self.ledger, evidence, self._names), evidence.complete_end
         has_settled = is_time and end > (-MAX_PANE if judged is None else judged)
         if (has_rows or has_settled) and self._rules.judge(cases):
             self._unjudged_us = None

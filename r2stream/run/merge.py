@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -57,7 +58,7 @@ def merge_states(inputs: Sequence[StatePath], state: StatePath) -> None:
         if not origins and checkpoint.counts.read:
             raise StateError(f"{target.name} is a monitor's own state. Merge into a new file")
         with opened_history(state if origins else inputs[0]) as first:
-            settings = first.settings
+            settings = replace(first.settings, name=None)
         segments = stored_segments(settings, checkpoint, target)
         if len(segments) >= settings.max_segments:
             pruned = min((origin.horizon for origin in origins.values()), default=-MAX_PANE)

@@ -18,6 +18,17 @@ FIGURES = tuple(name for part in PARTS if part.needs != "join" for name in part.
 # What a run must have, for its results to hold each count or figure.
 NEEDS = {name: part.needs for part in PARTS for name in (*part.counts, *part.figures)}
 RESULT_NEEDS = NEEDS | {"r2_within": "", "provisional": "join"}
+# Those that a chart can show, with their titles.
+CHARTED = {
+    "r2": "R²",
+    "skill": "Skill",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "wape": "WAPE",
+    "bias": "Bias",
+    "pred_mean": "Prediction mean",
+    "n": "Rows",
+}
 
 _ALL_COUNTS = [name for part in PARTS for name in part.counts]
 _NAMES = (*NEEDS, *(name for part in PARTS for name in part.unlisted))
