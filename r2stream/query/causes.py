@@ -6,6 +6,7 @@ in pooled figures opposite biases in two segments look like noise.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,6 +88,16 @@ def split_change(now: Panes, before: Panes, *, every_segment: bool = False) -> S
     is_significant = abs(growth + narrowing) > 1.96 * doubt
     parts = np.vstack([shares * (errors - old_errors), mix])
     return Split(new, old, growth, narrowing, is_significant, segments, parts, shares)
+
+
+def split_apart(whole: Split, pieces: Sequence[Panes], before: Panes) -> Split:
+    """The same change, with each piece of its period split by itself."""
+    parts, weights = np.zeros_like(whole.parts), [piece.states["weight"].sum() for piece in pieces]
+    for piece, weight in zip(pieces, weights, strict=True):
+        if weight:
+            own = split_change(piece, before)
+            parts[:, whole.segments.searchsorted(own.segments)] += own.parts * weight / sum(weights)
+    return whole._replace(parts=parts)
 
 
 def log_losses(states: States) -> tuple[Floats, Floats]:

@@ -40,13 +40,17 @@ def _r2(value: float) -> str:
     return f"{value:.3f}" if value > -100 else f"{value:.3g}"
 
 
-def opening(split: Split) -> str:
+def _opening(split: Split) -> str:
     new, old = split.now.r2, split.before.r2
     return f"R² {'fell' if new < old else 'rose'} from {_r2(old)} to {_r2(new)}"
 
 
-def error_in_words(split: Split) -> str:
+def _error_in_words(split: Split) -> str:
     return f"RMSE went from {split.before.rmse:.3g} to {split.now.rmse:.3g}"
+
+
+def change_in_words(split: Split) -> str:
+    return f"{_opening(split)}: {_error_in_words(split)}."
 
 
 def fault_in_words(cause: str, bias: float, slope: float) -> str:
@@ -96,16 +100,17 @@ def diagnose(
         figures = f"R² is {_r2(new.r2)}, against {_r2(old.r2)} in the reference period"
         return reading(None, f"{figures}, which is within chance.")
     fell = split.fell
-    start, error = opening(split), error_in_words(split)
     if abs(split.target_narrowing) > abs(split.error_growth):
         spread = f"its standard deviation went from {old.target_std:.3g} to {new.target_std:.3g}"
         because = f"mainly because the target's spread {'narrowed' if fell else 'widened'}"
-        return reading("target", f"{start}, {because}: {spread}, while {error}.")
+        return reading("target", f"{_opening(split)}, {because}: {spread}, while {_error_in_words(split)}.")
     segment, within = _culprit(split, by, names) or (None, np.ones(len(split.segments), np.bool_))
     parts = split.parts[:, within].sum(axis=1) * (1 if fell else -1)
     cause = PARTS[int(parts.argmax())]
     name = show_name(list(segment), tuple(segment.values())) if segment else ""
-    lead = f"{start}: {error}. " + (f"Most of the change is in {name}, where" if segment else "Mainly,")
+    lead = f"{change_in_words(split)} " + (
+        f"Most of the change is in {name}, where" if segment else "Mainly,"
+    )
     if not fell:
         return reading(cause, f"{lead} the error from {cause} shrank.")
     if worst_error**2 >= _MOST * (new.rmse**2 - old.rmse**2) * new.n:

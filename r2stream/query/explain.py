@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from r2stream.query.causes import PARTS, Split
+from r2stream.query.causes import PARTS, Split, split_apart
 from r2stream.query.columns import typed
-from r2stream.query.diagnosis import diagnose
+from r2stream.query.diagnosis import change_in_words, diagnose
 from r2stream.query.history import History
 from r2stream.query.onset import Onsets
 from r2stream.query.periods import Period, periods, ranges_of, totals_of
@@ -104,21 +104,20 @@ class Explainer:
         return before, split, reading, f" The reference has a single prediction {wild}."
 
     def _while_it_lasted(
-        self, stretch: Period, period: Period, before: Panes, chosen: Mask
-    ) -> dict[str, Any]:
+        self, stretch: Period, period: Period, before: Panes, chosen: Mask, whole: Split
+    ) -> tuple[Split, dict[str, Any]]:
         """A bias or scale in part of a period looks like noise. That part alone tells them apart."""
         history, own = self._history, self._of(stretch, chosen)
         assert history.axis.step
         split, reading = diagnose(own, before, history.segments.by, history.segments.names)
         if reading["cause"] not in ("bias", "scale") or split.now.n < _MIN_ROWS_PER_SEGMENT * len(own.keys):
-            return {}
+            return whole, {}
         span = f"{history.axis.step.times(stretch.high - stretch.low)}{' rows' * history.axis.in_rows}"
-        lead = (
-            f"The change began part-way through. In the last {span}"
-            if stretch.high == period.high
-            else f"For {span} of the period"
-        )
-        return reading | {"sentence": f"{lead}, {reading['sentence']}"}
+        when = f"That is so in {'the last ' * (stretch.high == period.high)}{span} of the period."
+        sentence = reading["sentence"].replace(change_in_words(split), change_in_words(whole), 1)
+        ends = (period._replace(high=stretch.low), period._replace(low=stretch.high))
+        rest = combine([self._of(each, chosen) for each in ends if each.low < each.high])
+        return split_apart(whole, (own, rest), before), reading | {"sentence": f"{sentence} {when}"}
 
     def _looked_into(
         self,
@@ -128,7 +127,7 @@ class Explainer:
         before: Panes,
         split: Split,
         reading: dict[str, Any],
-    ) -> dict[str, Any]:
+    ) -> tuple[Split, dict[str, Any]]:
         """Of a change that is beyond chance."""
         history, cause, began, ended = self._history, reading["cause"], None, None
         # Where segments count their own rows, several have no time in common.
@@ -143,7 +142,8 @@ class Explainer:
                 high=period.high if ended is None else ended,
             )
         if stretch != period and cause == "noise":
-            reading = reading | self._while_it_lasted(stretch, period, before, chosen)
+            split, more = self._while_it_lasted(stretch, period, before, chosen, split)
+            reading = reading | more
         if history.checkpoint.has_features:
             reading = reading | self.tracer.trace(stretch, reference, chosen, split, reading)
         shift = int(ranges_of(history, period)[1][split.segments[0]]) - period.high
@@ -153,7 +153,7 @@ class Explainer:
                 edge if time_us is None else format_time(time_us // SECOND_US * SECOND_US)
                 for edge, time_us in zip((start, stop), during_us, strict=True)
             )
-        return reading | {
+        return split, reading | {
             "began": start,
             "ended": stop,
             "sentence": reading["sentence"] + _when(cause, start, stop),
@@ -179,7 +179,7 @@ class Explainer:
         before, split, reading, aside = self._diagnosed(period, reference, chosen, largest)
         reading = reading | deepcopy(_UNTRACED)
         if reading["cause"]:
-            reading = self._looked_into(period, reference, chosen, before, split, reading)
+            split, reading = self._looked_into(period, reference, chosen, before, split, reading)
         reading["sentence"] += aside
 
         def described(span: Period, report: Report) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from r2stream.query.causes import Split
-from r2stream.query.diagnosis import error_in_words, fault_in_words, opening
+from r2stream.query.diagnosis import change_in_words, fault_in_words
 from r2stream.query.slices import Slice
 
 _SIGNS = {"=": "={}", ">=": " ≥ {}", "<=": " ≤ {}", "is missing": " is missing"}
@@ -45,7 +45,7 @@ def slice_in_words(found: Slice, split: Split, *, is_the_rest: bool = False) -> 
     trend = _TRENDS[figures["trend"]].format(
         **figures | {"reference_row_share": _percent(figures["reference_row_share"])}
     )
-    lead = "Apart from it, most" if is_the_rest else f"{opening(split)}: {error_in_words(split)}. Most"
+    lead = "Apart from it, most" if is_the_rest else f"{change_in_words(split)} Most"
     where = f"{lead} of the change is in {name}, where {fault}"
     shares = f"That is {rows} of the rows, and {held} of the change"
     return f"{where}. {shares}. {trend}."
@@ -53,4 +53,4 @@ def slice_in_words(found: Slice, split: Split, *, is_the_rest: bool = False) -> 
 
 def stretch_in_words(found: Slice, split: Split) -> str:
     fault = fault_in_words(found.figures["cause"], found.figures["bias"], found.slope)
-    return f"{opening(split)}: {error_in_words(split)}. For part of the period, {fault}."
+    return f"{change_in_words(split)} For part of the period, {fault}."
