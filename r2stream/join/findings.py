@@ -39,10 +39,20 @@ def _share_in_all(tally: Tally) -> Unmatched:
     return Unmatched(_unmatched_rows(tally) / max(_unmatched_rows(tally) + tally.paired + tally.matched, 1))
 
 
+def _known(stored: bytes) -> _Stored:
+    return msgspec.msgpack.decode(stored, type=_Stored) if stored else _Stored()
+
+
+def unmatched_ids(stored: bytes) -> dict[str, list[str]]:
+    """By side, oldest first: some that had no partner at that commit."""
+    examples = _known(stored).examples
+    return {side: list(dict.fromkeys(each.text for each in examples.get(side, ()))) for side in _SIDES}
+
+
 class Findings:
     def __init__(self, kept: Kept, stored: bytes) -> None:
         self._kept = kept
-        known = msgspec.msgpack.decode(stored, type=_Stored) if stored else _Stored()
+        known = _known(stored)
         self._examples = {side: Examples(kept, known.examples.get(side, [])) for side in _SIDES}
         self._clashes = known.clashes
         # The last verdict, and what it was reached under.
@@ -63,9 +73,12 @@ class Findings:
             if side not in self._clashes or times_us[row] > self._clashes[side].time_us:
                 self._clashes[side] = _Clash(ids.text(row), int(times_us[row]))
 
-    def before_expiry(self, horizon_us: int) -> None:
+    def forget_matched(self) -> None:
         for examples in self._examples.values():
             examples.unmatched()
+
+    def before_expiry(self, horizon_us: int) -> None:
+        self.forget_matched()
         self._clashes = {side: clash for side, clash in self._clashes.items() if clash.time_us >= horizon_us}
 
     def forget_clashes(self) -> None:

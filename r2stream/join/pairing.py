@@ -376,6 +376,7 @@ class Join(Reducer):
         budget_rows = _CHORE_ROWS_BESIDE_A_SPILL if is_busy else _CHORE_ROWS
         self._stale.rebuild_some(delta, budget_rows)
         delta.matured = self._mature()
+        self._findings.forget_matched()
         self._expire(delta)
         self._expiry.work(delta.counts, budget_rows)
         delta.expired_us = self.expired_us
