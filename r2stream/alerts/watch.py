@@ -22,7 +22,7 @@ from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.progress import Inflow
 from r2stream.settings import Settings
 from r2stream.stats.keys import MAX_PANE
-from r2stream.store.checkpoint import AlertNotes
+from r2stream.store.checkpoint import AlertNotes, Checkpoint
 from r2stream.text.durations import DAY_US, MINUTE_US, SECOND_US, parse_duration
 
 if TYPE_CHECKING:
@@ -36,8 +36,9 @@ _LEARNING_US = 3 * DAY_US // 2
 
 class Watch:
     def __init__(
-        self, settings: Settings, stored: AlertNotes, couriers: Sequence[Courier], options: AlertOptions
+        self, settings: Settings, checkpoint: Checkpoint, couriers: Sequence[Courier], options: AlertOptions
     ) -> None:
+        stored = checkpoint.alerts
         if options.alert_drift and settings.axis.step is None:
             raise InputError("--alert-drift compares windows, so it needs --window")
         if options.public_url and not re.fullmatch(r"https?://[^\s?#@<>\"]+", options.public_url):
@@ -64,7 +65,7 @@ class Watch:
         self._names = [*self._rules.names, *(self._absences.names if self._absences else ())]
         self._judged_to = stored.judged_to
         self._label_pauses, self._forgotten = stored.label_pauses, stored.forgotten
-        self._stored_row_us = stored.last_row_us
+        self._stored_row_us = {side: each.last_us for side, each in checkpoint.arrivals.items()}
         self._last_label_us = 0
         # How many records had been read when the run caught up, and at the last look.
         self._replayed_rows: int | None = None
@@ -106,7 +107,7 @@ class Watch:
         notes = self.ledger.settle([*self._names, *flow.RULES])
         notes.judged_to, notes.judged = self._judged_to, sorted(self._rules.judged)
         notes.judged_rows, notes.unjudged_us = rows, self._unjudged_us
-        notes.label_pauses, notes.last_row_us = self._label_pauses, last_row_us
+        notes.label_pauses = self._label_pauses
         notes.forgotten = self._forgotten
         notes.changed = [] if self._judged_to is None else changed
         return notes

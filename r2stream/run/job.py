@@ -21,7 +21,7 @@ from r2stream.run.feeds import Feed, Feeds
 from r2stream.run.opening import open_parts
 from r2stream.run.schedule import Schedule
 from r2stream.settings import TABLE_SETTINGS, Settings
-from r2stream.store.checkpoint import Health
+from r2stream.store.checkpoint import Arrivals, Health
 from r2stream.store.database import Database, StatePath
 from r2stream.text.options import check_names, parsed
 
@@ -91,7 +91,8 @@ class Job:
         self.engine.apply(delta)
         self.records += records
         if records:
-            self._last_row_us[side] = self.clock.now_us()
+            self._last_row_us[side] = now_us = self.clock.now_us()
+            self.checkpoint.arrivals.setdefault(side, Arrivals(now_us)).note(now_us)
 
     def take_steps(self, steps: Iterator[Delta]) -> None:
         """Inside a transaction. They may touch more rows than memory holds, and are stored whole or not at all."""
@@ -179,7 +180,8 @@ class Job:
         then_s, records = self._read_counts[0]
         rate = (self.records - records) / max(now_s - then_s, 1.0)
         warnings = warnings | ({"output": output_trouble} if output_trouble else {})
-        return Health(self.clock.now_us(), rate, inflow.lag_records, len(inflow.troubles), warnings)
+        unread = len(inflow.troubles)
+        return Health(self.clock.now_us(), rate, inflow.lag_records, unread, warnings, inflow.continuous)
 
     @contextmanager
     def feeds(self, sources: Sequence[Source], labels: Sequence[Source] = ()) -> Iterator[Feeds]:
@@ -282,7 +284,7 @@ class Job:
                 couriers = [
                     stack.enter_context(open_courier(url, connector_options)) for url in options.alert_to
                 ]
-                self.watch = Watch(self.settings, self.checkpoint.alerts, couriers, options)
+                self.watch = Watch(self.settings, self.checkpoint, couriers, options)
             yield
             if self.watch:
                 self.checkpoint.alerts = self.watch.ledger.close()

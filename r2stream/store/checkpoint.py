@@ -10,9 +10,13 @@ from r2stream.rows.delta import Reading
 from r2stream.rows.rejects import Examples
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes
+from r2stream.text.durations import DAY_US, SECOND_US
 
 # As docs/alerts.md describes it.
 Event = dict[str, Any]
+_LEAST_PAUSE_US, _KEPT_PAUSES = 30 * SECOND_US, 4
+# It holds two weekends.
+_RHYTHM_US = 15 * DAY_US
 
 
 class OutboxNotes(msgspec.Struct):
@@ -31,6 +35,28 @@ class Health(msgspec.Struct):
     lag_records: int | None = None
     unread_sources: int | None = None
     warnings: dict[str, str] = {}
+    # Whether the run was meant to go on, so that its silence is a fault.
+    is_continuous: bool = False
+
+
+class Arrivals(msgspec.Struct):
+    """Of one side's records, by the wall clock."""
+
+    last_us: int
+    # The longest recent pauses: each one's length, and when it ended.
+    pauses: list[tuple[int, int]] = []
+
+    def note(self, now_us: int) -> None:
+        if now_us - self.last_us > _LEAST_PAUSE_US:
+            pauses = [(now_us - self.last_us, now_us), *self.pauses]
+            recent = (each for each in pauses if now_us < each[1] + max(_RHYTHM_US, 3 * each[0]))
+            self.pauses = sorted(recent, reverse=True)[:_KEPT_PAUSES]
+        self.last_us = now_us
+
+    @property
+    def usual_pause_us(self) -> int:
+        """The second longest, since one outage is no habit."""
+        return self.pauses[1][0] if len(self.pauses) > 1 else 0
 
 
 class Case(msgspec.Struct, array_like=True):
@@ -75,8 +101,6 @@ class AlertNotes(msgspec.Struct):
     forgotten: int = 0
     # Since when records have come, and no score was judged.
     unjudged_us: int | None = None
-    # By side: when a record last came.
-    last_row_us: dict[str, int] = {}
     # When each recent pause in the labels ended, and its length.
     label_pauses: list[tuple[int, int]] = []
 
@@ -115,6 +139,8 @@ class Checkpoint(msgspec.Struct):
     reading: Reading | JoinNotes | None = None
     outbox: OutboxNotes = msgspec.field(default_factory=OutboxNotes)
     health: Health | None = None
+    # By side.
+    arrivals: dict[str, Arrivals] = {}
     alerts: AlertNotes = msgspec.field(default_factory=AlertNotes)
     # The streaming query's id, and its last micro-batch.
     spark: tuple[str | None, int] = (None, -1)

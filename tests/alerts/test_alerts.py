@@ -24,9 +24,7 @@ class Clocked(Scripted):
     def __init__(self, rules=(), drifts=False, **settings):
         super().__init__(time="ts", window="1m", by="city", **settings)
         self.now_s, self.rng = START_S, np.random.default_rng(0)
-        self.job.watch = Watch(
-            self.job.settings, self.job.checkpoint.alerts, [], AlertOptions(tuple(rules), drifts)
-        )
+        self.job.watch = Watch(self.job.settings, self.job.checkpoint, [], AlertOptions(tuple(rules), drifts))
 
     def rows(self, count=400, noise=1.0, **columns):
         y = self.rng.normal(0, 4, count)

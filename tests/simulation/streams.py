@@ -120,7 +120,7 @@ class Run:
         @contextmanager
         def watch(job):
             if options.are_on:
-                job.watch = Watch(job.settings, job.checkpoint.alerts, [self.pager], options)
+                job.watch = Watch(job.settings, job.checkpoint, [self.pager], options)
             yield
 
         sources = self._stream.sources(self.clock, are_labels_timed=self._are_labels_timed, fields=fields)
