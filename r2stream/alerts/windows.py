@@ -48,7 +48,7 @@ def judged_figures(states: States) -> Figures:
     }
     skill_reach = (log_loss(figures["skill_low"]) - log_loss(figures["skill_high"])) / (2 * 1.96)
     losses["skill_doubt"] = np.minimum(skill_reach, MAX_WIDENING * figures["skill_row_error"])
-    return figures | losses | {"rows": rows, "invalid": invalid}
+    return figures | losses | {"rows": rows, "invalid": invalid, "weight": states["weight"].copy()}
 
 
 class Windows:

@@ -73,9 +73,15 @@ def totals_of(history: History, period: Period) -> Panes:
     return regroup(windows.segments, windows.states)
 
 
-def ranges_of(history: History, period: Period) -> tuple[Ints, Ints]:
-    """By segment: its first pane, and the one after its last."""
+def shifts_of(history: History, period: Period) -> Ints:
+    """By segment: how far its own panes are past the period's."""
     shifts, current = np.zeros(len(history.segments), np.int64), history.frontier.current
     if period.newest is not None:
         shifts[: len(current)] = np.where(current > -MAX_PANE, current - period.newest, 0)
+    return shifts
+
+
+def ranges_of(history: History, period: Period) -> tuple[Ints, Ints]:
+    """By segment: its first pane, and the one after its last."""
+    shifts = shifts_of(history, period)
     return np.maximum(period.low + shifts, history.horizon), period.high + shifts
