@@ -12,7 +12,7 @@ from r2stream.errors import InputError
 from r2stream.jit import Floats, Ints
 from r2stream.query.history import History
 from r2stream.query.results import pool
-from r2stream.query.views import View, chosen_by, range_of
+from r2stream.query.views import View, range_of
 from r2stream.rows.segments import Name
 from r2stream.settings import Settings
 from r2stream.stats.comparison import BASELINE, COMPARISON, RIVAL, STRETCHES
@@ -125,7 +125,7 @@ def judged_range(history: History, view: View) -> tuple[int, int]:
     return history.panes.extent(max(low, history.horizon), high) or (0, 0)
 
 
-def compare(history: History, view: View, span: tuple[int, int]) -> Iterator[Comparison]:
+def compare(history: History, view: View, span: tuple[int, int], chosen: Mask) -> Iterator[Comparison]:
     """For each rival: the models overall, and then by segment."""
     settings = history.settings
     if not settings.compares:
@@ -135,7 +135,6 @@ def compare(history: History, view: View, span: tuple[int, int]) -> Iterator[Com
     others = [
         field for field in (settings.by if view.by is None else view.by) if field not in settings.model_fields
     ]
-    chosen = chosen_by(history, view)
     is_reference = np.array(list(map(settings.is_reference, history.segments.names)), np.bool_)
     for rival in _rivals(settings):
         contenders = chosen & ~is_reference if rival.is_a_model else chosen

@@ -30,12 +30,15 @@ def _tests_in_words(field: str, tests: list[dict[str, Any]]) -> str:
     return f"{field}={' or '.join(map(str, value))}" if op == "in" else field + _SIGNS[op].format(value)
 
 
+def conditions_in_words(tests: list[dict[str, Any]]) -> str:
+    by_field = groupby(tests, itemgetter("field"))
+    return " and ".join(_tests_in_words(field, list(own)) for field, own in by_field)
+
+
 def slice_in_words(found: Slice, split: Split, *, is_the_rest: bool = False) -> str:
     """It `is_the_rest` beside one wild row."""
     figures = found.figures
-    name = " and ".join(
-        _tests_in_words(field, list(own)) for field, own in groupby(found.spelt, itemgetter("field"))
-    )
+    name = conditions_in_words(found.spelt)
     fault = f"the error from {figures['cause']} shrank"
     if split.fell:
         fault = fault_in_words(figures["cause"], figures["bias"], found.slope)

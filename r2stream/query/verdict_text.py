@@ -7,9 +7,10 @@ from typing import Any
 from r2stream.query.compare import Comparison, compare, is_ordered, judged_range
 from r2stream.query.history import History
 from r2stream.query.results import column_name
-from r2stream.query.views import View
+from r2stream.query.views import View, chosen_by
 from r2stream.rows.segments import show_name
 from r2stream.settings import Settings
+from r2stream.text.buffers import Mask
 from r2stream.text.durations import DAY_US, HOUR_US, MINUTE_US, format_duration
 
 _NAMED_SEGMENTS = 5
@@ -82,10 +83,10 @@ def _sentence(overall: Comparison, segments: Sequence[Comparison], settings: Set
     return said
 
 
-def comparison_rows(history: History, view: View) -> list[dict[str, Any]]:
+def comparison_rows(history: History, view: View, among: Mask | bool = True) -> list[dict[str, Any]]:
     """An overall one has null for the segment's fields, and a sentence that names any that go the other way."""
     span, settings, axis = judged_range(history, view), history.settings, history.axis
-    found = list(compare(history, view, span))
+    found = list(compare(history, view, span, chosen_by(history, view) & among))
     bounds = dict(zip(("window_start", "window_end"), map(history.edge, span), strict=True))
     span_us = axis.start_of(span[1]) - axis.start_of(span[0]) if axis.is_time else 0
     fields = {field: None for each in found for field in each.segment or ()}
