@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from r2stream.alerts.channels import Channel, Refused, alert_of, open_channel
@@ -75,7 +75,9 @@ class Courier:
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._is_closing = False
-        self._thread = threading.Thread(target=self._deliver, name="r2stream-alerts", daemon=True)
+        self._thread = threading.Thread(
+            target=self._deliver, name="r2stream-alerts", daemon=True, context=copy_context()
+        )
         self._thread.start()
 
     def take(self, events: list[Event]) -> None:

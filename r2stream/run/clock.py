@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 from r2stream.io import Piece
@@ -17,23 +18,37 @@ Read = Callable[[threading.Event], Iterator[Piece]]
 Prepare = Callable[[Piece], list[Prepared]]
 
 
+# Where jobs share a process, a source that has caught up rests so long for each other one, up to the most.
+_REST_PER_PEER_S, _MAX_REST_S = 0.07, 2.0
+
+
+class _Stop(threading.Event):
+    """Sources pause by waiting on it, so it can make their pauses longer."""
+
+    least_s = 0.0
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return super().wait(timeout and max(timeout, self.least_s))
+
+
 class ReadAhead:
     """One source, read on its own thread and prepared on the pool, with its pieces kept in order."""
 
-    def __init__(self, read: Read, prepare: Prepare, wake: threading.Event) -> None:
-        self._wake, self._stop = wake, threading.Event()
+    def __init__(self, read: Read, prepare: Prepare, wake: threading.Event, rest_s: float) -> None:
+        self._wake, self._stop, self._rest_s = wake, _Stop(), rest_s
         # None ends the source, and an exception ends it badly.
         self._queue: queue.Queue[tuple[Piece, Future[list[Prepared]] | None] | BaseException | None]
         self._queue = queue.Queue(WORKERS)
         self._thread = threading.Thread(
-            target=self._read, args=(read, prepare), name="r2stream-feed", daemon=True
+            target=self._read, args=(read, prepare), name="r2stream-feed", daemon=True, context=copy_context()
         )
         self._thread.start()
 
     def _read(self, read: Read, prepare: Prepare) -> None:
         try:
             for piece in read(self._stop):
-                work = pool().submit(prepare, piece) if piece.decode else None
+                work = pool().submit(copy_context().run, prepare, piece) if piece.decode else None
+                self._stop.least_s = 0.0 if any(piece.backlog.values()) else self._rest_s
                 self._put((piece, work))
                 if self._stop.is_set():
                     return
@@ -72,4 +87,11 @@ class Clock:
     # Of the calling thread.
     busy_s = staticmethod(time.thread_time)
     wait = staticmethod(threading.Event.wait)
-    read_ahead = ReadAhead
+    # How many jobs share the process. Quiet ones take longer rests, the more of them there are.
+    peers = 1
+
+    def __init__(self, peers: int = 1) -> None:
+        self.peers = peers
+
+    def read_ahead(self, read: Read, prepare: Prepare, wake: threading.Event) -> ReadAhead:
+        return ReadAhead(read, prepare, wake, min(_REST_PER_PEER_S * (self.peers - 1), _MAX_REST_S))
