@@ -1,14 +1,15 @@
 """The commands that read a state file: `query`, `explain`, `compare` and `serve`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from r2stream.cli.console import say, show_rows
+from r2stream.cli.host import wait_for_stop_signal
 from r2stream.cli.request import Request
-from r2stream.cli.run import gates_of, opened_sinks, wait_for_stop_signal
+from r2stream.cli.run import gates_of, opened_sinks
 from r2stream.errors import InputError
 from r2stream.query.history import opened_history
 from r2stream.query.views import View, query
@@ -101,9 +102,15 @@ def write_comparison(state: Path, view: View) -> None:
         )
 
 
-def serve_state(request: Request) -> None:
+def serve_states(names: Mapping[str, str | None], request: Request) -> None:
+    """`names` has each state file, with any name that the config gives it."""
+    from r2stream.serve.monitors import Served
     from r2stream.serve.server import Server
 
-    assert request.state and request.serve
-    with Server(request.state, request.serve, request.token, no_token=request.no_token):
+    assert request.serve
+    if not names:
+        raise InputError("name a STATE file to serve")
+    with Server(
+        [Served(*each) for each in names.items()], request.serve, request.token, no_token=request.no_token
+    ):
         wait_for_stop_signal()

@@ -1,20 +1,20 @@
 """`r2stream run`: wiring sources, the engine, sinks, alerts and the server together."""
 
-import signal
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from r2stream.cli.console import say
-from r2stream.cli.reporting import progress_bar, summary
+from r2stream.cli.host import Host
+from r2stream.cli.reporting import summary
 from r2stream.cli.request import Request
 from r2stream.errors import InputError, R2StreamError
 from r2stream.io import Sink, open_sides, open_sink
 from r2stream.join.health import IDS_RECUR, NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
+from r2stream.run.clock import Clock
 from r2stream.run.delivery import ToSinks
 from r2stream.run.feeds import with_default_time, with_labels
 from r2stream.run.job import Job
@@ -23,29 +23,6 @@ from r2stream.store.database import Database
 
 if TYPE_CHECKING:
     from r2stream.alerts.gate import Gate
-
-
-@contextmanager
-def on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """A second signal ends the process at once, which loses nothing that was committed."""
-
-    def handle(number: int, _frame: Any) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        stop()
-
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def wait_for_stop_signal() -> None:
-    signals: list[bool] = []
-    with on_stop_signals(lambda: signals.append(True)):
-        while not signals:
-            time.sleep(0.2)
 
 
 @contextmanager
@@ -70,7 +47,7 @@ def gates_of(request: Request, settings: Settings) -> list[Gate]:
     return [Gate(request.fail_if, settings)]
 
 
-def run_monitor(request: Request) -> None:
+def run_monitor(request: Request, host: Host) -> None:
     with ExitStack() as stack:
         settings, urls = with_labels(request.settings, request.sources, request.labels)
         sources, labels = open_sides(request.sources, urls, request.options, stack)
@@ -94,7 +71,13 @@ def run_monitor(request: Request) -> None:
             database = Database(state, write=True, durable=request.state is not None)
             stack.callback(database.close)
         live = any(source.is_timed for source in sources)
-        job = Job(settings, database, live=live, browsable=bool(state) or request.alerts.are_on)
+        job = Job(
+            settings,
+            database,
+            live=live,
+            browsable=bool(state) or request.alerts.are_on,
+            clock=Clock(host.peers),
+        )
         gates = gates_of(request, job.settings)
         stack.enter_context(job.watching(vars(request.alerts), request.options))
         before = Counts(job.checkpoint.counts.named())
@@ -102,17 +85,15 @@ def run_monitor(request: Request) -> None:
             mode = "ab" if continuous or request.state else "wb"
             rejects = stack.enter_context(request.rejects.open(mode)) if request.rejects else None
             if state and request.serve:
-                from r2stream.serve.server import Server
-
                 # It needs something to show. A state that has rows stays untouched if it cannot start.
                 if not before.read:
                     job.commit()
-                stack.enter_context(Server(state, request.serve, request.token, no_token=request.no_token))
+                stack.enter_context(host.serving(job, state))
             if continuous:
                 say(f"reading {', '.join(request.sources + request.labels)} until stopped")
-            with on_stop_signals(feeds.stop), progress_bar(job, feeds) as end_progress:
+            with host.running(job, feeds) as end_progress:
                 for _ in job.run(feeds, ToSinks([*sinks, *gates], rejects, end_progress)):
-                    pass
+                    host.has_turned()
         is_finite = not (feeds.inflow().continuous and can_stream)
         if is_finite and feeds.was_stopped and not request.state:
             raise R2StreamError("stopped before the end of the input, so no results were written")
@@ -121,7 +102,7 @@ def run_monitor(request: Request) -> None:
         say(summary(job, before, request.rejects))
         outputs.close()
         if request.serve and not feeds.was_stopped:
-            wait_for_stop_signal()
+            host.linger()
     warnings = job.checkpoint.health.warnings if job.checkpoint.health else {}
     if is_finite and IDS_RECUR in warnings:
         raise InputError("these results are not of each record's own true value")

@@ -2,8 +2,9 @@
 
 import hmac
 from collections.abc import Callable
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -17,12 +18,13 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from r2stream.errors import InputError, R2StreamError
-from r2stream.serve.answers import Answers
+from r2stream.errors import InputError, R2StreamError, StateError
+from r2stream.page.question import Question
+from r2stream.serve.files import STATIC, chart_library
 from r2stream.serve.metrics import metrics_text
+from r2stream.serve.monitors import Monitors, NoSuchMonitor, Served
 from r2stream.serve.views import VIEWS
 
-_STATIC = Path(__file__).with_name("static")
 _HEADERS = {
     # Plotly styles its charts inline, and needs no inline script.
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
@@ -35,6 +37,10 @@ _HEADERS = {
 
 def _problem(status: int, message: str) -> Response:
     return JSONResponse({"error": message}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+def _refusal(status: int, _request: Request, error: Exception) -> Response:
+    return _problem(status, str(error))
 
 
 def _guarded(app: ASGIApp, token: str | None, is_allowed_host: Callable[[str], bool]) -> ASGIApp:
@@ -63,39 +69,54 @@ def _guarded(app: ASGIApp, token: str | None, is_allowed_host: Callable[[str], b
     return guarded
 
 
-def make_app(answers: Answers, token: str | None, is_allowed_host: Callable[[str], bool]) -> ASGIApp:
+def _json(body: Any) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")
+
+
+def _page(monitors: Monitors, served: Served, request: Request) -> dict[str, Any]:
+    """With what only the process knows. A monitor that has failed may have no state to show."""
+    question = Question.of(request.query_params.multi_items())
+    own = {"name": served.name, "monitors": len(monitors.all)}
+    try:
+        page = monitors.ask(
+            served, f"view?{request.query_params}", lambda history: VIEWS["view"](history, question)
+        )
+    except StateError as error:
+        return own | {"standing": monitors.with_failure(served, error)}
+    return own | page | {"standing": monitors.with_failure(served, page["standing"])}
+
+
+def make_app(monitors: Monitors, token: str | None, is_allowed_host: Callable[[str], bool]) -> ASGIApp:
     def api(request: Request) -> Response:
         name, query = request.path_params["view"], request.query_params
+        if name == "monitors":
+            return _json({"monitors": monitors.overview()})
         if name not in VIEWS:
-            return _problem(404, f"the views are: {', '.join(VIEWS)}")
-        view = VIEWS[name]
-        body = answers.get(f"{name}?{query}", lambda history: msgspec.json.encode(view(history, query)))
-        return Response(body, media_type="application/json")
+            return _problem(404, f"the views are: monitors, {', '.join(VIEWS)}")
+        served = monitors.named(query.get("monitor"))
+        if name == "view":
+            return _json(_page(monitors, served, request))
+        question = Question.of(query.multi_items())
+        return _json(monitors.ask(served, f"{name}?{query}", lambda history: VIEWS[name](history, question)))
 
     def metrics(_request: Request) -> Response:
-        return Response(answers.get("metrics", metrics_text), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(metrics_text(monitors), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def healthz(_request: Request) -> Response:
-        try:
-            answers.check()
-        except R2StreamError:
+        if not monitors.can_any_be_read():
             return PlainTextResponse("the state cannot be read\n", 503)
         return PlainTextResponse("ok\n")
 
-    plotly = find_spec("plotly")
-    assert plotly and plotly.origin
-    chart_library = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
     routes = [
-        Route("/", lambda _: FileResponse(_STATIC / "index.html")),
-        Route("/plotly.js", GZipMiddleware(_OneFile(chart_library), compresslevel=1)),
+        Route("/", lambda _: FileResponse(STATIC / "index.html")),
+        Route("/plotly.js", GZipMiddleware(_OneFile(chart_library()), compresslevel=1)),
         Route("/api/{view}", api),
         Route("/metrics", metrics),
         Route("/healthz", healthz),
-        Mount("/static", StaticFiles(directory=_STATIC)),
+        Mount("/static", StaticFiles(directory=STATIC)),
     ]
-    refuse = {
-        R2StreamError: lambda _, error: _problem(400 if isinstance(error, InputError) else 503, str(error))
-    }
+    statuses = {NoSuchMonitor: 404, InputError: 400, R2StreamError: 503}
+    refuse = {kind: partial(_refusal, status) for kind, status in statuses.items()}
     app = Starlette(routes=routes, exception_handlers=refuse)
     return _guarded(app, token, is_allowed_host)
 

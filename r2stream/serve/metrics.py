@@ -1,31 +1,31 @@
 """The state as Prometheus metrics."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from starlette.datastructures import QueryParams
 
 from r2stream.alerts.flow import MIN_SILENCE_US, RETIRED_SPELLS, SEGMENT_SILENT
 from r2stream.alerts.windows import judged_figures
 from r2stream.jit import Ints
+from r2stream.page.health import health
+from r2stream.page.standing import max_score_age_us
 from r2stream.query.history import History
-from r2stream.serve.views import health
+from r2stream.serve.monitors import Monitors
 from r2stream.stats.figures import NEEDS
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.state import empty_states
 from r2stream.text.buffers import Mask
-from r2stream.text.durations import MINUTE_US
 from r2stream.text.times import now_us
 
 MAX_SEGMENTS = 1000
-_MIN_SLACK_US = 10 * MINUTE_US
 _RESERVED_LABELS = ("job", "instance", "le", "quantile")
 _WINDOW_GAUGES = {
     "r2": ("r2", "R²"),
@@ -49,21 +49,14 @@ _WINDOW_GAUGES = {
 }
 
 
-def _label_names(by: tuple[str, ...]) -> list[str]:
+def _label_names(by: tuple[str, ...], taken: tuple[str, ...]) -> list[str]:
     names: list[str] = []
     for field in by:
         name = re.sub(r"[^a-z0-9]+", "_", field.lower()).strip("_")
-        while not name[:1].isalpha() or name in (*_RESERVED_LABELS, *names):
+        while not name[:1].isalpha() or name in (*_RESERVED_LABELS, *taken, *names):
             name = f"by_{name}"
         names.append(name)
     return names
-
-
-def _max_age_us(history: History) -> int:
-    """Labels may come in batches as far apart as their delay, so that counts twice."""
-    wait_us = (history.join and history.join.mature_after_us) or 0
-    step_us = history.settings.duration_us("step") or 0
-    return 2 * wait_us + step_us + max(history.length * step_us, _MIN_SLACK_US)
 
 
 def _absent(history: History, ends: Ints) -> tuple[Mask, Mask]:
@@ -84,8 +77,10 @@ def _absent(history: History, ends: Ints) -> tuple[Mask, Mask]:
 
 
 @dataclass(eq=False)
-class _Snapshot(Collector):
+class _Snapshot:
     history: History
+    # Those that every sample will get.
+    labels: dict[str, str]
 
     def collect(self) -> Iterator[Metric]:
         yield from self._scores()
@@ -99,7 +94,7 @@ class _Snapshot(Collector):
         is_gone, is_silent = _absent(history, ends)
         ends[omitted] = ends[is_gone] = history.horizon - 1
         windows = history.windows_ending(ends, history.length)
-        labels = _label_names(history.segments.by)
+        labels = _label_names(history.segments.by, tuple(self.labels))
         rows = {
             tuple("(none)" if value is None else value for value in history.segments.names[segment]): row
             for row, segment in enumerate(windows.segments.tolist())
@@ -114,7 +109,7 @@ class _Snapshot(Collector):
             figures["age"] = np.maximum(now_us() - history.axis.starts_of(windows.panes + 1), 0) / 1e6
             gauges["age"] = ("score_age_seconds", "How long ago that window ended.")
             text = "The age past which a score is stale, given the labels' delay and the window."
-            yield GaugeMetricFamily("r2stream_score_max_age_seconds", text, _max_age_us(history) / 1e6)
+            yield GaugeMetricFamily("r2stream_score_max_age_seconds", text, max_score_age_us(history) / 1e6)
         for name, (metric, text) in gauges.items():
             if history.settings.offers(NEEDS.get(name, "")):
                 family = GaugeMetricFamily(f"r2stream_{metric}", text, labels=labels)
@@ -127,7 +122,7 @@ class _Snapshot(Collector):
         )
 
     def _health(self) -> Iterator[Metric]:
-        found = health(self.history, QueryParams())
+        found = health(self.history)
         read = CounterMetricFamily("r2stream_rows", "Rows read.", labels=["side"])
         outcomes = CounterMetricFamily(
             "r2stream_outcomes", "Rows by what became of them.", labels=["side", "outcome"]
@@ -160,5 +155,36 @@ class _Snapshot(Collector):
                 yield GaugeMetricFamily(f"r2stream_{metric}", text, found[name])
 
 
-def metrics_text(history: History) -> bytes:
-    return generate_latest(_Snapshot(history))
+@dataclass(eq=False)
+class _Family(Collector):
+    metric: Metric
+
+    def collect(self) -> Iterator[Metric]:
+        yield self.metric
+
+
+def _rendered(metric: Metric, labels: dict[str, str]) -> tuple[bytes, bytes]:
+    """Its two lines of heading, and its samples."""
+    metric.samples = [each._replace(labels=labels | each.labels) for each in metric.samples]
+    text, kind, samples = generate_latest(_Family(metric)).split(b"\n", 2)
+    return b"%s\n%s\n" % (text, kind), samples
+
+
+def families_of(history: History, labels: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [_rendered(metric, labels) for metric in _Snapshot(history, labels).collect()]
+
+
+def metrics_text(monitors: Monitors) -> bytes:
+    """The format wants each family once, with all of its samples together."""
+    families: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    for served in monitors.all:
+        labels = {"monitor": served.name} if served.name else {}
+        found = monitors.ask_safely(served, "metrics", partial(families_of, labels=labels))
+        has_failed = bool(served.failure) or (isinstance(found, Exception) and not served.is_starting)
+        if isinstance(found, Exception) and len(monitors.all) == 1 and not served.name:
+            raise found
+        text = "Whether the monitor has failed, or its state cannot be read."
+        own = [_rendered(GaugeMetricFamily("r2stream_failed", text, has_failed), labels)]
+        for heading, samples in own if isinstance(found, Exception) else own + found:
+            families[heading].append(samples)
+    return b"".join(heading + b"".join(samples) for heading, samples in families.items())

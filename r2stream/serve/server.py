@@ -4,14 +4,14 @@ import ipaddress
 import re
 import socket
 import threading
+from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
 
 from r2stream.errors import InputError, log
-from r2stream.serve.answers import Answers
 from r2stream.serve.app import make_app
-from r2stream.store.database import StatePath
+from r2stream.serve.monitors import Monitors, Served
 
 
 def _is_loopback(host: str) -> bool:
@@ -22,7 +22,7 @@ def _is_loopback(host: str) -> bool:
 
 
 class Server:
-    def __init__(self, state: StatePath, address: str, token: str | None, *, no_token: bool) -> None:
+    def __init__(self, served: Sequence[Served], address: str, token: str | None, *, no_token: bool) -> None:
         match = re.fullmatch(r"(?:\[?([^\[\]]*?)\]?:)?([0-9]{1,5})", address)
         if not match or int(match[2]) > 65_535:
             raise InputError(f'--serve takes PORT or HOST:PORT, not "{address}"')
@@ -31,18 +31,18 @@ class Server:
             raise InputError(
                 f"serving on {host} opens the data to the network. Set R2STREAM_TOKEN to a secret, or add --no-token"
             )
-        self._answers = Answers(state)
+        self._monitors = Monitors(served)
         try:
             self._socket = socket.create_server(
                 (host, int(match[2])), family=socket.AF_INET6 if ":" in host else socket.AF_INET
             )
         except OSError as error:
-            self._answers.close()
+            self._monitors.close()
             raise InputError(f"cannot serve on {address}: {error.strerror}. Try another --serve") from None
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Without a token, only the Host header stops a web page from reaching us by DNS rebinding.
         checks_host = _is_loopback(host) and not token
-        app = make_app(self._answers, token, lambda name: not checks_host or _is_loopback(name))
+        app = make_app(self._monitors, token, lambda name: not checks_host or _is_loopback(name))
         self._server = uvicorn.Server(
             uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=2)
         )
@@ -59,4 +59,4 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self._server.should_exit = True
         self._thread.join(5)
-        self._answers.close()
+        self._monitors.close()

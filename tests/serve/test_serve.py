@@ -8,6 +8,7 @@ import pytest
 from sklearn.metrics import r2_score
 
 from r2stream import InputError, Monitor
+from r2stream.serve.monitors import Served
 from r2stream.serve.server import Server
 from tests.support.command import r2stream
 from tests.support.served import HOSTILE, fill, recent_rows, served
@@ -100,6 +101,7 @@ def test_an_absurd_range_is_coarsened(state):
         assert len(found["window_end"]) <= 722
         assert sum(found["lines"][0]["n"]) == 4
         assert view(client, "segments", **span)["count"] == 1
+        assert view(client, "view", **span)["over_time"]["coarsened"]
         assert view(client, "explain", reference="36000d", **span)["cause"] is None
 
 
@@ -114,6 +116,11 @@ def test_an_absurd_range_is_coarsened(state):
         ('series?select={"x":"1"}', 'no segment field "x"'),
         ("series?" + "select={}&" * 9, "at most 8"),
         ("segments?limit=1e9", "limit is from"),
+        ("view?figure=skill", "needs --baseline"),
+        ("view?figure=x", "figure is one of"),
+        ("view?sort=x", "sort is one of"),
+        ("view?zone=Mars", "unknown time zone"),
+        ("view?offset=-1", "offset is from"),
         ("explain?reference=yesterday", "not a length"),
     ],
 )
@@ -129,12 +136,17 @@ def test_every_kind_of_state_is_served(state, settings):
         monitor.query()
         with served(state) as client:
             assert not view(client, "about")["has_rows"]
+            assert view(client, "view")["standing"]["state"] == "waiting"
             assert client.get("/metrics").status_code == 200
             monitor.update(ROWS)
             assert view(client, "about")["has_rows"]
             assert view(client, "segments")["count"] == (3 if "by" in settings else 1)
             assert "r2stream_r2" in client.get("/metrics").text
             assert view(client, "explain")["period"]["n"]
+            assert (
+                view(client, "view")["score"]["lines"][0]["value"]
+                == view(client, "monitors")["monitors"][0]["score"]
+            )
             assert client.get("/api/series").status_code == (200 if settings else 400)
 
 
@@ -146,7 +158,7 @@ def test_loopback_checks_the_host_header(client):
 
 def test_another_address_needs_a_token(stored):
     with pytest.raises(InputError, match="R2STREAM_TOKEN"):
-        Server(stored, "0.0.0.0:0", None, no_token=False)
+        Server([Served(stored)], "0.0.0.0:0", None, no_token=False)
     with served(stored, token="open-sesame") as client:
         for path in ("/api/about", "/api/health", "/metrics"):
             tokens = ("", "Bearer open-sesam", "Bearer open-sesame")

@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import r2_score
-from starlette.datastructures import QueryParams
 
 from r2stream import StateError
+from r2stream.page.health import health
+from r2stream.page.question import Question
+from r2stream.page.whole import whole_page
 from r2stream.query.history import opened_history
 from r2stream.query.views import View, query
-from r2stream.serve.metrics import metrics_text
-from r2stream.serve.views import explain_view, health
+from r2stream.serve.metrics import families_of
 from tests.simulation.incidents import SCENARIOS, SCORE, cycles, many_cycles, segment_stops, steadily_bad
 from tests.simulation.streams import HOUR_US, START_US, Run, Stream
 from tests.support.command import counts
@@ -46,7 +47,7 @@ def test_lucky_first_rows_resolve_nothing():
 def test_a_silent_segment_shows_no_old_score():
     run = segment_stops(0).run
     with opened_history(run.state) as history:
-        gauges = metrics_text(history).decode()
+        gauges = b"".join(samples for _, samples in families_of(history, {})).decode()
     assert 'r2stream_r2{city="b"} NaN' in gauges and 'r2stream_r2{city="a"} 0.' in gauges
 
 
@@ -80,8 +81,11 @@ def test_a_link_opens_the_alerts_own_explanation():
     query = {name: value for name, (value,) in parse_qs(urlsplit(page.event["url"]).query).items()}
     assert json.loads(query["filter"]) == {"city": "b & c"}
     with opened_history(run.state) as history:
-        shown = explain_view(history, QueryParams(query | {"select": query["filter"]}))
-    assert shown["sentence"] == page.event["explanation"]["sentence"]
+        shown = whole_page(history, Question.of(query.items()))["why"]
+    told = page.event["explanation"]
+    assert [shown[name] for name in ("period", "reference", "cause")] == [
+        told[name] for name in ("period", "reference", "cause")
+    ]
 
 
 def test_a_rule_may_be_limited_to_some_segments_and_says_if_it_has_none():
@@ -147,10 +151,10 @@ def test_a_failing_courier_shows_on_the_page_and_in_the_metrics():
     run = Run(Stream(0, 2, 100))
     run.pager.trouble = "it answered 503"
     with opened_history(run.until().state) as history:
-        assert health(history, QueryParams())["warnings"] == [
-            "alerts cannot be sent to pager: it answered 503"
-        ]
-        assert b"r2stream_failing_couriers 1.0" in metrics_text(history)
+        assert health(history)["warnings"] == ["alerts cannot be sent to pager: it answered 503"]
+        assert b"r2stream_failing_couriers 1.0" in b"".join(
+            samples for _, samples in families_of(history, {})
+        )
 
 
 def test_a_slow_segment_in_windows_of_rows_is_held_against_its_own_past():
@@ -178,7 +182,7 @@ def test_a_restart_without_alerts_tells_the_truth():
     stream.break_where(True)
     run = Run(stream).until(3).until(5, alert=())
     with opened_history(run.state) as history:
-        alerts = health(history, QueryParams())["alerts"]
+        alerts = health(history)["alerts"]
     assert (alerts["rules"], alerts["firing"]) == ([], []) and "without alerts" in alerts["recent"][0][
         "detail"
     ]

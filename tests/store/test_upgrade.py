@@ -118,7 +118,7 @@ def test_readers_leave_its_bytes(name, state, tmp_path):
         if has_periods:
             assert explain(history)["sentence"]
     with served(state) as client:
-        views = VIEWS if has_periods else ("about", "health")
+        views = VIEWS if has_periods else ("about", "health", "view")
         for path in ("/metrics", *(f"/api/{view}" for view in views)):
             assert client.get(path).status_code == 200, path
     if has_times and name not in INPUTS:

@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 
 from r2stream import Monitor
+from r2stream.serve.monitors import Served
 from r2stream.serve.server import Server
 
 HOSTILE = '<img src=x onerror="window.hacked=1">\'); DROP TABLE panes; --\n{a="b"} \\ <!channel>'
@@ -37,7 +38,12 @@ def fill(state, rows):
 @contextmanager
 def served(state, address="0", token=None):
     with (
-        Server(state, address, token, no_token=False) as server,
+        Server(
+            [Served(each) for each in (state if isinstance(state, list) else [state])],
+            address,
+            token,
+            no_token=False,
+        ) as server,
         httpx.Client(base_url=server.url, trust_env=False) as client,
     ):
         yield client
