@@ -6,15 +6,33 @@ from typing import Any
 import click
 
 from r2stream.cli import flags
+from r2stream.cli.config import Config
 from r2stream.cli.flags import flag
 from r2stream.cli.request import Request
+from r2stream.errors import InputError
 from r2stream.text.options import Is
 
 _SERVING = [flags.named("serve", default="8080", show_default=True), flags.named("no_token")]
 
 
 def _request(given: dict[str, Any]) -> Request:
-    return Request.of(given, click.get_current_context().obj)
+    return Request.of(given, click.get_current_context().ensure_object(Config).token)
+
+
+def _of_each_monitor(given: dict[str, Any]) -> list[Request]:
+    context, requests = click.get_current_context(), []
+    config = context.ensure_object(Config)
+    for name in ("sources", "labels") if config.monitors else ():
+        if given[name] and context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise InputError(
+                f"every monitor would read {given[name][0]}. Put {name} in its [[monitor]] table"
+            )
+    for monitor in config.monitors:
+        try:
+            requests.append(Request.of(config.flags_of(monitor, given, context), config.token, out=()))
+        except (InputError, click.BadParameter) as error:
+            raise InputError(f'monitor "{monitor.values["name"]}": {error}') from None
+    return requests
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -32,9 +50,16 @@ def run(**given: Any) -> None:
 
     SOURCE is a file, a folder, a glob, - (stdin), or kafka://HOST:PORT/TOPIC.
     """
+    if requests := _of_each_monitor(given):
+        from r2stream.cli.team import run_team
+
+        run_team(requests)
+        return
+    from r2stream.cli.host import Alone
     from r2stream.cli.run import run_monitor
 
-    run_monitor(_request(given))
+    request = _request(given)
+    run_monitor(request, Alone(request))
 
 
 @app.command(
@@ -103,12 +128,34 @@ def compare(state: Path, **given: Any) -> None:
     write_comparison(state, take_view(given))
 
 
-@app.command(params=[flags.STATE_FILE, *_SERVING, flags.CONFIG])
-def serve(**given: Any) -> None:
-    """Serve the dashboard from a state file."""
-    from r2stream.cli.reading import serve_state
+@app.command(params=[click.Argument(["states"], nargs=-1, metavar="STATE..."), *_SERVING, flags.CONFIG])
+def serve(states: tuple[str, ...], **given: Any) -> None:
+    """Serve the dashboard from state files, or from those of --config."""
+    from r2stream.cli.reading import serve_states
 
-    serve_state(_request(given))
+    config = click.get_current_context().ensure_object(Config)
+    tables = [{"state": state} for state in states] or [each.values for each in config.monitors or [config]]
+    serve_states({table["state"]: table.get("name") for table in tables if "state" in table}, _request(given))
+
+
+@app.command(
+    params=[
+        flags.STATE_FILE,
+        flag("--out", "FILE.html", "The file to write.", type=Path, required=True),
+        flag(
+            "--figure", "F", "r2 (the default), skill, rmse, mae, wape, bias, pred_mean or n.", default="r2"
+        ),
+        flag("--window", "W", "Any multiple of the step. Default: the monitor's."),
+        *flags.NARROWING,
+        flag("--timezone", "TZ", "The zone to show times in. Default: the monitor's."),
+    ]
+)
+def report(state: Path, out: Path, timezone: str | None, last: str | None, **given: Any) -> None:
+    """Write the dashboard as one file that needs no server."""
+    from r2stream.page.question import Question
+    from r2stream.serve.report import write_report
+
+    write_report(state, Question(zone=timezone, last=last or "all", limit=15, **given), out)
 
 
 @app.command(
@@ -157,10 +204,13 @@ def forget(state: Path, files: tuple[str, ...], partly: bool, replaced: bool, ev
     ]
 )
 def demo(out: str | None, **given: Any) -> None:
-    """Watch two River models while one segment drifts."""
-    from r2stream.cli.demo import run_demo
+    """Watch several monitors: one goes wrong, and a challenger wins."""
+    from r2stream.cli.demo import publish_demo, run_demo
 
-    run_demo(_request(given), out)
+    if out:
+        publish_demo(_request(given), out)
+    else:
+        run_demo(_request(given))
 
 
 @app.command("compile")

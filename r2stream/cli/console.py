@@ -2,13 +2,19 @@
 
 import logging
 import sys
+from contextvars import ContextVar
 from typing import Any
 
 from r2stream.text.names import printable
 
+# The monitor that this thread works for, where there are several.
+speaker = ContextVar("speaker", default="")
+
 
 def say(message: str) -> None:
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    mark = f"[{name}] " if (name := speaker.get()) else ""
+    lines = (line if mark in line else mark + line for line in map(printable, message.split("\n")))
+    print("".join(f"{line}\n" for line in lines), end="", file=sys.stderr, flush=True)
 
 
 def show_rows(rows: list[dict[str, Any]]) -> None:

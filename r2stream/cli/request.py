@@ -1,7 +1,7 @@
 """The run's own options, and a command's flags sorted into what the engine, the connectors and the run each take."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,11 @@ class Request:
     fail_if: tuple[str, ...] = option((), "Exit 3 if a result is past this line, or undefined.", "RULE")
 
     @classmethod
-    def of(cls, flags: Mapping[str, Any], config: Mapping[str, Any] | None) -> Request:
-        """`config` has what a config file may hold and a flag may not."""
+    def of(cls, flags: Mapping[str, Any], token: str | None = None, out: Sequence[str] = ("-",)) -> Request:
+        """The last two are defaults."""
         given = {name: value for name, value in flags.items() if value not in (None, ())}
-        given["out"] = tuple(dict.fromkeys(given.get("out", ["-"])))
-        given["token"] = os.environ.get("R2STREAM_TOKEN") or (config or {}).get("token")
+        given["out"] = tuple(dict.fromkeys(given.get("out", out)))
+        given["token"] = os.environ.get("R2STREAM_TOKEN") or token
         written = [
             url.removeprefix("file://") for url in given["out"] if scheme_of(url) == "file" and url != "-"
         ]

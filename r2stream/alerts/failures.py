@@ -1,0 +1,76 @@
+"""The alert that a monitor has failed while its process goes on, so that nothing else would notice."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from r2stream.alerts.couriers import open_courier
+from r2stream.alerts.ledger import Ledger
+from r2stream.alerts.options import AlertOptions
+from r2stream.errors import R2StreamError, log
+from r2stream.store.checkpoint import AlertNotes
+from r2stream.text.times import now_us
+
+MONITOR_FAILED = "monitor_failed"
+
+
+class FailureAlert:
+    """It is kept beside the state file, since that may be what has failed."""
+
+    def __init__(
+        self, monitor: str, state: Path | None, options: AlertOptions, connector_options: Mapping[str, Any]
+    ) -> None:
+        self._monitor, self._options, self._connector_options = monitor, options, connector_options
+        self._file = state and Path(f"{state}-failed")
+        self._stack, self._notes = ExitStack(), AlertNotes()
+        self._ledger: Ledger | None = None
+        with suppress(OSError, msgspec.DecodeError):
+            self._notes = (
+                msgspec.json.decode(self._file.read_bytes(), type=AlertNotes) if self._file else self._notes
+            )
+
+    def _opened(self) -> Ledger:
+        if self._ledger is None:
+            couriers = []
+            for url in self._options.alert_to:
+                try:
+                    couriers.append(self._stack.enter_context(open_courier(url, self._connector_options)))
+                except R2StreamError as error:
+                    log.warning("its failure cannot be sent to one address of --alert-to: %s", error)
+            self._ledger = Ledger(self._notes, couriers, self._monitor, self._options.public_url)
+        return self._ledger
+
+    def _set(self, problem: str | None, recovery: str | None) -> None:
+        ledger = self._opened()
+        ledger.now_us = now_us()
+        ledger.set(MONITOR_FAILED, problem, recovery)
+        self._keep(ledger.settle([MONITOR_FAILED]))
+        ledger.send()
+
+    def _keep(self, notes: AlertNotes) -> None:
+        self._notes = notes
+        with suppress(OSError):  # A full disk must not keep the alert from going.
+            if self._file and self._is_pending:
+                self._file.write_bytes(msgspec.json.encode(notes))
+            elif self._file:
+                self._file.unlink(missing_ok=True)
+
+    @property
+    def _is_pending(self) -> bool:
+        return bool(self._notes.firing or any(self._notes.unsent.values()))
+
+    def fire(self, why: str) -> None:
+        self._set(f"{why}. Its scores are not being judged.", None)
+
+    def resolve(self) -> None:
+        """Call it again and again: it is forgotten once its end has been sent."""
+        if self._is_pending:
+            self._set(None, "it is running again")
+
+    def close(self) -> None:
+        with self._stack:
+            if self._ledger:
+                self._keep(self._ledger.close())
