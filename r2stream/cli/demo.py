@@ -1,123 +1,99 @@
-"""`r2stream demo`: two River models price deliveries, and every so often one city's prices jump."""
+"""`r2stream demo`: synthetic streams, written to files or topics, and the monitors that read them."""
 
-import heapq
-import random
 import tempfile
 import threading
 import time
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from river import linear_model, optim
 
 from r2stream.alerts.options import AlertOptions
 from r2stream.cli.console import say
+from r2stream.cli.host import on_stop_signals
 from r2stream.cli.request import Request
-from r2stream.cli.run import on_stop_signals, run_monitor
+from r2stream.cli.team import run_team
+from r2stream.demo.forecasts import Forecasts, basket, demand, eta
+from r2stream.demo.market import Market
 from r2stream.errors import InputError
 from r2stream.io import Sink, SinkUnavailable, open_sink, scheme_of
 from r2stream.settings import Settings
 
-_BASE_FARES = {"Berlin": 6.0, "Lisbon": 3.0, "Oslo": 9.0, "Paris": 7.0}
-_ORDERS_PER_SECOND = 80
-_HISTORY_S = 300
-_DRIFT_CITY, _SURCHARGE = "Lisbon", 6.0
-# From the start: quiet, then a surcharge, and the same again.
-_QUIET_S, _DRIFT_S, _CYCLE_S = 8, 120, 480
-_SETTINGS = Settings.of(
-    time="ts", by=["model", "city"], id="id", label_time="ts", window="10s", step="2s", max_delay="1m"
-)
+_SHARED: dict[str, Any] = {"time": "ts", "window": "10s", "step": "2s", "retain": "1h"}
+_JOIN: dict[str, Any] = {"id": "id", "label_time": "ts", "max_delay": "1m"}
+_PRICE = Settings.of(name="price", by=["model", "city"], baseline="model=champion", **_JOIN, **_SHARED)
+_FORECASTS = {
+    eta: Settings.of(name="eta", by="city", explain_by="*", **_SHARED),
+    demand: Settings.of(name="demand", by="depot", y_pred=["champion", "challenger"], **_SHARED),
+    basket: Settings.of(name="basket", **_SHARED),
+}
 
 
-class _Market:
-    """The champion was trained once. The challenger keeps learning from each label."""
+class _Stream(NamedTuple):
+    records: Market | Forecasts
+    # One for each side.
+    sinks: Sequence[Sink]
 
-    def __init__(self, started_s: float) -> None:
-        self._started_s, self._random = started_s, random.Random(0)
-        self._clock_s = started_s - _HISTORY_S
-        self._due: list[tuple[float, str, dict[Any, float], float]] = []
-        self._models = {
-            name: linear_model.LinearRegression(optim.SGD(0.002), intercept_lr=0.0)
-            for name in ("champion", "challenger")
-        }
-        for _ in range(8000):
-            _, features, price = self._order()
-            for model in self._models.values():
-                model.learn_one(features, price)
-
-    def _order(self) -> tuple[str, dict[Any, float], float]:
-        city = self._random.choice(list(_BASE_FARES))
-        distance, weight = self._random.gauss(0, 1), self._random.gauss(0, 1)
-        age_s = self._clock_s - self._started_s
-        drifts = city == _DRIFT_CITY and age_s > 0 and 0 < age_s % _CYCLE_S - _QUIET_S < _DRIFT_S
-        usual = 18 + _BASE_FARES[city] + 5 * distance + 2 * weight
-        price = usual + self._random.gauss(0, 1.6) + _SURCHARGE * drifts
-        return city, {"distance": distance, "weight": weight, city: 1.0, "flat": 1.0}, price
-
-    def until(self, time_s: float) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Predictions (0) and labels (1) up to then."""
-        while self._clock_s < time_s:
-            self._clock_s += self._random.expovariate(_ORDERS_PER_SECOND)
-            (city, features, price), order = self._order(), uuid.uuid4().hex[:12]
-            for name, model in self._models.items():
-                record = {"id": order, "ts": round(self._clock_s, 3), "model": name, "city": city}
-                yield 0, record | {"y_pred": round(model.predict_one(features), 2)}
-            if self._random.random() < 0.97:
-                due_s = self._clock_s + self._random.uniform(0.5, 4)
-                heapq.heappush(self._due, (due_s, order, features, price))
-            while self._due and self._due[0][0] <= self._clock_s:
-                due_s, order, features, price = heapq.heappop(self._due)
-                self._models["challenger"].learn_one(features, price)
-                yield 1, {"id": order, "ts": round(due_s, 3), "y_true": round(price, 2)}
+    def publish(self) -> None:
+        records = list(self.records.until(time.time()))
+        for side, sink in enumerate(self.sinks):
+            sink.publish([(None, msgspec.json.encode(record)) for own, record in records if own == side])
+            sink.flush()
 
 
-def _publish(market: _Market, sinks: Sequence[Sink]) -> None:
-    records = list(market.until(time.time()))
-    for side, sink in enumerate(sinks):
-        sink.publish([(None, msgspec.json.encode(record)) for own, record in records if own == side])
-        sink.flush()
+def _started(records: Market | Forecasts, urls: Sequence[str], request: Request, stack: ExitStack) -> _Stream:
+    stream = _Stream(records, [open_sink(url, request.options) for url in urls])
+    for sink in stream.sinks:
+        sink.start(continuous=True)
+        stack.callback(sink.close, complete=True)
+    stream.publish()
+    return stream
 
 
-def _keep_publishing(market: _Market, sinks: Sequence[Sink], stop: threading.Event) -> None:
+def _keep_publishing(streams: Sequence[_Stream], stop: threading.Event) -> None:
     while not stop.wait(0.2):
         try:
-            _publish(market, sinks)
+            for stream in streams:
+                stream.publish()
         except SinkUnavailable as error:
             say(str(error))
 
 
-def run_demo(request: Request, out: str | None) -> None:
+def publish_demo(request: Request, out: str) -> None:
+    if scheme_of(out) != "kafka":
+        raise InputError("the demo's --out takes kafka://HOST:PORT")
+    servers, _, topic = out.removeprefix("kafka://").partition("/")
+    urls, stop = (
+        [f"kafka://{servers}/{name}" for name in (topic or "predictions", "outcomes")],
+        threading.Event(),
+    )
     with ExitStack() as stack:
-        if out is None:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-demo-"))
-            urls = [str(Path(folder, f"{name}.jsonl")) for name in ("predictions", "labels", "results")]
-        elif scheme_of(out) == "kafka":
-            servers, _, topic = out.removeprefix("kafka://").partition("/")
-            urls = [f"kafka://{servers}/{name}" for name in (topic or "predictions", "outcomes")]
-        else:
-            raise InputError("the demo's --out takes kafka://HOST:PORT")
-        sinks = [open_sink(url, request.options) for url in urls[:2]]
-        for sink in sinks:
-            sink.start(continuous=True)
-            stack.callback(sink.close, complete=True)
-        market, stop = _Market(time.time()), threading.Event()
-        _publish(market, sinks)
-        if out:
-            say(f"publishing to {urls[0]} and {urls[1]}")
-            with on_stop_signals(stop.set):
-                _keep_publishing(market, sinks, stop)
-            return
-        say(f"In a few seconds, prices in {_DRIFT_CITY} jump. Ctrl-C stops the demo.")
-        publisher = threading.Thread(target=_keep_publishing, args=(market, sinks, stop), daemon=True)
+        stream = _started(Market(time.time()), urls, request, stack)
+        say(f"publishing to {urls[0]} and {urls[1]}")
+        with on_stop_signals(stop.set):
+            _keep_publishing([stream], stop)
+
+
+def run_demo(request: Request) -> None:
+    started_s, streams, monitors, stop = time.time(), [], [], threading.Event()
+    plan: list[tuple[Settings, Market | Forecasts]] = [(_PRICE, Market(started_s))]
+    plan += [(settings, Forecasts(record, started_s)) for record, settings in _FORECASTS.items()]
+    shared = replace(
+        request, out=(), alerts=AlertOptions(("r2<0.8",)), options={**request.options, "follow": True}
+    )
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-demo-"))
+        for settings, records in plan:
+            sides = ("predictions", "labels")[: 1 + bool(settings.id)]
+            urls = tuple(str(Path(folder, f"{settings.name}-{side}.jsonl")) for side in sides)
+            streams.append(_started(records, urls, request, stack))
+            monitors.append(replace(shared, settings=settings, sources=urls[:1], labels=urls[1:]))
+        say("In a few seconds, bikes get slower and prices in Lisbon jump. Ctrl-C stops the demo.")
+        publisher = threading.Thread(target=_keep_publishing, args=(streams, stop), daemon=True)
         publisher.start()
         stack.callback(publisher.join)
         stack.callback(stop.set)
-        request = replace(
-            request, sources=(urls[0],), labels=(urls[1],), out=(urls[2],), alerts=AlertOptions(("r2<0.8",))
-        )
-        run_monitor(replace(request, settings=_SETTINGS, options={**request.options, "follow": True}))
+        run_team(monitors)

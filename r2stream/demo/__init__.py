@@ -1,0 +1,1 @@
+"""Synthetic streams for `r2stream demo`."""
