@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from r2stream.api.logger import Logger as Logger
     from r2stream.api.monitor import Monitor as Monitor
+    from r2stream.api.state import open as open
     from r2stream.api.windowed import windowed_r2 as windowed_r2
     from r2stream.errors import InputError as InputError
     from r2stream.errors import R2StreamError as R2StreamError
@@ -28,14 +29,19 @@ _HOMES = {
     "Report": "stats.figures",
     "RollingR2": "online.rolling",
     "StateError": "errors",
+    "open": "api.state",
     "r2_score": "online.score",
     "rolling_r2": "online.rolling_array",
     "windowed_r2": "api.windowed",
 }
-__all__ = list(_HOMES)
+# A star import must not hide the built-in open.
+__all__ = [name for name in _HOMES if name != "open"]
+__version__: str
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'r2stream' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"r2stream.{_HOMES[name]}"), name)
@@ -43,4 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*_HOMES, "__version__"]

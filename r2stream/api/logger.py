@@ -91,6 +91,9 @@ class Logger:
             _channels.discard(channel)
             channel.close()
 
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self._is_closed}Logger({', '.join(map(repr, self._targets))}): {self.dropped:,} dropped>"
+
     def __enter__(self) -> Self:
         return self
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from r2stream.api.state import Readable, described
 from r2stream.errors import (
     InputError,
     R2StreamError,
@@ -19,8 +20,6 @@ from r2stream.errors import (
 from r2stream.io import RECORD_TIME, Source, open_sides
 from r2stream.io.batch import Spelling
 from r2stream.query.history import History
-from r2stream.query.verdict_text import comparison_rows
-from r2stream.query.views import View, query
 from r2stream.rows.counts import LABELS, PREDICTIONS, ROWS
 from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import ToCaller, Turn
@@ -28,11 +27,10 @@ from r2stream.run.feeds import with_default_time, with_labels
 from r2stream.run.job import Job
 from r2stream.settings import Names, Settings, lists_settings
 from r2stream.store.database import Database, StatePath
-from r2stream.text.conditions import Conditions
 from r2stream.text.durations import Length
 
 
-class Monitor:
+class Monitor(Readable):
     """Keeps panes, in the file `state` if given, and says which windows each batch changed. Safe across threads.
 
     >>> with Monitor(time="ts", window="1m", time_format="s") as monitor:
@@ -54,6 +52,7 @@ class Monitor:
         **settings: Any,
     ) -> None:
         self._settings = Settings.of(time=time, window=window, step=step, by=by, **settings)
+        self._state, self._figures = state, self._settings.figures
         self._is_browsable = state is not None or bool(self._settings.explain_by)
         self._lock = threading.RLock()
         self._is_closed = self._is_half_changed = False
@@ -176,59 +175,6 @@ class Monitor:
             with self._changing(job):
                 job.commit()
 
-    @python_errors()
-    def query(
-        self,
-        window: Length | None = None,
-        *,
-        step: Length | None = None,
-        by: Names = None,
-        where: Conditions = None,
-        since: Any = None,
-        until: Any = None,
-        last: Length | None = None,
-        figures: Names = None,
-    ) -> pa.Table:
-        """Like `r2stream query`. `by=[]` pools all segments."""
-        with self._history() as history:
-            by = [by] if isinstance(by, str) else by
-            view = View(window, step, by, where, since, until, last, figures or self._settings.figures)
-            return pa.concat_tables(query(history, view, typed=True))
-
-    @python_errors()
-    def compare(
-        self,
-        *,
-        by: Names = None,
-        where: Conditions = None,
-        since: Any = None,
-        until: Any = None,
-        last: Length | None = None,
-    ) -> pa.Table:
-        """Like `r2stream compare`."""
-        with self._history() as history:
-            view = View(
-                by=[by] if isinstance(by, str) else by, where=where, since=since, until=until, last=last
-            )
-            return pa.Table.from_pylist(comparison_rows(history, view))
-
-    @python_errors()
-    def explain(
-        self,
-        *,
-        where: Conditions = None,
-        since: Any = None,
-        until: Any = None,
-        reference_since: Any = None,
-        reference_until: Any = None,
-    ) -> dict[str, Any]:
-        """Like `r2stream explain`."""
-        from r2stream.query.explain import explain
-
-        reference = {"reference_since": reference_since, "reference_until": reference_until}
-        with self._history() as history:
-            return explain(history, where, since=since, until=until, **reference)
-
     @contextmanager
     def _history(self) -> Iterator[History]:
         with self._lock:
@@ -276,6 +222,10 @@ class Monitor:
             finally:
                 self._is_closed = True
                 self._database.close()
+
+    def __repr__(self) -> str:
+        kind = "Monitor" if not self._is_closed else "closed Monitor"
+        return described(kind, self._state, self._job.settings, self._job.checkpoint.counts.named())
 
     def __enter__(self) -> Self:
         return self

@@ -273,7 +273,11 @@ class Accumulator(ABC):
 
     def __repr__(self) -> str:
         given = {name: value for name, value in self._settings.items() if value not in (None, _AVERAGES[0])}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+        made = f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+        scores = (
+            f"R² {report.r2:.4g} over {report.n:,} rows" for report in map(Accumulator._report, self._parts())
+        )
+        return f"<{made}: {'; '.join(scores)}>"
 
     def _flush(self) -> None:
         if self._staged and not self._outputs:

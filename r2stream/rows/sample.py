@@ -124,7 +124,8 @@ class Sample(NamedTuple):
         panes, cells = self.rows["pane"], self.rows["cell"]
         if self.kind.shares_blocks:
             return block_of(pane_keys(panes, cells))
-        return panes * BLOCKS_PER_PANE + cells
+        own: Ints = panes * BLOCKS_PER_PANE + cells
+        return own
 
     def chosen(self) -> Ints:
         panes, cells, draws = (self.rows[name].copy() for name in ("pane", "cell", "draw"))
