@@ -1,13 +1,13 @@
 """Which window to explain, and against what, when nobody has said."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from r2stream.alerts.rules import MIN_ROWS
-from r2stream.page.series import Grid
+from r2stream.page.series import FOR_A_CHART, Grid
 from r2stream.query.history import History
 from r2stream.query.periods import REFERENCE_WINDOWS, Period
 from r2stream.text.buffers import Mask
@@ -19,12 +19,12 @@ _USUAL_FROM_WINDOWS = 4
 _POINTS, _FURTHER = 720, 30
 # How far back a better time is sought: the longer of these.
 _MEMORY_US, _MEMORY_WINDOWS = 60 * DAY_US, 240
-_CANDIDATES = 120
 # Growths in 1 − R², beyond chance: a fall that matters, and one that shows a fault had already begun.
 FALL, _TAINT = 1.25, 1.05
 _STANDARD_ERRORS = 3.0
 
 Figures = Mapping[str, Any]
+FiguresIn = Callable[[Period], Figures]
 
 
 def is_worse(now: Figures, before: Figures, by: float = FALL) -> bool:
@@ -44,7 +44,7 @@ def newest_telling_end(history: History, chosen: Mask, newest: Period) -> int:
     whole_to, reach = min(high - 1, history.provisional_from), REFERENCE_WINDOWS * length
     while True:  # Back until there are whole windows, which show how many rows are usual.
         low = max(high - reach, history.first_pane)
-        grid = Grid(history, newest._replace(low=low), length, _POINTS, chosen)
+        grid = Grid(history, newest._replace(low=low), length, _POINTS, chosen, FOR_A_CHART)
         rows = _rows(grid, chosen)
         usual = rows[(rows > 0) & (grid.ends <= whole_to)]
         if low == history.first_pane or len(usual) * grid.stride >= _USUAL_FROM_WINDOWS * length:
@@ -58,42 +58,46 @@ def newest_telling_end(history: History, chosen: Mask, newest: Period) -> int:
         if not len(telling):
             return high
         high = min(int(grid.ends[telling[-1]]), high)
-        finer = Grid(history, newest._replace(low=high - grid.length, high=high), length, _POINTS, chosen)
+        finer = Grid(
+            history, newest._replace(low=high - grid.length, high=high), length, _POINTS, chosen, FOR_A_CHART
+        )
         if finer.stride >= grid.stride:
             return high
         grid, rows = finer, _rows(finer, chosen)
 
 
-def _earlier(history: History, grid: Grid, chosen: Mask, like: Period) -> Iterator[tuple[Period, Figures]]:
-    """Newest first, and none that is undefined."""
-    line = grid.line(chosen)
-    for point in np.flatnonzero((line["loss_doubt"] >= 0) & (grid.ends <= like.high))[::-1].tolist():
-        high = int(grid.ends[point])
-        low = max(high - grid.length, history.first_pane) if like.newest is None else high - grid.length
-        yield like._replace(low=low, high=high), {name: line[name][point] for name in ("loss", "loss_doubt")}
-
-
-def before_the_change(
-    history: History, recent: Period, lines: Sequence[tuple[Mask, Figures, Figures]]
-) -> Period:
-    """`recent`, unless a fall had begun by then or it has no score. A line is its segments, now and recently."""
-    length = recent.high - recent.low
+def _earlier(history: History, recent: Period) -> Iterator[Period]:
+    """Stretches like it, ever further back. Their edges are those of roll-ups, so each is quick to read."""
+    length, first = recent.high - recent.low, history.first_pane
     memory = _MEMORY_WINDOWS * length // REFERENCE_WINDOWS
     if history.axis.step and history.axis.is_time:
         memory = max(memory, _MEMORY_US // history.axis.step.amount)
-    span = recent._replace(low=max(recent.high - memory, history.first_pane))
-    if span.low >= span.high:
-        return recent
-    grid = Grid(history, span, length, _CANDIDATES, np.logical_or.reduce([line[0] for line in lines]))
-    found = []
-    for chosen, now, lately in lines:
-        best, figures = recent, lately
-        for period, own in _earlier(history, grid, chosen, recent):
-            has_fallen = is_worse(now, figures)
-            if has_fallen and period.high <= best.low and not is_worse(figures, own, _TAINT):
-                break
-            is_better = is_worse(figures, own, _TAINT) if has_fallen else is_worse(now, own)
-            if is_better or (now["n"] and not figures["loss_doubt"] >= 0):
-                best, figures = period, own
-        found.append(best)
-    return min(found, key=lambda period: period.high)
+    back, last = length // 2, recent
+    while last.low > first and recent.high - last.high < memory:
+        level = max(level for level in history.panes.levels if level <= max(length, back // 4))
+        high = (recent.high - back) // level * level
+        if history.axis.is_time:  # Past any silence.
+            high = -(-(history.panes.extent(first, high) or (first, first))[1] // level) * level
+        low = high - -(-length // level) * level
+        if low <= first:
+            low, high = first, min(max(high, first + length // 2), recent.high - 1)
+        if low < high < last.high:
+            yield (last := recent._replace(low=low, high=high))
+        elif low == first:
+            return
+        back = 2 * max(back, recent.high - high, 1)
+
+
+def before_the_change(history: History, now: Figures, recent: Period, figures_in: FiguresIn) -> Period:
+    """`recent`, unless a fall had begun by then or it has no score."""
+    best, figures = recent, figures_in(recent)
+    for period in _earlier(history, recent) if now["n"] else ():
+        if not (own := figures_in(period))["loss_doubt"] >= 0:
+            continue
+        has_fallen = is_worse(now, figures)
+        is_better = is_worse(figures, own, _TAINT) if has_fallen else is_worse(now, own)
+        if is_better or not figures["loss_doubt"] >= 0:
+            best, figures = period, own
+        elif has_fallen and period.high <= best.low:
+            break
+    return best

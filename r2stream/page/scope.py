@@ -1,6 +1,6 @@
 """A question, resolved: the segments, the range, the period to explain and its reference."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +9,16 @@ from r2stream.alerts.windows import judged_figures
 from r2stream.errors import InputError
 from r2stream.page.choosing import TELLING_ROWS, Figures, before_the_change, is_worse, newest_telling_end
 from r2stream.page.question import MAX_LINES, Question, Selection
-from r2stream.page.series import Grid
+from r2stream.page.series import FOR_A_GLANCE, Grid
 from r2stream.page.zone import Zone
+from r2stream.query.causes import pooled
 from r2stream.query.explain import Explainer
 from r2stream.query.history import History
 from r2stream.query.periods import REFERENCE_WINDOWS, Period, periods
-from r2stream.query.results import pool
 from r2stream.rows.segments import show_name
 from r2stream.settings import steps_in
 from r2stream.stats.figures import CHARTED
 from r2stream.stats.keys import MAX_PANE
-from r2stream.stats.state import empty_states
 from r2stream.text.buffers import Mask
 from r2stream.text.conditions import read_conditions
 from r2stream.text.durations import Length, parse_window
@@ -44,6 +43,7 @@ class Scope:
         history.settings.check_offered(question.figure, question.figure)
         self.history, self.question = history, question
         self.explainer = explainer or Explainer(history)
+        self._figures: dict[tuple[Period, bytes], Figures] = {}
         self.zone = Zone(history, question.zone)
         self.conditions = sum(read_conditions(question.where, "--where"), ())
         self.within = history.select(question.filter) & history.matching(self.conditions)
@@ -122,10 +122,10 @@ class Scope:
         low = max(self.period.low - _DEFAULT_WINDOWS * self.length, self.history.first_pane)
         return span._replace(low=min(low, span.low))
 
-    def grid(self, points: int, wanted: Mask) -> Grid:
+    def grid(self, points: int, wanted: Mask, states: int = FOR_A_GLANCE) -> Grid:
         if self.history.axis.step is None:
             raise InputError("this state was kept without a window, so it has no series")
-        return Grid(self.history, self.range, self.length, points, wanted)
+        return Grid(self.history, self.range, self.length, points, wanted, states)
 
     @property
     def is_newest(self) -> bool:
@@ -181,8 +181,9 @@ class Scope:
         period = self.period
         low = period.low - max(REFERENCE_WINDOWS * self.length, period.high - period.low)
         recent = period._replace(low=min(max(low, self.history.first_pane), period.low - 1), high=period.low)
-        lines = [(own, self.figures(period, own), self.figures(recent, own)) for _, own, _ in self.lines]
-        return before_the_change(self.history, recent, lines)
+        readers = (partial(self.figures, chosen=line.chosen) for line in self.lines)
+        found = (before_the_change(self.history, read(period), recent, read) for read in readers)
+        return min(found, key=lambda each: each.high)
 
     def _reference_of_alert(self) -> Period | None:
         """The earliest among the scores that are firing here, so that the page and its alerts agree."""
@@ -198,10 +199,13 @@ class Scope:
         return min(found, key=lambda period: period.high, default=None)
 
     def figures(self, period: Period, chosen: Mask) -> Figures:
-        totals = self.explainer.totals(period)
-        pooled = pool(totals.where(chosen[totals.keys]), np.where(chosen, 0, -1))[0]
-        states = pooled.states if len(pooled.keys) else empty_states(1)
-        return {name: values[0].item() for name, values in judged_figures(states).items()}
+        if (key := (period, chosen.tobytes())) not in self._figures:
+            totals = self.explainer.totals(period)
+            state = pooled(
+                totals.where(chosen[totals.keys]), every_segment=len(chosen) > 1 and bool(chosen.all())
+            )
+            self._figures[key] = {name: values.item() for name, values in judged_figures(state).items()}
+        return self._figures[key]
 
     @cached_property
     def focus(self) -> Line:

@@ -10,15 +10,16 @@ from r2stream.alerts.windows import judged_figures
 from r2stream.jit import Floats, Ints
 from r2stream.query.history import History
 from r2stream.query.periods import Period, shifts_of
-from r2stream.query.results import pool
 from r2stream.stats.figures import CHARTED, NEEDS, STATUSES, figures_of
-from r2stream.stats.keys import pane_keys, segment_major
+from r2stream.stats.keys import SEGMENTS_PER_BLOCK, pane_keys, segment_major
 from r2stream.stats.panes import Panes, combine, regroup, slide
+from r2stream.stats.pooling import pool_segments
 from r2stream.stats.windows import Marks, marked_windows
 from r2stream.store.pane_table import coarsen
 from r2stream.text.buffers import Mask
 
-_MAX_STATES = 150_000
+# How many states a grid may read.
+FOR_A_SERIES, FOR_A_CHART, FOR_A_GLANCE = 150_000, 75_000, 20_000
 _SHOWN = (*CHARTED, "skipped", "r2_low", "r2_high", "skill_low", "skill_high")
 
 # For each figure, a row a line and a column a window. A window with no rows is NaN.
@@ -32,12 +33,16 @@ def shown_of(history: History) -> tuple[str, ...]:
 class Grid:
     """The finest one within the limits, of stretches of `stride` panes. A window is a whole number of them."""
 
-    def __init__(self, history: History, span: Period, length: int, points: int, wanted: Mask) -> None:
+    def __init__(
+        self, history: History, span: Period, length: int, points: int, wanted: Mask, states: int
+    ) -> None:
         self._history, self._wanted, self._shifts = history, wanted, shifts_of(history, span)
         self._is_shifted = bool(self._shifts[wanted].any())
-        low, levels, affordable = span.low, history.panes.levels, _MAX_STATES // max(len(wanted), 1)
+        self._groups = np.unique(np.flatnonzero(wanted) // SEGMENTS_PER_BLOCK)
+        affordable = states // max(min(len(wanted), len(self._groups) * SEGMENTS_PER_BLOCK), 1)
+        low, levels = span.low, history.panes.levels
         if self._is_shifted:  # Roll-ups are of no use where each segment has its own edges.
-            low, levels = max(low, span.high - max(affordable, 1)), [1]
+            low, levels = max(low, span.high - max(FOR_A_CHART // len(wanted), 1)), [1]
         reach = min(span.high - low + length, history.panes.count_between(low - length, span.high))
         least = max(-(-(span.high - low) // points), 1)
         finest = min((level for level in levels if reach // level <= affordable), default=levels[-1])
@@ -54,7 +59,7 @@ class Grid:
         panes, factor = self._history.panes, self.stride // self._level
         low, high = (self._first - self._stretches + 1) * factor, (self._first + len(self.ends)) * factor
         if not self._is_shifted:
-            return coarsen(panes.read(low, high, self._level), factor)
+            return coarsen(panes.read(low, high, self._level, self._groups), factor)
         segments = np.flatnonzero(self._wanted)
         marks = Marks.of(*(segment_major(segments, edge + self._shifts[segments]) for edge in (low, high)))
         parts = (
@@ -65,7 +70,10 @@ class Grid:
 
     def of_groups(self, groups: Ints, count: int) -> Lines:
         """`groups` gives each segment's line, or -1 to leave it out."""
-        pooled = pool(self._read.where(groups[self._read.segments] >= 0), groups)[0]
+        is_wanted = groups[self._read.segments] >= 0
+        own = self._read if is_wanted.all() else self._read.where(is_wanted)
+        keys, is_whole = pane_keys(own.panes, groups[own.segments]), len(groups) > 1 and not groups.any()
+        pooled = pool_segments(keys, own.states, every_segment=is_whole)
         ends = segment_major(np.arange(count)[:, np.newaxis], self._first + np.arange(len(self.ends)))
         windows, found = slide(pooled, ends.ravel(), self._stretches), {}
         for name, values in judged_figures(windows.states).items():

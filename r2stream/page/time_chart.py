@@ -8,6 +8,7 @@ import numpy as np
 from r2stream.jit import Floats
 from r2stream.page.charts import BAD, COLORS, GREY, Chart, chart, faint, plain
 from r2stream.page.scope import Line, Scope
+from r2stream.page.series import FOR_A_CHART
 from r2stream.page.standing import Freshness
 from r2stream.page.words import roughly, shown
 from r2stream.stats.figures import CHARTED, STATUSES
@@ -45,7 +46,7 @@ def _listed(values: Floats) -> list[float | None]:
 class TimeChart:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._figure, self._axis = scope, scope.question.figure, scope.history.axis
-        self.grid = grid = scope.grid(POINTS, scope.shown)
+        self.grid = grid = scope.grid(POINTS, scope.shown, FOR_A_CHART)
         self._ends = self._axis.starts_of(grid.ends)
         self._x = scope.zone.positions(self._ends)
         self._is_provisional = grid.ends > scope.history.provisional_from

@@ -22,7 +22,7 @@ class Zone:
 
     def _said(self, time: datetime) -> str:
         local = time.astimezone(self._zone)
-        return f"{local:%Y-%m-%d %H:%M}{f':{local:%S}' * bool(local.second)} {local:%Z}"
+        return f"{local.isoformat(' ')[: 19 if local.second else 16]} {local.tzname()}"
 
     def time(self, time_us: int) -> str:
         return self._said(EPOCH + timedelta(microseconds=min(max(time_us, -MAX_TIME_US), MAX_TIME_US)))

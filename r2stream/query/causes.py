@@ -41,9 +41,9 @@ class Split(NamedTuple):
         return bool(self.now.r2 < self.before.r2)
 
 
-def _pooled(totals: Panes, every_segment: bool) -> States:
-    pooled = pool_segments(np.zeros_like(totals.keys), totals.states, every_segment=every_segment)
-    return pooled.states if len(pooled.keys) else empty_states(1)
+def pooled(totals: Panes, *, every_segment: bool) -> States:
+    found = pool_segments(np.zeros_like(totals.keys), totals.states, every_segment=every_segment)
+    return found.states if len(found.keys) else empty_states(1)
 
 
 def _errors(totals: Panes, segments: Ints) -> tuple[Floats, Floats]:
@@ -81,7 +81,7 @@ def split_change(now: Panes, before: Panes, *, every_segment: bool = False) -> S
     old_mse = float(old_errors.sum(axis=0) @ old_shares)
     old_errors = np.where(old_shares > 0, old_errors, errors)  # A new segment is all a change of mix.
     mix = (shares - old_shares) * (old_errors.sum(axis=0) - old_mse)
-    new_state, old_state = _pooled(now, every_segment), _pooled(before, every_segment)
+    new_state, old_state = (pooled(each, every_segment=every_segment) for each in (now, before))
     new, old = report_of(new_state), report_of(old_state)
     growth, narrowing = 2 * _log_ratio(new.rmse, old.rmse), 2 * _log_ratio(old.target_std, new.target_std)
     doubt = _doubt(new_state, old_state) if growth + narrowing < 0 else _doubt(old_state, new_state)

@@ -11,7 +11,7 @@ from r2stream.page.health import about, health
 from r2stream.page.question import Question
 from r2stream.page.scope import Scope
 from r2stream.page.segments import Segments
-from r2stream.page.series import described
+from r2stream.page.series import FOR_A_SERIES, described
 from r2stream.page.time_chart import POINTS
 from r2stream.page.whole import whole_page
 from r2stream.query.history import History
@@ -31,7 +31,7 @@ def _with_rows(history: History, question: Question) -> Scope:
 
 def _series(history: History, question: Question) -> dict[str, Any]:
     scope = _scope(history, question)
-    grid = scope.grid(POINTS, scope.shown)
+    grid = scope.grid(POINTS, scope.shown, FOR_A_SERIES)
     return described(history, grid, [line[:2] for line in scope.lines]) | {
         "coarsened": grid.length != scope.length
     }

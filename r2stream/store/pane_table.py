@@ -107,10 +107,16 @@ class PaneTable:
         several_origins = len(blocks) > 1 and (panes.keys[1:] <= panes.keys[:-1]).any()
         return regroup(*panes) if several_origins else panes
 
-    def read(self, low: int, high: int, level: int = 1) -> Panes:
-        """The panes of `level` from `low` up to, not including, `high`, both counted in that level."""
-        query = "SELECT checksum, data FROM panes WHERE level = ? AND block >= ? AND block < ? ORDER BY block"
-        return self._decode(self._sql.execute(query, (level, first_block(low), first_block(high))))
+    def read(self, low: int, high: int, level: int = 1, groups: Ints | None = None) -> Panes:
+        """The panes of `level` from `low` up to, not including, `high`, both counted in that level.
+
+        `groups` has the places, within a pane, of the only blocks that are wanted.
+        """
+        query = "SELECT checksum, data FROM panes WHERE level = ? AND block >= ? AND block < ?"
+        if groups is not None:
+            query += f" AND block & {BLOCKS_PER_PANE - 1} IN ({', '.join(map(str, groups.tolist()))})"
+        bounds = (level, first_block(low), first_block(high))
+        return self._decode(self._sql.execute(f"{query} ORDER BY block", bounds))
 
     def total(self, low: int, high: int) -> Panes:
         """One state a segment for the panes from `low` up to `high`, from the coarsest blocks that fit."""
