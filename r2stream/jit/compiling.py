@@ -17,6 +17,7 @@ from typing import Any, cast, get_args, get_type_hints
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import typeof_impl
 
 log = logging.getLogger("r2stream.compile")
@@ -116,6 +117,7 @@ class kernel[**P, R]:
     def __init__(self, function: Callable[P, R]) -> None:
         _kernels.append(self)
         self._function = _plain(function)
+        self._compiled: dict[tuple[tuple[Any, ...], bool], Any] = {}
         self._hints = [hint for name, hint in self._function.__annotations__.items() if name != "return"]
         self._signature = tuple(map(_type_of, self._hints))
         # The argument that tells which form is meant, if there are two.
@@ -123,6 +125,12 @@ class kernel[**P, R]:
         self._first_size = self._varying is not None and self._signature[self._varying].dtype.size
 
     def _compile(self, signature: tuple[Any, ...], *, nogil: bool) -> Any:
+        with global_compiler_lock:  # Or threads that come together would each load a copy.
+            if (signature, nogil) not in self._compiled:
+                self._compiled[signature, nogil] = self._load(signature, nogil=nogil)
+            return self._compiled[signature, nogil]
+
+    def _load(self, signature: tuple[Any, ...], *, nogil: bool) -> Any:
         dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(self._function)
         with contextlib.suppress(RuntimeError):  # No folder is writable.
             dispatcher._cache = _Cache(self._function, nogil)
