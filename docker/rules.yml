@@ -32,7 +32,7 @@ groups:
         annotations:
           summary: An address of --alert-to is not taking the monitor's own alerts.
       - alert: R2MonitorDown
-        expr: up{job="r2stream"} == 0 or r2stream_commit_age_seconds > 60
+        expr: up{job="r2stream"} == 0 or r2stream_failed == 1 or r2stream_commit_age_seconds > 60
         for: 1m
         annotations:
           summary: The monitor is down, or has stopped committing.

@@ -110,14 +110,14 @@ def test_examples(page, address, tmp_path):
             text = text.replace("127.0.0.1:19092", address).replace("8080", port).replace("8081", "0")
             if language == "toml":
                 (tmp_path / name).write_text(text)
-                r2stream("run", "examples", "--config", name, cwd=tmp_path)
+                r2stream("run", *["examples"] * ("sources" not in text), "--config", name, cwd=tmp_path)
             elif language == "python":
                 text = IN_SPARK.format(text) if page.stem == "spark" else text
                 subprocess.run([sys.executable, "-c", text], cwd=tmp_path, env=environment, check=True)
             else:
                 for command in text.replace("\\\n", "").splitlines():
                     # Without a port they would take 8080.
-                    command += " --serve 0" * bool(re.fullmatch(r"r2stream (demo|serve \S+)", command))
+                    command += " --serve 0" * bool(re.fullmatch(r"r2stream (demo|serve( \S+\.db)+)", command))
                     log = stack.enter_context(running(command, tmp_path, environment))
                     if "--window 10s" in command:
                         eventually(lambda log=log: re.search("FIRING r2<0.8 .*Lisbon", log.read_text()))
