@@ -50,7 +50,10 @@ def gates_of(request: Request, settings: Settings) -> list[Gate]:
 def run_monitor(request: Request, host: Host) -> None:
     with ExitStack() as stack:
         settings, urls = with_labels(request.settings, request.sources, request.labels)
-        sources, labels = open_sides(request.sources, urls, request.options, stack)
+        clock = Clock(host.peers)
+        sources, labels = open_sides(
+            request.sources, urls, {**request.options, "rest_s": clock.rest_s}, stack
+        )
         settings = with_default_time(settings, sources)
         outputs = stack.enter_context(ExitStack())
         sinks = outputs.enter_context(opened_sinks(request))
@@ -76,7 +79,7 @@ def run_monitor(request: Request, host: Host) -> None:
             database,
             live=live,
             browsable=bool(state) or request.alerts.are_on,
-            clock=Clock(host.peers),
+            clock=clock,
         )
         gates = gates_of(request, job.settings)
         stack.enter_context(job.watching(vars(request.alerts), request.options))

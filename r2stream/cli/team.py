@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from r2stream.alerts.failures import FailureAlert
@@ -16,6 +17,7 @@ from r2stream.cli.request import Request
 from r2stream.cli.run import run_monitor
 from r2stream.errors import GateFailed, InputError, R2StreamError, log
 from r2stream.io import load_connector
+from r2stream.jit.allocator import return_free_memory, return_large_blocks
 from r2stream.run.feeds import Feeds
 from r2stream.run.job import Job
 from r2stream.serve.monitors import Served
@@ -24,6 +26,7 @@ _FIRST_PAUSE_S, _MAX_PAUSE_S = 2.0, 300.0
 # After a restart: when the page stops saying that it has failed, and at the least when the alert ends.
 _RUNNING_S, _MENDED_S = 2.0, 10.0
 _FORGIVEN_S = 3600.0
+_TICK_S, _TICKS_PER_TRIM = 0.2, 50
 
 
 def _is_meant_to_go_on(request: Request) -> bool:
@@ -111,9 +114,9 @@ def _checked(requests: Sequence[Request]) -> list[Request]:
     claims.update(str(path.resolve()) for path in files)
     claims.update(f"the output {url}" for request in requests for url in request.out)
     claims.update("standard input" for request in requests if "-" in request.sources + request.labels)
-    for claim, count in claims.items():
-        if count > 1:
-            raise InputError(f"{count} monitors have {claim}. Give each its own, in its [[monitor]] table")
+    for claim, times in claims.items():
+        if times > 1:
+            raise InputError(f"{times} monitors have {claim}. Give each its own, in its [[monitor]] table")
     for request in requests:
         if not (request.out or request.state or request.serve or request.alerts.are_on or request.fail_if):
             raise InputError(
@@ -129,6 +132,7 @@ def _with_state(request: Request, folder: str, number: int) -> Request:
 
 def run_team(requests: Sequence[Request]) -> None:
     requests, first, stop = _checked(requests), requests[0], threading.Event()
+    return_large_blocks()
     with ExitStack() as stack:
         if first.serve:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-"))
@@ -143,8 +147,12 @@ def run_team(requests: Sequence[Request]) -> None:
         stack.enter_context(on_stop_signals(lambda: signals.append(True)))
         for member in members:
             member.thread.start()
-        while not signals and (first.serve or any(member.thread.is_alive() for member in members)):
-            time.sleep(0.2)
+        for tick in count():
+            if signals or not (first.serve or any(member.thread.is_alive() for member in members)):
+                break
+            if tick % _TICKS_PER_TRIM == 0:  # Or each thread would keep what its largest backlog took.
+                return_free_memory()
+            time.sleep(_TICK_S)
         stop.set()
         for member in members:
             member.stop()

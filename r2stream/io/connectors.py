@@ -28,6 +28,8 @@ class Options:
     drain: bool = option(False, "Stop at the topics' present ends, or at the end of a pipe.")
     # Files that this run writes, which a source must not pick up from a folder.
     own_files: tuple[Path, ...] = ()
+    # Where monitors share a process: a source that has caught up is made to pause for at least this long.
+    rest_s: float = 0.0
 
 
 class Replaced(NamedTuple):

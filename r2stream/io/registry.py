@@ -54,7 +54,7 @@ def load_connector(kind: str, url: str) -> Any:
 
 def _open(kind: str, url: str, addresses: Any, options: Mapping[str, Any]) -> Any:
     connector = load_connector(kind, url)
-    check_names(options.keys() - {"own_files"}, connector_options())
+    check_names(options.keys() - {"own_files", "rest_s"}, connector_options())
     own = _options_class(_installed(kind)[scheme_of(url)])
     return connector(addresses, own(**parsed(own, options)))
 

@@ -9,6 +9,11 @@ import numpy as np
 _M_MMAP_THRESHOLD = -3
 
 
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def reuse_large_blocks() -> None:
     """Freeing one large block raises its thresholds, so that each batch's arrays are not faulted in again."""
     np.empty(30 << 20, np.uint8)
@@ -17,5 +22,10 @@ def reuse_large_blocks() -> None:
 @cache
 def return_large_blocks() -> None:
     """For the rest of the process's life."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    if glibc := _glibc():
+        glibc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def return_free_memory() -> None:
+    if glibc := _glibc():
+        glibc.malloc_trim(0)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from r2stream.io import Piece
@@ -19,7 +20,7 @@ Prepare = Callable[[Piece], list[Prepared]]
 
 
 # Where jobs share a process, a source that has caught up rests so long for each other one, up to the most.
-_REST_PER_PEER_S, _MAX_REST_S = 0.07, 2.0
+_REST_PER_PEER_S, _MAX_REST_S = 0.1, 3.0
 
 
 class _Stop(threading.Event):
@@ -46,17 +47,20 @@ class ReadAhead:
 
     def _read(self, read: Read, prepare: Prepare) -> None:
         try:
-            for piece in read(self._stop):
-                work = pool().submit(copy_context().run, prepare, piece) if piece.decode else None
-                self._stop.least_s = 0.0 if any(piece.backlog.values()) else self._rest_s
-                self._put((piece, work))
+            # No name here holds the last piece, which may be large and the last for long.
+            for _ in map(partial(self._hand_over, prepare), read(self._stop)):
                 if self._stop.is_set():
                     return
-                if work and piece.leads:
-                    work.result()
             self._put(None)
         except BaseException as error:
             self._put(error)
+
+    def _hand_over(self, prepare: Prepare, piece: Piece) -> None:
+        work = pool().submit(copy_context().run, prepare, piece) if piece.decode else None
+        self._stop.least_s = 0.0 if any(piece.backlog.values()) else self._rest_s
+        self._put((piece, work))
+        if work and piece.leads and not self._stop.is_set():
+            work.result()
 
     def _put(self, item: Any) -> None:
         while not self._stop.is_set():
@@ -93,5 +97,9 @@ class Clock:
     def __init__(self, peers: int = 1) -> None:
         self.peers = peers
 
+    @property
+    def rest_s(self) -> float:
+        return min(_REST_PER_PEER_S * (self.peers - 1), _MAX_REST_S)
+
     def read_ahead(self, read: Read, prepare: Prepare, wake: threading.Event) -> ReadAhead:
-        return ReadAhead(read, prepare, wake, min(_REST_PER_PEER_S * (self.peers - 1), _MAX_REST_S))
+        return ReadAhead(read, prepare, wake, self.rest_s)

@@ -221,13 +221,9 @@ class Job:
                     yield take_turn(is_thorough=True)  # It prunes, which may free segments.
                 with guard():
                     deltas = self._count_piece(feed, batches, feeds)
-                for prepared, delta in deltas:
-                    delivery.reject(delta.rejects)
-                    is_patient = bool(self.watch) and feed.source.continuous
-                    feed.look.see(
-                        prepared.rows, delta.rejects, continuous=feed.is_stream, is_patient=is_patient
-                    )
+                self._see_rejects(feed, deltas, delivery)
                 schedule.has_changes |= bool(batches or feed.last.positions)
+                del batches, deltas  # They may be large, and the last for long.
             schedule.has_changes |= self.reducer.has_chores
             is_full = self._is_full(feeds)
             has_begun = self.engine.has_begun(self.reducer.axis.pane_at(self.clock.now_us()))
@@ -257,6 +253,12 @@ class Job:
                 self.take_steps(self.reducer.replace(feed.side, feed.last.replaced))
         feeds.note_backlog(feed.side)
         return deltas
+
+    def _see_rejects(self, feed: Feed, deltas: list[tuple[Prepared, Delta]], delivery: Delivery) -> None:
+        is_patient = bool(self.watch) and feed.source.continuous
+        for prepared, delta in deltas:
+            delivery.reject(delta.rejects)
+            feed.look.see(prepared.rows, delta.rejects, continuous=feed.is_stream, is_patient=is_patient)
 
     def _is_full(self, feeds: Feeds) -> bool:
         """Only a commit frees pending states and lets kept rows expire, and files come faster than the clock's pace."""

@@ -13,7 +13,7 @@ _IDLE_S = 0.25
 # Committing and sending may take this share of the time, however many segments there are.
 _MAX_BUSY_SHARE = 0.25
 # Jobs that share a process take about this share together, though none puts its turn off for longer than that.
-_SHARED_BUSY_SHARE, _MAX_SHARED_REST_S = 0.03, 6.0
+_SHARED_BUSY_SHARE, _MAX_SHARED_REST_S = 0.03, 8.0
 # The longer nothing has changed, the less often it looks, down to this.
 _QUIET_THOROUGH_S = 10.0
 

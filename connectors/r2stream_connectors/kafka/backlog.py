@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from kafka import TopicPartition
 
+from r2stream.io import Options
 from r2stream_connectors.kafka.leaders import Answer, Leaders
 from r2stream_connectors.kafka.messages import lane_name
 from r2stream_connectors.kafka.offsets import Offsets
@@ -51,10 +52,14 @@ class _Lane:
 
 
 class Backlog:
-    def __init__(self, consumer: RawConsumer, offsets: Offsets, *, drain: bool, paces_time: bool) -> None:
+    def __init__(
+        self, consumer: RawConsumer, offsets: Offsets, options: Options, *, paces_time: bool
+    ) -> None:
         """Unless something expires or matures by it, `paces_time` is false, and no record waits for a leader."""
         self._paces_time = paces_time
-        self._consumer, self._offsets, self._drain = consumer, offsets, drain
+        self._consumer, self._offsets, self._drain = consumer, offsets, options.drain
+        # A rest, and a fetch that waits as long, may both come between two answers.
+        self._stale_s = _STALE_S + 2 * options.rest_s
         self._leaders = Leaders(consumer, [LATEST])
         self._lanes: dict[TopicPartition, _Lane] = {}
         self._unfinished: dict[TopicPartition, _Lane] = {}
@@ -122,7 +127,7 @@ class Backlog:
             elif positions[partition].offset >= lane.limit and partition not in unplaced:
                 del self._unfinished[partition]
                 self._consumer.pause(partition)
-        stale_s = time.monotonic() - _STALE_S
+        stale_s = time.monotonic() - self._stale_s
         self._confirm(stale_s)
         now_s = time.monotonic()
         self._note_silence(stale_s, now_s)
@@ -140,6 +145,6 @@ class Backlog:
 
     def starved(self) -> set[TopicPartition]:
         """The partitions with records to read, for which no fetch has come back lately."""
-        stale_s, positions = time.monotonic() - _STALE_S, self._offsets.positions
+        stale_s, positions = time.monotonic() - self._stale_s, self._offsets.positions
         unfetched = ((each, lane) for each, lane in self._unfinished.items() if lane.fetched_s < stale_s)
         return {partition for partition, lane in unfetched if lane.end > positions[partition].offset}

@@ -24,7 +24,6 @@ from r2stream_connectors.kafka.seam import RawConsumer
 from r2stream_connectors.kafka.troubles import Troubles
 
 _DEFAULTS = {
-    "metadata_max_age_ms": 5000,
     "max_partition_fetch_bytes": 8 << 20,
     "fetch_max_bytes": 8 << 20,
     "receive_buffer_bytes": 4 << 20,
@@ -40,6 +39,10 @@ _POLL_MS = 500
 # After a small fetch, let the next one fill a little.
 _LINGER_S = 0.01
 _REGISTRY_RETRY_S = 1.0
+
+
+def _poll_ms(options: KafkaOptions) -> int:
+    return _POLL_MS + int(1000 * options.rest_s)
 
 
 class KafkaSource(Source):
@@ -59,7 +62,9 @@ class KafkaSource(Source):
         for name in settings.keys() & {*_FIXED, "group_id"}:
             advice = ". Use --group" if name == "group_id" else ""
             raise InputError(f"the Kafka setting {name} cannot be changed{advice}")
-        settings = _DEFAULTS | settings | _FIXED | {"group_id": options.group}
+        wait_ms = _poll_ms(options)
+        pace = {"fetch_max_wait_ms": wait_ms, "metadata_max_age_ms": 10 * wait_ms}
+        settings = _DEFAULTS | pace | settings | _FIXED | {"group_id": options.group}
         self._consumer: RawConsumer = connect(RawConsumer, self._servers, settings)
         self._group = GroupOffsets(self._consumer, options.group)
         try:
@@ -114,7 +119,8 @@ class _Reading:
         self._consumer, self._wanted, self._drain = consumer, reader.wanted, options.drain
         self._offsets = Offsets(consumer, address.topics, stored, options)
         self._offsets.follow_topics()
-        self._backlog = Backlog(consumer, self._offsets, drain=options.drain, paces_time=paces_time)
+        self._backlog = Backlog(consumer, self._offsets, options, paces_time=paces_time)
+        self._poll_ms = _poll_ms(options)
         self._troubles = Troubles(consumer, address.servers)
         self._decoder = ValueDecoder(reader.wanted.names, options.registry, options.schema)
         self._keys = KeyDecoder(reader.wanted.names, options.registry)
@@ -177,7 +183,7 @@ class _Reading:
     def _poll(self, stop: threading.Event) -> Iterator[Run]:
         found, out_of_range, divergences = {}, {}, {}
         try:
-            found = self._consumer.fetch(_POLL_MS)
+            found = self._consumer.fetch(self._poll_ms)
         except errors.OffsetOutOfRangeError as error:
             out_of_range = error.args[0]
         except errors.LogTruncationError as error:
