@@ -1,13 +1,16 @@
-"""How quickly each view answers, and what open dashboards cost the reading."""
+"""How quickly each view answers, what thirty monitors take, and what open dashboards cost the reading."""
 
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import httpx
 import polars as pl
+import psutil
 
 from benchmarks.harness import frame, selected
 from benchmarks.topics import lines, messages, running_broker, send
@@ -29,8 +32,7 @@ import sys, time, urllib.request
 ranges = ["", "window=1m", "window=5m", "window=1d", *(f"last={each}" for each in "1h 6h 1d 7d 30d all".split())]
 while True:
     started = time.monotonic()
-    for path in ["metrics", *(f"api/{view}?{each * (view in ('series', 'segments', 'explain'))}"
-            for each in ranges for view in ("about", "health", "series", "segments", "explain"))]:
+    for path in ["metrics", *(f"api/view?limit=15&{each}" for each in ranges)]:
         urllib.request.urlopen(sys.argv[1] + path).read()
     time.sleep(max(started + 2 - time.monotonic(), 0))
 """
@@ -43,20 +45,100 @@ def month_of_panes(state):
             monitor.update(rows.with_columns(pl.col("ts") + pl.duration(days=day - 30)))
 
 
+@contextmanager
+def serving(*arguments):
+    with Running(*arguments, "--serve", "0") as run, httpx.Client(base_url=run.url(), timeout=60) as client:
+        yield run, client
+
+
+def slowest_ms(client, view, ranges):
+    """Each is the quicker of two askings, so that loading a kernel does not count. None is a held answer."""
+    times = [
+        min(client.get(f"{view}?{each}&n={turn}").raise_for_status().elapsed for turn in range(2))
+        for each in ranges
+    ]
+    return f"{1000 * max(times).total_seconds():.0f} ms"
+
+
 def views(state):
-    with (
-        Running("serve", state, "--serve", "0") as run,
-        httpx.Client(base_url=run.url(), timeout=60) as client,
-    ):
+    with serving("serve", state) as (_, client):
         print("| View | Slowest of 7 ranges and windows |\n|---|---|")
-        for view in ("api/about", "api/health", "api/series", "api/segments", "api/explain", "metrics"):
-            client.get(f"{view}?last=1h")  # Loads its kernels.
-            time.sleep(1.1)  # So that no answer is a held one.
-            answers = {
-                each: client.get(f"{view}?{each}").raise_for_status().elapsed.total_seconds()
-                for each in RANGES
-            }
-            print(f"| `/{view}` | {1000 * max(answers.values()):.0f} ms |", flush=True)
+        for view in ("view", "series", "segments", "explain", "health"):
+            print(f"| `/api/{view}` | {slowest_ms(client, f'api/{view}', RANGES)} |", flush=True)
+
+
+def many_segments(state):
+    """A month of hours, with a fault in its last days."""
+    state = state.with_name("wide.db")
+    with Monitor("ts", "1h", by="store", state=state) as monitor:
+        for day in range(30):
+            rows = frame(500_000, seconds=86_400, seed=day).with_columns(
+                pl.col("ts") + pl.duration(days=day - 30), store=pl.int_range(pl.len()).shuffle(day) % 5000
+            )
+            monitor.update(rows.with_columns(pl.col("y_pred") + 20 * (day > 26) * (pl.col("store") < 500)))
+    with serving("serve", state) as (_, client):
+        print(f"\n5,000 segments, `/api/view`: {slowest_ms(client, 'api/view', RANGES[:4])}")
+
+
+def _watch(run, client, title, write=lambda: None):
+    process = psutil.Process(run.process.pid)
+    run.until(lambda: all(each["score"] for each in client.get("api/monitors").json()["monitors"]))
+    for _ in range(2):  # The first lets it settle.
+        process.cpu_percent()
+        for _ in range(30):
+            write()
+            time.sleep(1)
+    share, peak_mb = process.cpu_percent(), process.memory_info().rss / 1e6
+    overview_ms = 1000 * client.get("api/monitors").elapsed.total_seconds()
+    print(f"| {title} | {share:.1f}% | {peak_mb:.0f} MB | {overview_ms:.0f} ms |", flush=True)
+
+
+def _team(folder, sources):
+    tables = "".join(
+        f'[[monitor]]\nname = "m{number}"\nsources = ["{source}"]\nstate = "{folder}/{number}.db"\n'
+        for number, source in enumerate(sources)
+    )
+    shared = 'time = "ts"\nby = ["model"]\nwindow = "1h"\nstep = "1m"\nalert = ["r2<0.5"]\nfollow = true\n'
+    (file := Path(folder, "team.toml")).write_text(shared + tables)
+    return serving("run", "--config", file)
+
+
+def _recent(count, seconds):
+    rows = frame(count, seconds=seconds).select("y_true", "y_pred")
+    place = pl.int_range(pl.len())
+    return rows.with_columns(ts=time.time() - seconds * place.reverse() / count, model=place % 5)
+
+
+def thirty_files(_state):
+    print("\n| Thirty monitors | Of a core | Memory | `/api/monitors` |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{number}.jsonl") for number in range(30)]
+
+        def append(rows):
+            for path in paths:
+                with path.open("ab") as file:
+                    rows.write_ndjson(file)
+
+        append(_recent(50_000, 2 * 86_400))
+        with _team(folder, paths) as (run, client):
+            _watch(run, client, "Files, idle")
+            _watch(run, client, "Files, each with two rows a second", lambda: append(_recent(2, 1)))
+
+
+def thirty_topics(_state):
+    with tempfile.TemporaryDirectory() as folder, running_broker() as topics:
+        rows = _recent(50_000, 2 * 86_400)
+        names = [send(topics, lines(rows), rows["model"].cast(pl.String).to_list()) for _ in range(30)]
+        producer = topics.producer()
+
+        def append():
+            for name, line in product(names, _recent(2, 1).write_ndjson().splitlines()):
+                producer.produce(name, line)
+            producer.flush()
+
+        with _team(folder, map(topics.url, names)) as (run, client):
+            _watch(run, client, "Topics, idle")
+            _watch(run, client, "Topics, each with two rows a second", append)
 
 
 def cost_to_reading(state):
@@ -105,8 +187,10 @@ def cost_to_reading(state):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        month_of_panes(path := Path(folder, "state.db"))
-        print(f"The state file has {path.stat().st_size / 1e6:,.0f} MB.\n")
-        for section in (views, cost_to_reading):
+        path = Path(folder, "state.db")
+        if selected("views") or selected("cost_to_reading"):
+            month_of_panes(path)
+            print(f"The state file has {path.stat().st_size / 1e6:,.0f} MB.\n")
+        for section in (views, many_segments, thirty_files, thirty_topics, cost_to_reading):
             if selected(section.__name__):
                 section(path)
