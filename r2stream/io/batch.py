@@ -111,6 +111,8 @@ class Batch:
     source: int = 0
     # Whether that file has taken the place of another.
     is_new_version: bool = False
+    # Whether they are a table's rows as they now stand. An id's last one then holds, even if its value is null.
+    are_changes: bool = False
 
     def places(self, records: Ints) -> pa.Array:
         """As binary."""

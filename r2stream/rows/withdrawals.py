@@ -50,7 +50,7 @@ class Withdrawals:
     def are_changes(self, batch: Batch) -> bool:
         """A batch may hold nothing but the tombstone that follows a delete."""
         are_tombstones = len(batch.faults.get("tombstone", ())) == batch.size
-        return bool(self._op) and (are_tombstones or self._ops(batch) is not None)
+        return batch.are_changes or (bool(self._op) and (are_tombstones or self._ops(batch) is not None))
 
     def _id_in(self, key: bytes | None) -> list[str | None]:
         """A key is the id, or a JSON object with a member for each of its fields, perhaps beside its schema."""
@@ -94,7 +94,8 @@ class Withdrawals:
         batch, tombstones = chosen.batch, chosen.batch.faults.get("tombstone", ())
         has_tombstones = len(tombstones) > 0 and RECORD_KEY in batch.columns
         ops = self._ops(batch)
-        if not (self._conditions or has_tombstones or ops is not None):
+        are_changes = batch.are_changes or ops is not None
+        if not (self._conditions or has_tombstones or are_changes):
             return set()
         is_deleted, absent = np.full(batch.size, bool(self._conditions)), set()
         for path, condition in self._conditions.items():
@@ -107,7 +108,9 @@ class Withdrawals:
                 )  # Or a mistyped `F=` would withdraw every label.
         if ops is not None:
             is_deleted |= matches(ops, self._op[0], Condition(("d",)))
-        is_timed = self._settings.label_time and ops is None
+        if batch.are_changes and value.path in batch.columns:  # A mistyped path into JSON is null too.
+            is_deleted |= ~valid_of(chosen.columns[value])
+        is_timed = self._settings.label_time and not are_changes
         kinds = is_deleted.astype(np.uint8) * np.uint8(TIMED if is_timed else ERASING)
         if has_tombstones:
             kinds[tombstones] = TOMBSTONE
