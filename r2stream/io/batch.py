@@ -230,9 +230,12 @@ def _from_pandas(frame: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], 
 def _record_batches(data: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[str] | None]:
     if isinstance(data, pa.RecordBatch):
         return iter([data]), None
-    if hasattr(data, "iloc"):
+    # Of the type, since a frame of Spark Connect answers to any name.
+    if hasattr(type(data), "iloc"):
         return _from_pandas(data, wanted)
-    if hasattr(data, "collect_schema") and not hasattr(data, "__arrow_c_stream__"):  # A polars LazyFrame
+    if hasattr(type(data), "collect_schema") and not hasattr(
+        data, "__arrow_c_stream__"
+    ):  # A polars LazyFrame
         names = data.collect_schema().names()
         frame = data.select([names[index] for index in _used(wanted, names)]).collect()
         return iter(pa.RecordBatchReader.from_stream(frame)), names
