@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
-from pyspark import AccumulatorParam
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import BooleanType, DateType, NumericType
@@ -13,23 +12,11 @@ from r2stream.errors import InputError, python_errors
 from r2stream.io import even_batches
 from r2stream.query.results import column_name
 from r2stream.rows.counts import Counts
-from r2stream.rows.rejects import warn_of_unplaced
 from r2stream.rows.shipping import packed, pane_schema, unpacked
 from r2stream.run.job import Job
 from r2stream.text.durations import Length
 from r2stream_connectors.spark import executor
-
-
-class _Warner(AccumulatorParam[Counts]):
-    """A DataFrame is lazy, so the driver hears of rows with no window only as each task ends."""
-
-    def zero(self, value: Counts) -> Counts:
-        return Counts()
-
-    def addInPlace(self, value1: Counts, value2: Counts) -> Counts:
-        warn_of_unplaced(value2)
-        value1.add(value2)
-        return value1
+from r2stream_connectors.spark.unplaced import mapped_with_warnings
 
 
 @python_errors()
@@ -51,13 +38,11 @@ def windowed_r2(
         state_schema = pane_schema(driver.reducer.segments)
         result_schema = from_arrow_schema(driver.results().whole_table([]).schema)
     keys = state_schema.names[: len(settings.by)]
-    counts = df.sparkSession.sparkContext.accumulator(Counts(), _Warner())
 
-    def to_states(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def to_states(partition: Iterator[pa.RecordBatch]) -> tuple[Iterator[pa.RecordBatch], Counts]:
         job = Job(settings)
         delta = executor.reduce_partition(partition, job, from_kafka=from_kafka)
-        counts.add(delta.counts)
-        yield from packed(delta, job.reducer.segments)
+        return packed(delta, job.reducer.segments), delta.counts
 
     def to_windows(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         job = Job(settings)
@@ -68,10 +53,10 @@ def windowed_r2(
 
     # A hopping window needs its segment's neighbouring panes in the same task.
     together = [*keys, "pane"] if settings.steps_per_window == 1 else keys
-    states = df.mapInArrow(to_states, from_arrow_schema(state_schema))
+    states = mapped_with_warnings(df, to_states, state_schema)
     states = states.repartition(*together) if together else states.repartition(1)
     results = states.mapInArrow(to_windows, result_schema)
     kinds = NumericType | BooleanType | DateType
     typed = {column_name(field): types[field] for field in settings.by if isinstance(types.get(field), kinds)}
     casts = {name: results[executor.quoted(name)].cast(kind) for name, kind in typed.items()}
-    return results.withColumns(casts)
+    return results.withColumns(casts) if casts else results  # Spark Connect wants at least one.

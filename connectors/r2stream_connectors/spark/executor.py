@@ -31,6 +31,11 @@ _PLACE = ("topic", "partition", "offset")
 _TELLING_ROWS = 20
 
 
+def is_remote(df: DataFrame) -> bool:
+    """Whether it is Spark Connect's. A process may have sessions of both kinds."""
+    return type(df).__module__.startswith("pyspark.sql.connect")
+
+
 def is_from_kafka(df: DataFrame) -> bool:
     return {"value", "timestamp", *_PLACE} <= set(df.columns)
 
