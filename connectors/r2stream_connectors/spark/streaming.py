@@ -11,13 +11,19 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.streaming.query import StreamingQuery
 
-from r2stream.errors import StateError, log, python_errors
+from r2stream.errors import InputError, StateError, log, python_errors
 from r2stream.rows.counts import ROWS
 from r2stream.rows.delta import Delta
 from r2stream.rows.progress import Inflow
 from r2stream.run.delivery import Delivery, Turn
 from r2stream.run.job import Job
-from r2stream_connectors.spark.executor import is_from_kafka, narrowed, reduce_partition, with_default_time
+from r2stream_connectors.spark.executor import (
+    is_from_kafka,
+    is_remote,
+    narrowed,
+    reduce_partition,
+    with_default_time,
+)
 
 _CHECK_S = 2
 
@@ -100,6 +106,9 @@ def write_state(
 
     `df` has the fields as columns, or is Spark's Kafka source as it comes, with JSON or Arrow values.
     """
+    if is_remote(df):  # Its foreachBatch runs on the server, away from the file, its lock and the alerts.
+        advice = "Write the stream to a table or a topic, and read that with `r2stream run`"
+        raise InputError(f"write_state keeps a file on Spark's driver, which Spark Connect cannot. {advice}")
     with ExitStack() as stack:
         job = stack.enter_context(Job.opened(with_default_time(df, settings), state))
         writer = _Writer(job, state, from_kafka=is_from_kafka(df))
