@@ -207,7 +207,8 @@ class Join(Reducer):
             self._sample(Kind.PREDICTIONS, self._table.predictions(places), places, delta)
         self.sources.see(rows, arrival, times[arrival.outcomes > index.CROWDED])
         self._tally(PREDICTIONS, rows, arrival, delta)
-        self._findings.see(rows.ids, times, 0, arrival)
+        outdated, are_all_updates = self._outdated(rows, arrival, first_place)
+        self._findings.see(rows.ids, times, 0, arrival, may_differ=are_all_updates)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
         panes = self.axis.panes_of(fresh.times_or_zero)
         delta.panes.append(prediction_panes(panes, fresh.segments, fresh.values))
@@ -223,6 +224,16 @@ class Join(Reducer):
         if self.notes.has_label_files:
             self.sources.note_labels_of(arrival.of_kind(index.PAIRED)[0])
         self._recount(compared)
+        if len(outdated):  # Last, since it moves the rows.
+            self.revisions.remove(outdated, delta)
+
+    def _outdated(self, rows: Rows, arrival: Arrival, first_place: int) -> tuple[Ints, bool]:
+        """The predictions that these have updated in their table, and whether that explains every clash."""
+        if not rows.batch.are_changes or not len(clashing := arrival.of_kind(index.CLASH)[0]):
+            return np.empty(0, np.int64), False
+        found = self.revisions.outdated(clashing, first_place)
+        outdated = np.unique(found[found != index.END])
+        return outdated, len(outdated) == len(clashing)
 
     def _compared(self, ids: Prints, segments: Codes | None) -> tuple[Ints, Floats]:
         """The pairs whose baselines may change as rows of these ids arrive, and those baselines."""

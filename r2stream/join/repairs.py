@@ -93,6 +93,17 @@ def mark_inherited(rows: KeptRows, heads: CodesOut, places: Ints, heirs: Ints, i
             rows[index].tag |= INHERITED
 
 
+@kernel
+def find_only_twins(rows: KeptRows, heads: CodesOut, places: Ints, before: int, twins: IntsOut) -> None:
+    for number, place in enumerate(places):
+        index, found, count = first_of_id(rows, heads, rows[place]), END, 0
+        while index != END:
+            if index < before and is_prediction(rows[index]) and are_twins(rows[index], rows[place])[0]:
+                found, count = index, count + 1
+            index = next_of_id(rows, index)
+        twins[number] = found if count == 1 else END
+
+
 @inline
 def _only_label(rows: KeptRows, index: int, sources: Ints) -> int:
     """Of an id's labels, the one from `sources`, or `END` if there are none or several."""

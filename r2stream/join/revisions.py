@@ -145,22 +145,35 @@ class Revisions:
     def _from(self, sources: Sequence[int], places: Ints) -> Ints:
         return places[np.isin(self._table.rows["source"][places], sources)]
 
+    def outdated(self, newer: Ints, first_new: int) -> Ints:
+        """For each of these predictions of a table, its earlier version: its only twin before `first_new`, or `END`."""
+        found = np.empty(len(newer), np.int64)
+        self._table.apply(repairs.find_only_twins, newer, first_new, found)
+        return found
+
+    def remove(self, places: Ints, delta: Delta) -> None:
+        """`places` rise."""
+        self._remove_among_kin(places, lambda _kin: places, delta)
+
     def _remove(self, sources: Sequence[int], choose: Callable[[Ints], Ints]) -> Iterator[Delta]:
-        """`choose` gets all the rows of their ids. A label whose prediction has expired stays, as its effect does."""
-        table = self._table
         for places in self._kept.rows_of(sources):
-            kin, delta = np.sort(self._kept.adopt(ids_of(table.rows.take(places)))), Delta()
-            self._count(kin, delta, -1)
-            going = choose(kin)
-            going = going[~self._table.marked(repairs.mark_spent, going, table.delay_us)]
-            table.apply(repairs.release_labels, table.predictions_among(going), table.delay_us)
-            gone = np.zeros(table.count, np.uint8)
-            gone[going] = 1
-            kin = kin[gone[kin] == 0]
-            kin -= going.searchsorted(kin)
-            self._kept.remove(gone)
-            table.apply(repairs.reclassify, kin, table.delay_us)
-            table.blocks.changed(kin)
-            self._count_in(kin, delta)
+            self._remove_among_kin(places, choose, delta := Delta())
             yield delta
         yield Delta(forgotten=list(sources))
+
+    def _remove_among_kin(self, places: Ints, choose: Callable[[Ints], Ints], delta: Delta) -> None:
+        """`choose` gets all the rows of their ids. A label whose prediction has expired stays, as its effect does."""
+        table = self._table
+        kin = np.sort(self._kept.adopt(ids_of(table.rows.take(places))))
+        self._count(kin, delta, -1)
+        going = choose(kin)
+        going = going[~table.marked(repairs.mark_spent, going, table.delay_us)]
+        table.apply(repairs.release_labels, table.predictions_among(going), table.delay_us)
+        gone = np.zeros(table.count, np.uint8)
+        gone[going] = 1
+        kin = kin[gone[kin] == 0]
+        kin -= going.searchsorted(kin)
+        self._kept.remove(gone)
+        table.apply(repairs.reclassify, kin, table.delay_us)
+        table.blocks.changed(kin)
+        self._count_in(kin, delta)
