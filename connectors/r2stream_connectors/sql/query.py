@@ -1,0 +1,148 @@
+"""The statements that are built around the user's query. No value or name is ever written into them."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from r2stream.io import Ints, Wanted, numbers_key, pick_columns, pick_named
+from r2stream.text.buffers import to_arrow, values_of
+from r2stream.text.names import match_name
+from r2stream_connectors.sql.connection import Connection, QueryFailed
+from r2stream_connectors.sql.cursors import KINDS, CursorKind, cursor_values
+from r2stream_connectors.sql.tail import row_hashes
+
+_START, _END = "r2stream.start", "r2stream.stop"
+_AS_THEY_ARE = {
+    *("bool", "int2", "int4", "int8", "float4", "float8", "text", "varchar", "bytea"),
+    *("date", "timestamp", "timestamptz"),
+}
+_EXACT_NUMBERS = ("numeric", "money")
+
+
+class Request(NamedTuple):
+    """What one side is to read."""
+
+    sql: str
+    cursor: str | None
+    # The flag that names the cursor, for messages.
+    cursor_flag: str
+    wanted: Wanted
+    # Whether a row that is read again takes the place of its earlier version.
+    are_changes: bool
+
+    @property
+    def digest(self) -> str:
+        """The text may hold secrets, so only this is stored."""
+        return hashlib.sha256(self.sql.encode(errors="replace")).hexdigest()[:16]
+
+
+def _type_of(field: pa.Field) -> str:
+    return str((field.metadata or {}).get(b"POSTGRESQL:type", b"").decode())
+
+
+def _readable(column: str, field: pa.Field) -> str:
+    """The driver gives money in cents, char(n) padded, and types that it does not know as their bytes."""
+    if pa.types.is_nested(field.type):
+        return f"to_json({column})::text"
+    if _type_of(field) in _EXACT_NUMBERS:
+        return f"{column}::numeric::text"
+    return column if _type_of(field) in _AS_THEY_ARE else f"{column}::text"
+
+
+class Query:
+    """It holds for one snapshot, since a table's columns may change between two."""
+
+    def __init__(self, connection: Connection, request: Request) -> None:
+        self._connection, self._request = connection, request
+        # On lines of its own, in case it ends in a comment.
+        inner = f"(\n{request.sql.rstrip('; \t\r\n')}\n) AS query"
+        self._schema = connection.schema(f"SELECT * FROM {inner}")
+        self.names: list[str] = self._schema.names
+        if not self.names:
+            raise QueryFailed(f"the query for {connection.name} selects no column")
+        self._from = f"FROM {inner} ({', '.join(f'c{index}' for index in range(len(self.names)))})"
+        cursor = [self._find_cursor(request.cursor)] if request.cursor else []
+        wanted, names = request.wanted.names, tuple(self.names)
+        self._picked = list(dict.fromkeys([*cursor, *pick_columns(wanted, names).values()])) or [0]
+        self.named = {self.names[index] for index in (*cursor, *pick_named(wanted, names).values())}
+        self._cursor = f"c{self._picked[0]}"
+
+    def _find_cursor(self, name: str) -> int:
+        flag, index = self._request.cursor_flag, match_name(name, self.names)
+        if index is None:
+            found = ", ".join(self.names[:40])
+            raise QueryFailed(f'the query has no column "{name}" for {flag}; it has: {found}. Select it too')
+        if (kind := _type_of(self._schema.field(index))) not in KINDS:
+            advice = "Name a timestamp, a date or an integer, or cast it to one in the query"
+            raise QueryFailed(f'{flag} "{name}" is of type {kind}. {advice}')
+        return index
+
+    @property
+    def cursor_name(self) -> str:
+        return self.names[self._picked[0]]
+
+    @property
+    def kind(self) -> CursorKind:
+        return KINDS[_type_of(self._schema.field(self._picked[0]))]
+
+    def _between(self, start: int | None, end: int | None = None) -> str:
+        """The rest of a SELECT of the rows whose cursors lie there. Both ends are included."""
+        conditions = [self.kind.is_finite.format(self._cursor)]
+        for setting, operator, value in ((_START, ">=", start), (_END, "<=", end)):
+            if value is not None:
+                self._connection.bind(setting, f"{value}{self.kind.unit}")
+                bound = self.kind.from_text.format(f"current_setting('{setting}')")
+                conditions.append(f"{self._cursor} {operator} {bound}")
+        return f"{self._from} WHERE {' AND '.join(conditions)}"
+
+    def _select(self, rest: str) -> Iterator[pa.RecordBatch]:
+        fields = [self._schema.field(index) for index in self._picked]
+        columns = (_readable(f"c{index}", field) for index, field in zip(self._picked, fields, strict=True))
+        for records in self._connection.stream(f"SELECT {', '.join(columns)} {rest}"):
+            yield records.rename_columns([field.name for field in fields])
+
+    def all_rows(self) -> Iterator[pa.RecordBatch]:
+        return self._select(self._from)
+
+    def rows_from(self, start: int | None, end: int | None = None) -> Iterator[pa.RecordBatch]:
+        """In the order of the cursor, which is their first column."""
+        return self._select(f"{self._between(start, end)} ORDER BY query.{self._cursor}")
+
+    def hashes(self, records: pa.RecordBatch) -> Ints:
+        """Not of the columns that only --explain-by '*' reads, whose changes make no new row."""
+        return row_hashes(records[name] for name in sorted(self.named))
+
+    def with_numbers_marked(self, records: pa.RecordBatch) -> pa.RecordBatch:
+        """So that --decimal, which is for files, is kept from the text of a NUMERIC."""
+        for field in map(self._schema.field, self._picked):
+            if _type_of(field) in _EXACT_NUMBERS:
+                everywhere = to_arrow(np.ones(records.num_rows, np.bool_))
+                records = records.append_column(numbers_key(field.name), everywhere)
+        return records
+
+    def estimate(self, start: int | None = None) -> int:
+        """The planner's guess at the number of rows."""
+        rest = self._from if start is None else self._between(start)
+        plan = self._connection.first(f"EXPLAIN (FORMAT JSON) SELECT {rest}", is_select=False)
+        return int(json.loads(plan[0][0].as_py())[0]["Plan"]["Plan Rows"]) if plan else 0
+
+    def counts(self, start: int | None, end: int) -> Iterator[tuple[Ints, Ints]]:
+        """Cursor values in order, and how many rows have each."""
+        sql = f"SELECT {self._cursor}, count(*) {self._between(start, end)} GROUP BY 1 ORDER BY 1"
+        for records in self._connection.stream(sql):
+            yield cursor_values(records), values_of(records[1], np.int64)
+
+    def highest(self, start: int | None = None, end: int | None = None, *, skip: int = 0) -> int | None:
+        sql = f"SELECT {self._cursor} {self._between(start, end)} ORDER BY 1 DESC OFFSET {skip:d} LIMIT 1"
+        found = self._connection.first(sql)
+        return int(cursor_values(found)[0]) if found else None
+
+    def has_rows_without_cursor(self) -> bool:
+        tests = (f"{self._cursor} {test}" for test in self.kind.lacks_value)
+        each = " OR ".join(f"EXISTS (SELECT {self._from} WHERE {test})" for test in tests)
+        found = self._connection.first(f"SELECT {each}")
+        return bool(found and found[0][0].as_py())
