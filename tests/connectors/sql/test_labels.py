@@ -1,0 +1,123 @@
+"""A table of outcomes, whose updates are corrections."""
+
+import re
+import shlex
+
+import pytest
+
+from r2stream import Monitor
+from tests.support.command import ROOT, Running, counts, r2stream, write_lines
+from tests.support.oracle import assert_windows, stream, windows_of
+from tests.support.polled import FLAGS, SETTINGS, hurried, windows_in
+
+pytestmark = pytest.mark.slow
+RECORDS = [each | {"id": number} for number, each in enumerate(stream(600))]
+ORDERS = """CREATE TABLE orders (id int PRIMARY KEY, ts bigint, model text, y_pred float8, paid numeric,
+    paid_at timestamptz DEFAULT now(), status text, updated_at timestamptz DEFAULT now(),
+    day date DEFAULT current_date)"""
+
+
+@pytest.fixture
+def db(db):
+    db.sql(ORDERS)
+    names = {"id": "id", "ts": "ts", "model": "model", "y_pred": "y_pred", "paid": "y_true"}
+    db.insert("orders", [{name: each[field] for name, field in names.items()} for each in RECORDS])
+    return db
+
+
+@pytest.fixture
+def log(tmp_path):
+    return write_lines(tmp_path / "log.jsonl", [each | {"y_true": None} for each in RECORDS])
+
+
+def expected(db):
+    """By the table as it stands."""
+    rows = db.sql("SELECT model, ts, paid, y_pred FROM orders WHERE paid IS NOT NULL AND status IS NULL")
+    records = [
+        {"model": model, "ts": int(ts), "y_true": float(y), "y_pred": float(p)} for model, ts, y, p in rows
+    ]
+    return windows_of(records, 300, 300)
+
+
+@pytest.mark.parametrize("label_time", [None, "paid_at"])
+@pytest.mark.parametrize("cursor", ["updated_at", "day"])
+def test_each_row_counts_as_it_stands(db, log, state, caplog, cursor, label_time):
+    settings = {"id": "id", "y_true": "paid", "label_time": label_time, "label_delete": "status=void"}
+    for change in (
+        "paid = paid WHERE false",
+        "paid = paid + 7 WHERE id % 3 = 0",
+        "paid = paid - 7 WHERE id % 6 = 0",
+        "paid = NULL, paid_at = NULL WHERE id % 5 = 0",
+        "paid = 1, paid_at = now() WHERE id % 10 = 0",
+        "paid = 2, paid_at = paid_at - interval '1 day' WHERE id % 10 = 1",
+        "status = 'void' WHERE id % 7 = 0",
+    ):
+        db.sql(f"UPDATE orders SET updated_at = now(), {change}")
+        with Monitor(state=state, **SETTINGS, **settings) as monitor:
+            list(monitor.consume(str(log), db.url, label_query="SELECT * FROM orders", label_cursor=cursor))
+        assert_windows(windows_in(state), expected(db))
+        if "+ 7" in change:
+            assert (counts(state)["labels.read"], counts(state)["labels.corrections"]) == (800, 200)
+    assert "differ" not in caplog.text
+
+
+def test_a_mistyped_value_withdraws_nothing(db, log):
+    labels = ["--labels", db.url, "--label-query", "SELECT * FROM orders", "--label-cursor", "updated_at"]
+    done = r2stream("run", log, *labels, "--id", "id", "--y-true", "piad", status=2)
+    assert 'no field "piad"' in done.stderr and "Try --y-true paid" in done.stderr
+
+
+def test_a_mended_query_reads_the_labels_again(db, log, state):
+    for value in ("paid * 100", "paid"):
+        query = ["--label-query", f"SELECT id, {value} AS y_true, updated_at FROM orders"]
+        labels = ["--labels", db.url, *query, "--label-cursor", "updated_at", "--id", "id"]
+        r2stream("run", log, *labels, *FLAGS, "--state", state)
+    assert_windows(windows_in(state), expected(db))
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["beside a log", "one table"])
+def test_the_documented_joins(db, log, state, number):
+    recipes = re.findall(r"```sh recipe\n([^`]*--labels[^`]*)", (ROOT / "docs/sql.md").read_text())
+    swaps = {"postgresql://monitor@db/shop": db.url, "logs/predictions": log, "orders.db": state}
+    _, *command = (swaps.get(word, word) for word in shlex.split(recipes[number].replace("\\\n", "")))
+    db.sql("UPDATE orders SET paid = NULL WHERE id >= 400")
+    with Running(*command, program=hurried(worker_POLL_S=0.05)) as run:
+        run.until(lambda: counts(state).get("predictions.paired") == 400)
+        db.sql("UPDATE orders SET paid = y_pred + id % 4, updated_at = now() WHERE id >= 300")
+        run.until(lambda: counts(state).get("predictions.paired") == 600)
+        run.terminate()
+    assert db.password not in run.stderr and "differ" not in run.stderr
+    assert_windows(windows_in(state), expected(db))
+
+
+@pytest.mark.parametrize("spilled_rows", [100, 1_000_000])
+def test_an_updated_prediction_replaces_the_old_one(db, state, caplog, spill_at, spilled_rows):
+    spill_at(spilled_rows)
+    options = {"query": "SELECT * FROM orders", "cursor": "updated_at", "label_cursor": "updated_at"}
+    for change in (
+        "y_pred = NULL WHERE id < 20",
+        "y_pred = 100 WHERE id < 20",
+        "y_pred = y_pred + 8, paid = paid + 1 WHERE id % 3 = 0",
+        "y_pred = y_pred - 8 WHERE id % 6 = 0",
+    ):
+        db.sql(f"UPDATE orders SET updated_at = now(), {change}")
+        with Monitor(state=state, **SETTINGS, id="id", y_true="paid") as monitor:
+            list(monitor.consume(db.url, db.url, **options))
+        if "NULL" not in change:
+            assert_windows(windows_in(state), expected(db))
+            assert sum(each["predictions"] for each in windows_in(state)) == 600
+    outcomes = {"predictions.paired": 600, "predictions.forgotten": 300, "predictions.waiting": 0}
+    outcomes |= {"labels.matched": 600, "labels.corrections": 200, "labels.waiting": 0}
+    assert counts(state).items() >= outcomes.items() and "differ" not in caplog.text
+
+
+def test_rows_that_an_id_does_not_tell_apart_all_count(db, state, caplog):
+    query = (
+        "SELECT id, ts, model, y_pred + n AS y_pred, paid, updated_at FROM orders, generate_series(1, 2) n"
+    )
+    options = {"query": query, "cursor": "updated_at", "label_cursor": "updated_at"}
+    for _ in range(2):
+        db.sql("UPDATE orders SET updated_at = now()")
+        with Monitor(state=state, **SETTINGS, id="id", y_true="paid") as monitor:
+            list(monitor.consume(db.url, db.url, **options))
+    assert counts(state)["predictions.paired"] == 1200 and "but differ" in caplog.text
