@@ -157,6 +157,8 @@ def test_without_a_join_a_row_that_is_edited_or_loaded_again_counts_once(db, sta
     db.insert("scored", RECORDS[::-1])
     read(db.url, state, "day")
     check_scored(state, RECORDS)
+    db.sql(f"UPDATE scored SET y_true = 0 WHERE model = 'a'; {INSERT}")
+    assert read(db.url, state, "day") == 3001
 
 
 def test_reading_more_columns_repeats_nothing(db, state):
