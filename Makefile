@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode on disk, every start of the command compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark simulate soak
+.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark bench-sql simulate soak
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -21,6 +21,12 @@ $(BIN)/uv:
 .venv/quix/.ready: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python 3.14 $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) 'quixstreams>=3.28'
+	touch $@
+
+# Likewise.
+.venv/connectorx/.ready: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python 3.14 $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) connectorx polars pyarrow
 	touch $@
 
 example: .venv/.base
@@ -52,7 +58,8 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.files
 
 bench-kafka bench-join: .venv/quix/.ready
-bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark: bench-%: .venv/.bench
+bench-sql: .venv/connectorx/.ready
+bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark bench-sql: bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.$*
 
 simulate: .venv/.dev

@@ -10,6 +10,7 @@ from r2stream.cli.config import Config
 from r2stream.cli.flags import flag
 from r2stream.cli.request import Request
 from r2stream.errors import InputError
+from r2stream.io import without_secrets
 from r2stream.text.options import Is
 
 _SERVING = [flags.named("serve", default="8080", show_default=True), flags.named("no_token")]
@@ -25,7 +26,7 @@ def _of_each_monitor(given: dict[str, Any]) -> list[Request]:
     for name in ("sources", "labels") if config.monitors else ():
         if given[name] and context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
             raise InputError(
-                f"every monitor would read {given[name][0]}. Put {name} in its [[monitor]] table"
+                f"every monitor would read {without_secrets(given[name][0])}. Put {name} in its [[monitor]] table"
             )
     for monitor in config.monitors:
         try:
@@ -48,7 +49,7 @@ app.command_class = flags.Command
 def run(**given: Any) -> None:
     """Score predictions from files, a pipe or Kafka.
 
-    SOURCE is a file, a folder, a glob, - (stdin), or kafka://HOST:PORT/TOPIC.
+    SOURCE is a file, a folder, a glob, - (stdin), kafka://HOST:PORT/TOPIC, or postgresql://USER@HOST/DATABASE.
     """
     if requests := _of_each_monitor(given):
         from r2stream.cli.team import run_team

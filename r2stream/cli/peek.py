@@ -12,7 +12,7 @@ import numpy as np
 from r2stream.cli.console import say, show_rows
 from r2stream.cli.request import Request
 from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Batch, Piece, PlainReader, open_sides
+from r2stream.io import Batch, Piece, PlainReader, open_sides, without_secrets
 from r2stream.rows.counts import PREDICTIONS, ROWS
 from r2stream.rows.fields import Fields, Rows, unusable
 from r2stream.rows.first_look import FirstLook
@@ -72,7 +72,7 @@ def peek_at(request: Request, limit: int) -> None:
             if len(shown) >= limit:
                 break
         if not has_records:
-            raise InputError(f"{', '.join(request.sources)} has no records")
+            raise InputError(f"{', '.join(map(without_secrets, request.sources))} has no records")
         show_rows(shown)
         if look.is_in_doubt:
             raise look.error()

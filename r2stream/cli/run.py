@@ -11,7 +11,7 @@ from r2stream.cli.host import Host
 from r2stream.cli.reporting import summary
 from r2stream.cli.request import Request
 from r2stream.errors import InputError, R2StreamError
-from r2stream.io import Sink, open_sides, open_sink
+from r2stream.io import Sink, open_sides, open_sink, without_secrets
 from r2stream.join.health import IDS_RECUR, NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.clock import Clock
@@ -93,7 +93,8 @@ def run_monitor(request: Request, host: Host) -> None:
                     job.commit()
                 stack.enter_context(host.serving(job, state))
             if continuous:
-                say(f"reading {', '.join(request.sources + request.labels)} until stopped")
+                addresses = map(without_secrets, request.sources + request.labels)
+                say(f"reading {', '.join(addresses)} until stopped")
             with host.running(job, feeds) as end_progress:
                 for _ in job.run(feeds, ToSinks([*sinks, *gates], rejects, end_progress)):
                     host.has_turned()
@@ -101,7 +102,7 @@ def run_monitor(request: Request, host: Host) -> None:
         if is_finite and feeds.was_stopped and not request.state:
             raise R2StreamError("stopped before the end of the input, so no results were written")
         if not (job.records or request.state or continuous or live):
-            raise InputError(f"{', '.join(request.sources)} has no rows")
+            raise InputError(f"{', '.join(map(without_secrets, request.sources))} has no rows")
         say(summary(job, before, request.rejects))
         outputs.close()
         if request.serve and not feeds.was_stopped:

@@ -16,7 +16,7 @@ from r2stream.cli.host import Host, on_stop_signals
 from r2stream.cli.request import Request
 from r2stream.cli.run import run_monitor
 from r2stream.errors import GateFailed, InputError, R2StreamError, log
-from r2stream.io import load_connector
+from r2stream.io import load_connector, without_secrets
 from r2stream.jit.allocator import return_free_memory, return_large_blocks
 from r2stream.run.feeds import Feeds
 from r2stream.run.job import Job
@@ -112,7 +112,7 @@ def _checked(requests: Sequence[Request]) -> list[Request]:
     files = [path for request in requests for path in request.options["own_files"]]
     claims = Counter(f'the name "{request.settings.name}"' for request in requests)
     claims.update(str(path.resolve()) for path in files)
-    claims.update(f"the output {url}" for request in requests for url in request.out)
+    claims.update(f"the output {without_secrets(url)}" for request in requests for url in request.out)
     claims.update("standard input" for request in requests if "-" in request.sources + request.labels)
     for claim, times in claims.items():
         if times > 1:

@@ -233,9 +233,8 @@ def _record_batches(data: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch]
     # Of the type, since a frame of Spark Connect answers to any name.
     if hasattr(type(data), "iloc"):
         return _from_pandas(data, wanted)
-    if hasattr(type(data), "collect_schema") and not hasattr(
-        data, "__arrow_c_stream__"
-    ):  # A polars LazyFrame
+    is_lazy_frame = hasattr(type(data), "collect_schema") and not hasattr(data, "__arrow_c_stream__")
+    if is_lazy_frame:
         names = data.collect_schema().names()
         frame = data.select([names[index] for index in _used(wanted, names)]).collect()
         return iter(pa.RecordBatchReader.from_stream(frame)), names
