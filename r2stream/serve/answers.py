@@ -61,6 +61,8 @@ class Answers:
         if self._database is None or inode != self._inode:
             self.close()
             self._database, self._inode = Database(self._state, write=False), inode
+            # Each commit empties this cache anyway, and a server may have many states.
+            self._database.sql.execute("PRAGMA cache_size = -128")
         return self._database
 
     def get[T](self, question: str, answer: Callable[[History], T]) -> T:
