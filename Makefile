@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode on disk, every start of the command compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark bench-sql simulate soak
+.PHONY: example demo test test-slow test-all lint kafka bench bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark bench-sql bench-stores simulate soak
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -59,7 +59,7 @@ bench: .venv/.bench
 
 bench-kafka bench-join: .venv/quix/.ready
 bench-sql: .venv/connectorx/.ready
-bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark bench-sql: bench-%: .venv/.bench
+bench-kafka bench-join bench-kept bench-explain bench-serve bench-spark bench-sql bench-stores: bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.$*
 
 simulate: .venv/.dev

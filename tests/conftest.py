@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 import pytest
 
@@ -8,9 +9,9 @@ from tests.support.needs import need
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Those that start a broker or a browser are slow, and need the machine to themselves."""
+    """Those that start a server or a browser are slow, and need the machine to themselves."""
     for item in items:
-        if {"broker", "browser"} & set(getattr(item, "fixturenames", ())):
+        if {"broker", "browser", "s3"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
 
 
@@ -26,6 +27,29 @@ def topics(broker):
     from tests.support.topics import Topics
 
     return Topics(broker)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.support.s3 import running_s3, weed_program
+
+    need(weed_program(), "SeaweedFS, as an S3 server")
+    with running_s3() as server:
+        yield server
+
+
+@pytest.fixture
+def prefix(s3, monkeypatch):
+    """This process, and the commands that it starts, reach no other store."""
+    from tests.support.s3 import Link, Prefix
+
+    with closing(Link(s3.port)) as link:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        made = Prefix(s3, link)
+        for name, value in made.env.items():
+            monkeypatch.setenv(name, value)
+        yield made
 
 
 @pytest.fixture

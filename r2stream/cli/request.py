@@ -25,7 +25,7 @@ class Request:
     )
     state: Path | None = option(None, "Resume from, and keep everything in, this file.", "FILE", type=Path)
     out: tuple[str, ...] = option(
-        (), "- (the default), FILE.jsonl|csv|parquet, or kafka://HOST:PORT/TOPIC.", "SINK"
+        (), "- (the default), FILE.jsonl|csv|parquet, also in s3://, or kafka://HOST:PORT/TOPIC.", "SINK"
     )
     rejects: Path | None = option(
         None, "Keep each skipped record, with its place and cause, as JSON Lines.", "FILE", type=Path
@@ -46,11 +46,12 @@ class Request:
         own_files = (*map(Path, written), *(given[name] for name in ("state", "rejects") if name in given))
         if len({path.resolve() for path in own_files}) < len(own_files):
             raise InputError("--out, --state and --rejects must name different files")
+        own_urls = [url for url in given["out"] if scheme_of(url) != "file"]
         settings = Settings.of(**{name: given.get(name) for name in declared(Settings)})
         options = {name: given[name] for name in given.keys() & connector_options()}
         return cls(
             settings,
-            options | {"own_files": own_files},
+            options | {"own_files": (*own_files, *own_urls)},
             AlertOptions(**parsed(AlertOptions, given)),
             **parsed(cls, given),
         )

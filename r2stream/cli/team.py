@@ -111,7 +111,7 @@ def _checked(requests: Sequence[Request]) -> list[Request]:
     """No two may share a name or a file, and none reads what another writes."""
     files = [path for request in requests for path in request.options["own_files"]]
     claims = Counter(f'the name "{request.settings.name}"' for request in requests)
-    claims.update(str(path.resolve()) for path in files)
+    claims.update(str(path.resolve()) for path in files if isinstance(path, Path))
     claims.update(f"the output {without_secrets(url)}" for request in requests for url in request.out)
     claims.update("standard input" for request in requests if "-" in request.sources + request.labels)
     for claim, times in claims.items():
