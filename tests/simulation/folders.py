@@ -17,8 +17,8 @@ from unittest.mock import patch
 
 from r2stream.query.history import opened_history
 from r2stream_connectors.files import FileOptions, survey
-from r2stream_connectors.files.listing import Signature
 from r2stream_connectors.files.source import FileSource
+from r2stream_connectors.files.volumes import Signature
 from tests.simulation import process
 from tests.simulation.clock import SECOND_US, ScriptedClock
 from tests.simulation.crashes import Crash

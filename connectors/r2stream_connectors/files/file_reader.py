@@ -14,10 +14,11 @@ from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
 from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, NotYet, Part
 from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Trail, new_hasher
-from r2stream_connectors.files.listing import Found, unrotated
+from r2stream_connectors.files.listing import unrotated
 from r2stream_connectors.files.matching import Continues, Within, match, table_end, trail_of
 from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_first, with_partition
 from r2stream_connectors.files.versions import Versions
+from r2stream_connectors.files.volumes import Found
 from r2stream_connectors.files.witnesses import with_sample_of
 
 # A buffered writer can pause mid-line for long, but only at a multiple of this.

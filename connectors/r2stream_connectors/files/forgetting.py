@@ -9,9 +9,9 @@ from r2stream.errors import InputError
 from r2stream.io import Positions, TakenBack
 from r2stream_connectors.files.format1 import PREFIX
 from r2stream_connectors.files.ledger import Content, Ledger
-from r2stream_connectors.files.listing import Found
 from r2stream_connectors.files.matching import Hashing, table_end
 from r2stream_connectors.files.opened import OpenFile, explaining
+from r2stream_connectors.files.volumes import Found, Volume, is_url
 
 _UNMARKED = (
     "was read by release 0.1.0, which did not note the file of each row. Send its rows again, corrected"
@@ -30,11 +30,12 @@ def _starts_with(found: Found, content: Content) -> bool:
         return Hashing(file).digest_at(content.end.length) == content.end.digest
 
 
-def take_back(name: str, positions: Positions) -> list[TakenBack]:
+def take_back(name: str, positions: Positions, volume: Volume) -> list[TakenBack]:
     """A file is known by its path, so it may have been changed or deleted since; or else by its bytes."""
     if os.path.isdir(name):
         raise InputError(f"{name} is a folder. Name the files to take back")
-    ledger, path, found = Ledger(positions), os.path.realpath(name), Found.at(name)
+    ledger, found = Ledger(positions), volume.find(name)
+    path = name if is_url(name) else os.path.realpath(name)
     place = ledger.places.get(path)
     number = place.content if place else found and _by_bytes(ledger, found)
     if number is None:
@@ -45,7 +46,7 @@ def take_back(name: str, positions: Positions) -> list[TakenBack]:
     if not content.can_be_taken_back:
         raise InputError(f"{name} {_UNMARKED}")
     # What it only shares with a file that is still there is that file's.
-    others = {each for each in ledger.paths_of(number) if each != path and os.path.exists(each)}
+    others = {each for each in ledger.paths_of(number) if each != path and volume.find(each)}
     if place is None:
         others.clear()
     sources = tuple(source for source, writer in content.sources if writer not in others)

@@ -18,9 +18,10 @@ from r2stream_connectors.files.arrow_stream import COUNTED_ROWS
 from r2stream_connectors.files.file_reader import FileReader
 from r2stream_connectors.files.layouts import BLOCK_BYTES, Block, Blocks, NotYet
 from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Trail, new_hasher
-from r2stream_connectors.files.listing import Found, partition_values
+from r2stream_connectors.files.listing import partition_values
 from r2stream_connectors.files.matching import table_end
-from r2stream_connectors.files.opened import HEAD_BYTES, UNREADABLE, Changed, OpenFile
+from r2stream_connectors.files.opened import HEAD_BYTES, UNREADABLE, OpenFile
+from r2stream_connectors.files.volumes import Changed, Found
 from r2stream_connectors.files.witnesses import with_sample_of
 
 PREFIX = "file:"

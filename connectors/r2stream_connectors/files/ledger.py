@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 from r2stream_connectors.files.delimited import Columns, Delimited
 from r2stream_connectors.files.layouts import Block, Layout
-from r2stream_connectors.files.listing import Found, Signature, partition_values
+from r2stream_connectors.files.listing import partition_values
+from r2stream_connectors.files.volumes import Found, Signature, is_url
 
 MARK = Struct("<QQ")
 TAIL_BYTES = 32
@@ -104,7 +105,7 @@ _NOWHERE = Place(Signature(0, 0, 0, 0))
 
 def new_hasher(origin: str) -> xxhash.xxh3_64:
     """The same bytes in another partition's folder are other rows."""
-    values = partition_values(os.path.dirname(os.path.abspath(origin)))
+    values = partition_values(os.path.dirname(origin if is_url(origin) else os.path.abspath(origin)))
     return xxhash.xxh3_64(msgspec.json.encode(sorted(values.items())))
 
 
@@ -256,10 +257,10 @@ class Ledger:
             number = self.contents[number].replaces
         return number
 
-    def sources_only_in(self, number: int, path: str) -> tuple[int, ...]:
-        """Those of the content's rows that no file but the one at `path` still holds."""
+    def sources_only_in(self, number: int, found: Found) -> tuple[int, ...]:
+        """Those of the content's rows that no file but this one still holds."""
         content = self.contents[number]
-        others = [each for each in self.paths_of(number) if each != path and os.path.exists(each)]
+        others = [each for each in self.paths_of(number) if each != found.path and found.volume.find(each)]
         if any(self.places[each].held == content.end.length for each in others):
             return ()
         return tuple(source for source, writer in content.sources if writer not in others)

@@ -3,15 +3,14 @@
 import glob
 import os
 import re
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from r2stream.errors import log
+from r2stream_connectors.files.volumes import Found
 
 _PACKED = r"(\.(gz|zst|lz4|bz2|xz))?$"
 _DATA_NAME = re.compile(
@@ -30,39 +29,6 @@ _TABLE_LOGS = {"_delta_log": "a Delta table", ".hoodie": "a Hudi table"}
 
 # Told of a folder that cannot be read, and why. It may raise.
 OnFault = Callable[[str, str], None]
-
-
-class Signature(NamedTuple):
-    inode: int
-    size: int
-    modified_ns: int
-    changed_ns: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> Signature:
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    @property
-    def age_s(self) -> float:
-        return time.time() - self.modified_ns / 1e9
-
-
-class Found(NamedTuple):
-    # With links resolved; and as the user would name it.
-    path: str
-    origin: str
-    signature: Signature
-
-    @classmethod
-    def at(cls, origin: str, path: str | None = None) -> Found | None:
-        try:
-            return cls(path or os.path.realpath(origin), origin, Signature.of(os.stat(origin)))
-        except FileNotFoundError, NotADirectoryError:
-            return None
-
-    def now(self) -> Signature | None:
-        found = Found.at(self.path, self.path)
-        return found and found.signature
 
 
 def unrotated(name: str) -> str:

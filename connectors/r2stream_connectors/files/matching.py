@@ -10,8 +10,8 @@ import xxhash
 from r2stream.errors import InputError
 from r2stream_connectors.files.layouts import BLOCK_BYTES, Blocks, Layout, Read
 from r2stream_connectors.files.ledger import MARK, TAIL_BYTES, Content, Ledger, Stop, Trail, new_hasher
-from r2stream_connectors.files.listing import Found
-from r2stream_connectors.files.opened import UNREADABLE, Changed, OpenFile
+from r2stream_connectors.files.opened import UNREADABLE, OpenFile
+from r2stream_connectors.files.volumes import Changed
 
 _MAX_HOLDERS = 4
 
@@ -67,7 +67,7 @@ def _digest_in_copies(ledger: Ledger, number: int, length: int, file: OpenFile) 
     beyond, digest = min(check for check in _checks(content).items() if check[0] > length)
     for path in [path for path in ledger.paths_of(number) if path != file.found.path][:_MAX_HOLDERS]:
         with suppress(Changed, InputError, *UNREADABLE):
-            if found := Found.at(path, path):
+            if found := file.found.volume.find(path):
                 with closing(OpenFile(found._replace(origin=file.found.origin), file.encoding)) as copy:
                     hashing = Hashing(copy)
                     wanted = hashing.digest_at(length)

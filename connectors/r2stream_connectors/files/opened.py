@@ -4,7 +4,7 @@ import io
 import lzma
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pyarrow as pa
@@ -15,16 +15,13 @@ from r2stream.text.buffers import text_array
 from r2stream_connectors.files import arrow_stream
 from r2stream_connectors.files.detect import read_layout
 from r2stream_connectors.files.layouts import BLOCK_BYTES, Block, Blocks, Decode, Part, Read
-from r2stream_connectors.files.listing import Found, Signature, partition_values
+from r2stream_connectors.files.listing import partition_values
 from r2stream_connectors.files.streams import Stream, in_utf8, unpacked
 from r2stream_connectors.files.table_reader import is_table, read_table
+from r2stream_connectors.files.volumes import Changed, Found
 
 HEAD_BYTES = 512
 UNREADABLE = (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException)
-
-
-class Changed(Exception):
-    """The file is no longer what it was when it was listed."""
 
 
 @contextmanager
@@ -93,14 +90,8 @@ class OpenFile:
 
     def __init__(self, found: Found, encoding: str) -> None:
         self.found, self.encoding = found, encoding
+        self._raw = found.volume.open(found)
         try:
-            self._raw = open(found.path, "rb", 0)  # noqa: SIM115
-        except FileNotFoundError:
-            raise Changed from None
-        try:
-            now, then = Signature.of(os.fstat(self._raw.fileno())), found.signature
-            if now.inode != then.inode or now.size < then.size:
-                raise Changed
             self._start, self._head, self.reached = 0, b"", 0
             self._start = self._zeros()
             self._head = self.bytes_at(0, HEAD_BYTES)
@@ -124,7 +115,7 @@ class OpenFile:
         if size <= 0:
             return b""
         self._raw.seek(self._start + offset)
-        data = self._raw.read(size)
+        data: bytes = self._raw.read(size)
         self._raw.seek(self._start)
         # Between two reads, a log can be truncated and grow back past where we were.
         if len(data) < size or self._raw.read(len(self._head)) != self._head:
@@ -156,11 +147,11 @@ class OpenFile:
 
     def table_parts(self, wanted: Wanted, spelling: Spelling, skip: int = 0) -> Iterator[Part]:
         found = self.found
-        path = found.path if self.is_plain else None
-        for part in read_table(self.stream(), path, found.origin, wanted, spelling, skip):
-            if found.now() != found.signature:  # Arrow opens it again, by name.
-                raise Changed
-            yield part
+        with found.volume.for_arrow(found, self._raw) if self.is_plain else nullcontext() as file:
+            for part in read_table(self.stream(), file, found.origin, wanted, spelling, skip):
+                if found.now() != found.signature:  # Arrow may have opened it again, by name.
+                    raise Changed
+                yield part
 
     def parts(self, wanted: Wanted) -> Iterator[Part]:
         """Every record."""

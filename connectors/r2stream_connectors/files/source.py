@@ -15,18 +15,12 @@ from r2stream.io import Piece, Positions, Reader, Source, Spelling, TakenBack, W
 from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.layouts import BLOCK_BYTES
 from r2stream_connectors.files.listing import Listing, list_files
-from r2stream_connectors.files.opened import (
-    Changed,
-    OpenFile,
-    content_of,
-    explaining,
-    parts_of,
-    with_partition,
-)
+from r2stream_connectors.files.opened import OpenFile, content_of, explaining, parts_of, with_partition
 from r2stream_connectors.files.pipe import Pipe
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.table_reader import read_table
 from r2stream_connectors.files.tracking import LANE, Tracker
+from r2stream_connectors.files.volumes import DISK, Changed
 
 # As in day=5 and d20260105, but not in labels_v2 or eu1.
 _NUMBERED = re.compile(r"(?<![^\W_])\d|\d{4}")
@@ -98,7 +92,7 @@ class FileSource(Source):
     def take_back(cls, url: str, positions: Positions) -> list[TakenBack]:
         from r2stream_connectors.files.forgetting import take_back
 
-        return take_back(url.removeprefix("file://"), positions)
+        return take_back(url.removeprefix("file://"), positions, DISK)
 
     def _read_once(self, reader: Reader, stop: threading.Event) -> Iterator[Piece]:
         listed = self._listing.files(_refuse).values()

@@ -11,8 +11,8 @@ from r2stream.io import Reader
 from r2stream.text.times import MAX_TIME_US
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.layouts import Part
-from r2stream_connectors.files.listing import Found
-from r2stream_connectors.files.opened import Changed, OpenFile, explaining, map_after_first, with_partition
+from r2stream_connectors.files.opened import OpenFile, explaining, map_after_first, with_partition
+from r2stream_connectors.files.volumes import Changed, Found
 
 # A smaller backlog is kept whole, which costs less than reading it twice.
 _MIN_BYTES = 2 << 20

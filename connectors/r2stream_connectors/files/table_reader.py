@@ -77,10 +77,9 @@ def _json_array(stream: Stream, origin: str, wanted: Wanted, spelling: Spelling,
 
 
 @contextmanager
-def _seekable(stream: Stream, path: str | None) -> Iterator[Any]:
-    if path:
-        with pa.OSFile(path) as file:
-            yield file
+def _seekable(stream: Stream, file: pa.NativeFile | None) -> Iterator[Any]:
+    if file is not None:
+        yield file
     else:
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
@@ -89,14 +88,19 @@ def _seekable(stream: Stream, path: str | None) -> Iterator[Any]:
 
 
 def read_table(
-    stream: Stream, path: str | None, origin: str, wanted: Wanted, spelling: Spelling, skip: int = 0
+    stream: Stream,
+    plain: pa.NativeFile | None,
+    origin: str,
+    wanted: Wanted,
+    spelling: Spelling,
+    skip: int = 0,
 ) -> Iterator[Part]:
-    """The rows after the first `skip`. `path` is None unless the stream is that file as it stands."""
+    """The rows after the first `skip`. `plain` is None unless the stream is that file as it stands."""
     head, rows, names, row = stream.peek(8), 0, None, 0
     if not head.startswith((_PARQUET, _ARROW_FILE)):
         yield from _json_array(stream, origin, wanted, spelling, skip)
         return
-    with _seekable(stream, path) as file:
+    with _seekable(stream, plain) as file:
         if head.startswith(_PARQUET):
             batches, names, rows = _parquet(file, wanted)
         else:

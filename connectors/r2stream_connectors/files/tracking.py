@@ -17,10 +17,11 @@ from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader
 from r2stream_connectors.files.format1 import Bookmarks
 from r2stream_connectors.files.layouts import NEVER, NotYet
 from r2stream_connectors.files.ledger import HOME, Ledger
-from r2stream_connectors.files.listing import Found, Listing, Neighbours, Signature, unrotated
-from r2stream_connectors.files.opened import UNREADABLE, Changed, OpenFile, explaining
+from r2stream_connectors.files.listing import Listing, Neighbours, unrotated
+from r2stream_connectors.files.opened import UNREADABLE, OpenFile, explaining
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.versions import Rewritten
+from r2stream_connectors.files.volumes import Changed, Found, Signature
 
 LANE = "files"
 _POLL_S = 0.25

@@ -8,7 +8,8 @@ from r2stream.io import Prepared, Reader, Replaced, Rows
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.layouts import NotYet
 from r2stream_connectors.files.ledger import MARK, Content, Ledger
-from r2stream_connectors.files.listing import Found, unrotated
+from r2stream_connectors.files.listing import unrotated
+from r2stream_connectors.files.volumes import Found
 from r2stream_connectors.files.witnesses import opens_alike, shares_rows
 
 _Unread = Callable[[], Iterator[Rows]]
@@ -44,7 +45,7 @@ class Versions:
         new = ledger.content_at(found.path)
         if new is None or new.is_forgotten or (number := ledger.version_before(new)) is None:
             return None
-        old = ledger.sources_only_in(number, found.path) if ledger.contents[number].can_be_taken_back else ()
+        old = ledger.sources_only_in(number, found) if ledger.contents[number].can_be_taken_back else ()
         own = tuple(source for source, _ in new.sources)
         return Replaced(found.origin, old, own, new.is_put_back) if old and own else None
 
@@ -127,7 +128,7 @@ class Versions:
         """It may be an export of a quiet week, or a log whose copy went elsewhere, so nothing is taken back."""
         if before is None or not self._is_correctable(before) or self._ledger.contents[before].is_forgotten:
             return
-        if self._ledger.sources_only_in(before, found.path):
+        if self._ledger.sources_only_in(before, found):
             if self._is_continuous and found.signature.age_s < SETTLE_S:
                 raise NotYet(SETTLE_S - found.signature.age_s)
             advice = "If they were wrong, use `r2stream forget`"

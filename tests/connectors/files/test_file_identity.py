@@ -16,7 +16,7 @@ import pytest
 
 from r2stream import InputError
 from r2stream_connectors.files import matching
-from r2stream_connectors.files.listing import Signature
+from r2stream_connectors.files.volumes import Signature
 from tests.support.folders import Follower, csv, jsonl, table
 
 
