@@ -113,6 +113,8 @@ class Batch:
     is_new_version: bool = False
     # Whether they are a table's rows as they now stand. An id's last one then holds, even if its value is null.
     are_changes: bool = False
+    # Of such changes: whether they are rows that the table no longer has.
+    are_deleted: bool = False
 
     def places(self, records: Ints) -> pa.Array:
         """As binary."""

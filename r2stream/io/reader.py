@@ -15,6 +15,9 @@ class Rows(Protocol):
     times: Ints | None
     ids: Ids | None
 
+    def records_of(self, rows: Ints) -> Ints:
+        """Where in the batch they came from."""
+
 
 class Prepared(Protocol):
     """A batch that is ready to be counted, once a piece brings it."""
@@ -36,6 +39,8 @@ class Reader(Protocol):
     # again although it has rows of its old version.
     keeps_rows: bool
     takes_corrections: bool
+    # Whether labels still count once their source has dropped them.
+    keeps_dropped_labels: bool
     # Whether the times of these rows make kept rows expire, or old panes go.
     expires_rows: bool
     prunes_panes: bool
@@ -63,7 +68,7 @@ class PlainReader:
     """For a look at records. With no positions and no --follow, a source hands it undecoded pieces."""
 
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
-    keeps_rows = takes_corrections = False
+    keeps_rows = takes_corrections = keeps_dropped_labels = False
     reached_us = 0
     home: str | None = None
 

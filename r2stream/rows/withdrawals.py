@@ -110,6 +110,7 @@ class Withdrawals:
             is_deleted |= matches(ops, self._op[0], Condition(("d",)))
         if batch.are_changes and value.path in batch.columns:  # A mistyped path into JSON is null too.
             is_deleted |= ~valid_of(chosen.columns[value])
+        is_deleted |= batch.are_deleted
         is_timed = self._settings.label_time and not are_changes
         kinds = is_deleted.astype(np.uint8) * np.uint8(TIMED if is_timed else ERASING)
         if has_tombstones:
