@@ -26,10 +26,10 @@ class Options:
 
     follow: bool = option(False, "Keep reading files and folders as they grow.")
     drain: bool = option(False, "Stop at the topics' present ends, or at the end of a pipe.")
-    # Files that this run writes, which a source must not pick up from a folder.
-    own_files: tuple[Path, ...] = ()
     # Where monitors share a process: a source that has caught up is made to pause for at least this long.
     rest_s: float = 0.0
+    # The files and URLs that this run writes, which a source must not pick up from a folder.
+    own_files: tuple[Path | str, ...] = ()
 
 
 class Replaced(NamedTuple):
@@ -121,6 +121,10 @@ class Sink(Protocol):
     def start(self, *, continuous: bool) -> None:
         """Called once, before the first write."""
         return
+
+    def is_ready(self, *, is_thorough: bool) -> bool:
+        """Whether a run that goes on should deliver now. If not, its windows wait. A quick turn has only the newest."""
+        return True
 
     def write(self, results: pa.Table) -> None: ...
 

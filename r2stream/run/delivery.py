@@ -87,6 +87,12 @@ class ToSinks(Delivery):
         continuous = can_stream and bool(turn.inflow and turn.inflow.continuous)
         if not (continuous or turn.is_final):
             return False
+        if (
+            turn.inflow
+            and not turn.inflow.has_ended
+            and not all(_is_ready(sink, turn) for sink in self._sinks)
+        ):
+            return False
         if not self._has_started:
             self._has_started = True
             self._on_start()
@@ -111,6 +117,11 @@ class ToSinks(Delivery):
             log.warning("results are going out again")
             self.trouble = None
         return True
+
+
+def _is_ready(sink: Sink, turn: Turn) -> bool:
+    """A sink need not derive from the protocol."""
+    return not hasattr(sink, "is_ready") or sink.is_ready(is_thorough=turn.is_thorough)
 
 
 def _write(slices: Iterator[Panes], results: Results, sinks: Sequence[Sink]) -> None:
