@@ -36,6 +36,7 @@ def take_back(name: str, positions: Positions, volume: Volume) -> list[TakenBack
         raise InputError(f"{name} is a folder. Name the files to take back")
     ledger, found = Ledger(positions), volume.find(name)
     path = name if is_url(name) else os.path.realpath(name)
+    ledger.recall(path)
     place = ledger.places.get(path)
     number = place.content if place else found and _by_bytes(ledger, found)
     if number is None:

@@ -14,6 +14,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from r2stream_connectors.files import archive
 from r2stream_connectors.files.delimited import Columns, Delimited
 from r2stream_connectors.files.layouts import Block, Layout
 from r2stream_connectors.files.listing import partition_values
@@ -25,6 +26,9 @@ TAIL_BYTES = 32
 HOME = "home"
 _MAX_STOPS = 16
 _BUCKET_CONTENTS = 8
+# The ledger keeps so many objects' entries in full, and packs as many older ones at a time.
+PACK_OBJECTS = 1000
+_PACKED_WITNESS_BYTES = 32
 # The records after which a content's digest is kept: the first eight, and then four in each doubling.
 _MARKED = [*range(1, 8), *(top << shift for shift in range(1, 48) for top in range(4, 8))]
 
@@ -152,6 +156,8 @@ class Ledger:
         self._full: dict[int, int] = {}
         self._unsaved: dict[str, Any] = {}
         self.last_written_ns = 0
+        self._archive, packs = archive.Archive(), []
+        self._new_objects = 0
         for key, value in stored.items():
             kind, _, name = key.partition(":")
             if kind == "content":
@@ -160,7 +166,74 @@ class Ledger:
                 self.set_place(name, msgspec.convert(value, Place))
             elif kind == "rewrite":
                 self.rewrites[int(name)] = value
+            elif kind == "pack":
+                packs.append(archive.Pack(*value))
+        self._archive.add(packs)
+        # Another source's ledger may have packed what a copy here still points to.
+        for number in self._paths.keys() - {None, *self.contents}:
+            for path in self._paths.pop(number):
+                del self.places[path]
         self._unsaved.clear()
+
+    def has_read(self, found: Found) -> bool:
+        if place := self.places.get(found.path):
+            return place.signature == found.signature
+        return self._archive.has(archive.BY_VERSION, archive.version_key(found.path, found.signature))
+
+    def recall(self, path: str) -> None:
+        """Before a path's place is looked at."""
+        if path not in self.places:
+            self._unpack(archive.BY_PATH, archive.path_key(path))
+
+    def _unpack(self, by: int, key: int) -> None:
+        for entry in self._archive.entries(by, key):
+            path, place, content = msgspec.convert(entry, tuple[str, Place, Content])
+            if place.content not in self.contents:
+                self.set_content(place.content, content)
+            if path not in self.places:
+                self.set_place(path, place)
+
+    def _may_pack(self, path: str, place: Place, in_use: Container[int | None]) -> bool:
+        """If it is an object that was read to its end, and has nothing to do with any other."""
+        if not (is_url(path) and place.signature.inode) or place.content is None or place.content in in_use:
+            return False
+        content = self.contents[place.content]
+        is_alone = len(self._paths[place.content]) == 1 and next(content.digests()) not in self._full
+        is_plain = content.replaces is None and not (content.stops or content.is_forgotten)
+        return is_alone and is_plain and not self._archive.has(archive.BY_PATH, archive.path_key(path))
+
+    def archive_old_objects(self) -> None:
+        """They keep what tells a copy, a longer version and a rewrite, but not what tells part of a copy."""
+        if self._new_objects < 2 * PACK_OBJECTS:
+            return
+        self._new_objects = PACK_OBJECTS
+        in_use = {
+            *self.rewrites.values(),
+            *self._full.values(),
+            *(each.replaces for each in self.contents.values()),
+        }
+        paths = [path for path, place in self.places.items() if self._may_pack(path, place, in_use)]
+        paths.sort(key=lambda path: self.places[path].signature.modified_ns)
+        keys, entries = [], []
+        for path in paths[:-PACK_OBJECTS]:
+            place = self.places.pop(path)
+            assert place.content is not None
+            content = self.contents.pop(place.content)
+            self._unfile(place.content, content)
+            del self._paths[place.content]
+            self.drop(f"place:{path}")
+            self.drop(f"content:{place.content}")
+            sample, each = content.witnesses, _PACKED_WITNESS_BYTES
+            sample = sample[:each] + sample[each:][-each:]
+            entries.append(
+                (path, place, replace(content, marks=content.marks[: MARK.size], witnesses=sample))
+            )
+            keys.append(
+                (archive.path_key(path), archive.version_key(path, place.signature), next(content.digests()))
+            )
+        if entries:
+            self._unsaved[f"pack:{secrets.randbits(62)}"] = packed = archive.pack(keys, entries)
+            self._archive.add([packed])
 
     def _bucket_of(self, content: Content) -> int:
         for digest in content.digests():
@@ -177,8 +250,16 @@ class Ledger:
             for each in self._buckets.pop(key):
                 self._file(each)
 
+    def _unfile(self, number: int, content: Content) -> None:
+        bucket = self._buckets[key := self._bucket_of(content)]
+        bucket.remove(number)
+        if not bucket:
+            del self._buckets[key]
+
     def like(self, marks: bytes) -> list[int]:
         """The contents that a file with these first marks could continue, or be the start of."""
+        if marks:
+            self._unpack(archive.BY_START, MARK.unpack_from(marks)[1])
         found, longer = list[int](), list[int]()
         for _, digest in MARK.iter_unpack(marks):
             found += self._buckets.get(digest, ())
@@ -199,13 +280,15 @@ class Ledger:
         self.last_written_ns = max(self.last_written_ns, content.written_ns)
         if old is None or old.marks != content.marks:
             if old:
-                self._buckets[self._bucket_of(old)].remove(number)
+                self._unfile(number, old)
             self._file(number)
         return number
 
     def set_place(self, path: str, place: Place) -> None:
         if old := self.places.get(path):
             del self._paths[old.content][path]
+        else:
+            self._new_objects += is_url(path)
         self._paths[place.content][path] = None
         self.places[path] = self._unsaved[f"place:{path}"] = place
 
