@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from r2stream.errors import log
-from r2stream_connectors.files.volumes import Found
+from r2stream_connectors.files.volumes import DISK, Found
 
 _PACKED = r"(\.(gz|zst|lz4|bz2|xz))?$"
 _DATA_NAME = re.compile(
@@ -25,7 +25,11 @@ _UNFINISHED = (".tmp", ".part", ".partial", ".crc", ".swp", ".bak", ".inprogress
 # What log rotation adds to a name: app.log.1, app.log-20260302.gz
 _ROTATION = re.compile(rf"(\.[A-Za-z]+)[.-]\d[\d_.:T-]*{_PACKED}")
 # Their folders also hold the files of rows that were since changed or removed.
-_TABLE_LOGS = {"_delta_log": "a Delta table", ".hoodie": "a Hudi table"}
+DELTA_LOG = "_delta_log"
+TABLE_LOGS = {DELTA_LOG: "a Delta table", ".hoodie": "a Hudi table"}
+# As in day=5 and d20260105, but not in labels_v2 or eu1.
+_NUMBERED = re.compile(r"(?<![^\W_])\d|\d{4}")
+_POLL_S = 0.25
 
 # Told of a folder that cannot be read, and why. It may raise.
 OnFault = Callable[[str, str], None]
@@ -46,28 +50,54 @@ def _in_order(found: Found) -> tuple[list[list[str]], bool, int]:
     return key, base == found.origin, found.signature.modified_ns
 
 
-def _table_kind(folder: str) -> str | None:
-    if any(glob.iglob(os.path.join(glob.escape(folder), "metadata", "*.metadata.json"))):
-        return "an Iceberg table"
-    kinds = (f"{kind} (it has {log})" for log, kind in _TABLE_LOGS.items() if Path(folder, log).is_dir())
-    return next(kinds, None)
+def is_numbered(path: str) -> bool:
+    """A number in a name is likely a date."""
+    return bool(_NUMBERED.search(os.path.basename(path)))
+
+
+def is_delta_table(folder: str) -> bool:
+    return os.path.isdir(os.path.join(folder, DELTA_LOG))
+
+
+def _table_log(folder: str) -> str | None:
+    """An Iceberg table's has no name of its own."""
+    is_iceberg = any(glob.iglob(os.path.join(glob.escape(folder), "metadata", "*.metadata.json")))
+    return next((log for log in TABLE_LOGS if Path(folder, log).is_dir()), "" if is_iceberg else None)
+
+
+def refuse_table(name: str, table: str, log: str, on_fault: OnFault) -> None:
+    kind = f"{TABLE_LOGS[log]} (it has {log})" if log else "an Iceberg table"
+    advice = "Export its current rows as Parquet"
+    if log == DELTA_LOG:
+        advice = "Name that very folder as a source, and choose rows with --where"
+    on_fault(name, f"{table} is {kind}, whose files also hold rows that were removed. {advice}")
 
 
 def _is_in_table(folder: str, on_fault: OnFault) -> bool:
     """Looks above a table's partitions too."""
     path = Path(folder).resolve()
-    while not (kind := _table_kind(str(path))) and "=" in path.name:
+    while (log := _table_log(str(path))) is None and "=" in path.name:
         path = path.parent
-    if kind:
-        why = f"{path} is {kind}, whose files also hold rows that were removed"
-        on_fault(folder, f"{why}. Export its current rows as Parquet")
-    return bool(kind)
+    if log is not None:
+        refuse_table(folder, str(path), log, on_fault)
+    return log is not None
 
 
 @lru_cache(1024)
 def _say_left_out(folder: str, extension: str) -> None:
     which = f"*{extension}" if extension else "that have no extension"
     log.warning("files %s in %s are not read. If they hold rows, name them with a glob", which, folder)
+
+
+def is_data_name(name: str, top: str) -> bool:
+    """Of a file that was found in the folder `top`."""
+    if name[0] == "~" or name.endswith(_UNFINISHED):
+        return False
+    if _DATA_NAME.search(name):
+        return True
+    if _MAYBE_DATA.search(name):
+        _say_left_out(top, "".join(Path(name).suffixes[:1]))
+    return False
 
 
 def _in_folder(top: str, on_fault: OnFault) -> Iterator[Found]:
@@ -85,12 +115,7 @@ def _in_folder(top: str, on_fault: OnFault) -> Iterator[Found]:
                     # Links come last, so that a folder keeps its own name. One that leads up is not followed.
                     if not (entry.is_symlink() and Path(real).is_relative_to(path)):
                         waiting.insert(0 if entry.is_symlink() else len(waiting), (entry.path, path))
-                elif name[0] == "~" or name.endswith(_UNFINISHED) or not entry.is_file():
-                    continue
-                elif not _DATA_NAME.search(name):
-                    if _MAYBE_DATA.search(name):
-                        _say_left_out(top, "".join(Path(name).suffixes[:1]))
-                elif found := Found.at(entry.path, path):
+                elif entry.is_file() and is_data_name(name, top) and (found := Found.at(entry.path, path)):
                     yield found
             except OSError as error:
                 on_fault(entry.path, f"cannot read {entry.path}: {error.strerror}")
@@ -104,7 +129,7 @@ def _entries(folder: str, on_fault: OnFault) -> list[os.DirEntry[str]]:
     except OSError as error:
         on_fault(folder, f"cannot read {folder}: {error.strerror}")
         return []
-    if any(entry.name in (*_TABLE_LOGS, "metadata") for entry in entries) and _is_in_table(folder, on_fault):
+    if any(entry.name in (*TABLE_LOGS, "metadata") for entry in entries) and _is_in_table(folder, on_fault):
         return []
     return [entry for entry in entries if entry.name[0] not in "._"]
 
@@ -128,10 +153,40 @@ def list_files(pattern: str, on_fault: OnFault) -> Iterator[Found]:
 
 
 class Listing:
-    def __init__(self, patterns: Sequence[str], own_files: Iterable[Path]) -> None:
+    volume = DISK
+
+    def __init__(self, patterns: Sequence[str], own_files: Iterable[Path | str]) -> None:
         self._patterns, self._own_files = patterns, set(map(os.path.realpath, own_files))
         self._ranks: dict[str, int] = {}
         self.literal_paths = {os.path.realpath(each) for each in patterns if glob.escape(each) == each}
+        self._tables: dict[str, str] = {}
+        for pattern in patterns:
+            self._is_table(pattern)
+
+    def _is_table(self, pattern: str) -> bool:
+        if is_delta_table(pattern):
+            self._tables.setdefault(os.path.realpath(pattern), pattern)
+        return bool(self._tables) and os.path.realpath(pattern) in self._tables
+
+    def track(self, _is_read: Callable[[Found], bool], _reached_us: Callable[[], int]) -> None:
+        """From now on it may leave out the files that have been read."""
+
+    def note_changed(self, _found: Found) -> None:
+        """It was not as it had been listed."""
+
+    @property
+    def tables(self) -> list[str]:
+        """The patterns that name a Delta table. Their files are not listed."""
+        return list(self._tables.values())
+
+    @property
+    def floor_us(self) -> int | None:
+        """If it may have missed files: how early their rows could be."""
+        return None
+
+    @property
+    def pause_s(self) -> float:
+        return _POLL_S
 
     def links(self) -> dict[str, str]:
         """The files that are named through a link, such as current.log, by the link's path."""
@@ -149,7 +204,7 @@ class Listing:
         files: dict[str, Found] = {}
         self._ranks = {}
         for rank, pattern in enumerate(self._patterns):
-            for found in list_files(pattern, on_fault):
+            for found in () if self._is_table(pattern) else list_files(pattern, on_fault):
                 if not found.path.isascii() and re.search("[\ud800-\udfff]", found.path):
                     shown = os.fsencode(found.origin).decode(errors="backslashreplace")
                     on_fault(shown, f"the name of {shown} is not UTF-8. Rename it")

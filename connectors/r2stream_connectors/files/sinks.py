@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +16,7 @@ from r2stream.text.buffers import text_array
 _SLICE_ROWS = 10_000
 
 
-class _FileSink:
+class FileSink(Sink):
     """A finite run's file appears by atomic rename. A continuous run appends."""
 
     remembers = False
@@ -39,6 +39,10 @@ class _FileSink:
             self._file = self._path.open("a+b")
             if self._file.tell() and self._read_at(self._file.tell() - 1, 1) != b"\n":
                 self._file.write(b"\n")  # A crash cut the last line short.
+
+    def start_in(self, file: BinaryIO) -> None:
+        """In place of `start`, for one with no path. The file stays open."""
+        self._file = file
 
     def _read_at(self, offset: int, size: int) -> bytes:
         self._file.seek(offset)
@@ -66,7 +70,7 @@ class _FileSink:
                 self._draft.unlink(missing_ok=True)
 
 
-class JsonLinesSink(_FileSink):
+class JsonLinesSink(FileSink):
     def write(self, results: pa.Table) -> None:
         for start in range(0, results.num_rows, _SLICE_ROWS):
             records = json_records(results.slice(start, _SLICE_ROWS))
@@ -81,7 +85,7 @@ def _as_plain_text(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(text, r"^[+-]?\d+(\.\d+)?$"), text, escaped)
 
 
-class CsvSink(_FileSink):
+class CsvSink(FileSink):
     _has_header = False
 
     def write(self, results: pa.Table) -> None:
@@ -112,7 +116,7 @@ class CsvSink(_FileSink):
             raise InputError(f"{self._path} has other columns than these results. {advice}")
 
 
-class ParquetSink(_FileSink):
+class ParquetSink(FileSink):
     streams = False
     _writer: Any = None
 
@@ -136,7 +140,7 @@ class ParquetSink(_FileSink):
             super().close(complete=complete)
 
 
-_SINKS: dict[str, Callable[[Path], Sink]] = {
+FORMATS: dict[str, type[FileSink]] = {
     ".jsonl": JsonLinesSink,
     ".ndjson": JsonLinesSink,
     ".csv": CsvSink,
@@ -152,9 +156,9 @@ def open_sink(url: str, _options: Options) -> Sink:
             return TerminalSink()
         return JsonLinesSink(None)
     path = Path(url.removeprefix("file://"))
-    if path.suffix.lower() not in _SINKS:
+    if path.suffix.lower() not in FORMATS:
         known = "-, FILE.jsonl, FILE.csv, FILE.parquet or kafka://HOST:PORT/TOPIC"
         raise InputError(f"cannot tell a format from {url}. Use {known}")
     if path.is_dir() or not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
         raise InputError(f"cannot write {path}: it must be a file in a folder that exists and is writable")
-    return _SINKS[path.suffix.lower()](path)
+    return FORMATS[path.suffix.lower()](path)

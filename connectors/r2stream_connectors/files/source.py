@@ -2,28 +2,21 @@
 
 import io
 import os
-import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from functools import partial
-from typing import NoReturn
 
 from r2stream.errors import InputError, log
 from r2stream.io import Piece, Positions, Reader, Source, Spelling, TakenBack, Wanted
+from r2stream_connectors.delta import need_library
 from r2stream_connectors.files import FileOptions
 from r2stream_connectors.files.layouts import BLOCK_BYTES
-from r2stream_connectors.files.listing import Listing, list_files
-from r2stream_connectors.files.opened import OpenFile, content_of, explaining, parts_of, with_partition
+from r2stream_connectors.files.listing import Listing, is_delta_table, is_numbered, list_files
+from r2stream_connectors.files.opened import content_of, explaining, parts_of
 from r2stream_connectors.files.pipe import Pipe
-from r2stream_connectors.files.survey import Survey
+from r2stream_connectors.files.rounds import read_listed
 from r2stream_connectors.files.table_reader import read_table
-from r2stream_connectors.files.tracking import LANE, Tracker
-from r2stream_connectors.files.volumes import DISK, Changed
-
-# As in day=5 and d20260105, but not in labels_v2 or eu1.
-_NUMBERED = re.compile(r"(?<![^\W_])\d|\d{4}")
+from r2stream_connectors.files.volumes import DISK
 
 
 def _is_pipe(path: str) -> bool:
@@ -31,18 +24,14 @@ def _is_pipe(path: str) -> bool:
 
 
 def _lasting_names(patterns: Sequence[str], *, follows: bool) -> dict[str, bool]:
-    """Several files of one folder are likely a shell's glob, whose files come and go. A number is likely a date."""
+    """Several files of one folder are likely a shell's glob, whose files come and go."""
     paths = list(map(os.path.abspath, patterns))
     files = Counter(os.path.dirname(path) for path in paths if os.path.isfile(path))
     return {
         folder if files[folder := os.path.dirname(path)] > 1 else path: follows
-        or not (os.path.isfile(path) or _NUMBERED.search(os.path.basename(path)))
+        or not (os.path.isfile(path) or is_numbered(path))
         for path in paths
     }
-
-
-def _refuse(_name: str, why: str) -> NoReturn:
-    raise InputError(why)
 
 
 class FileSource(Source):
@@ -62,7 +51,9 @@ class FileSource(Source):
             if self._listing.is_own(os.path.realpath(pattern)):
                 raise InputError(f"{pattern} is both read and written by this run")
             faults: dict[str, str] = {}
-            if not any(list_files(pattern, faults.__setitem__)):
+            if is_delta_table(pattern):
+                need_library(pattern)
+            elif not any(list_files(pattern, faults.__setitem__)):
                 empty = f"{pattern} has no CSV, JSON Lines, Parquet or Arrow files"
                 problem = empty if os.path.isdir(pattern) else f"there is no file {pattern}"
                 if faults or not options.follow:
@@ -79,12 +70,12 @@ class FileSource(Source):
         return bool(self._pipe_paths) and not self._options.drain
 
     def read(self, reader: Reader, positions: Positions | None, stop: threading.Event) -> Iterator[Piece]:
-        if self._patterns and (positions is not None or self._options.follow):
-            encoding = self._options.encoding
-            tracker = Tracker(self._listing, reader, positions or {}, encoding, goes_on=self.continuous)
-            yield from tracker.pieces(stop)
+        if self._patterns:
+            yield from read_listed(
+                self._listing, reader, positions, self._options, stop, goes_on=self.continuous
+            )
         else:
-            yield from self._read_once(reader, stop)
+            yield Piece()
         for path in self._pipe_paths:
             yield from self._read_pipe(path, reader.wanted)
 
@@ -93,29 +84,6 @@ class FileSource(Source):
         from r2stream_connectors.files.forgetting import take_back
 
         return take_back(url.removeprefix("file://"), positions, DISK)
-
-    def _read_once(self, reader: Reader, stop: threading.Event) -> Iterator[Piece]:
-        listed = self._listing.files(_refuse).values()
-        files = self._listing.ordered(listed, by_time=reader.wants_written_order)
-        unread = sum(found.signature.size for found in files)
-        survey = Survey(unread, self._options.encoding)
-        if reader.expires_rows:
-            survey.look_at(files, reader, stop)
-        for found in files:
-            try:
-                with explaining(found.origin), closing(OpenFile(found, self._options.encoding)) as file:
-                    for number, part in enumerate(file.parts(reader.wanted)):
-                        decode = partial(with_partition, part.decode, found.origin, reader.wanted)
-                        backlog = {LANE: max(unread - int(min(part.done, 1) * found.signature.size), 1)}
-                        yield Piece(
-                            decode, {}, backlog, leads=number == 0, floor_us=survey.floor_us(part.line)
-                        )
-            except Changed:
-                advice = "For live files, use --state or --follow"
-                raise InputError(f"{found.origin} was replaced while the run read it. {advice}") from None
-            survey.next_file()
-            unread -= found.signature.size
-        yield Piece()
 
     def _read_pipe(self, path: str, wanted: Wanted) -> Iterator[Piece]:
         origin = "standard input" if path == "-" else path

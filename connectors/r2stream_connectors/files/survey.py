@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import accumulate
 
@@ -12,7 +12,7 @@ from r2stream.text.times import MAX_TIME_US
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.layouts import Part
 from r2stream_connectors.files.opened import OpenFile, explaining, map_after_first, with_partition
-from r2stream_connectors.files.volumes import Changed, Found
+from r2stream_connectors.files.volumes import Changed, Found, Unavailable
 
 # A smaller backlog is kept whole, which costs less than reading it twice.
 _MIN_BYTES = 2 << 20
@@ -35,6 +35,10 @@ class Survey:
         # A little that is new in large files is not worth reading them for.
         if self._unread_bytes < max(_MIN_BYTES, sum(found.signature.size for found in files) // 8):
             return
+        with files[0].volume.reading(files) if files else nullcontext():
+            self._look_at_all(files, reader, stop)
+
+    def _look_at_all(self, files: Sequence[Found], reader: Reader, stop: threading.Event) -> None:
         surveyed = []
         for found in files:
             parts: list[tuple[int, int]] = []
@@ -45,7 +49,7 @@ class Survey:
                         if stop.is_set():
                             return
                         parts.append(looked)
-            except Changed:
+            except Changed, Unavailable:
                 return
             except InputError:  # Its turn will stop at the same place, unless it is still being written.
                 if found.signature.age_s < SETTLE_S:

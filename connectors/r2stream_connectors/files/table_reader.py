@@ -32,19 +32,23 @@ def _part(batch: Batch, first_row: int, rows: int) -> Part:
     return Part(lambda: [batch], end, end / rows if rows else 0.0)
 
 
+def picked_fields(schema: pa.Schema, wanted: Wanted) -> dict[str, pa.Field]:
+    picked = {name: schema[index] for name, index in pick_columns(wanted.names, tuple(schema.names)).items()}
+    named = pick_named(wanted.names, tuple(schema.names))
+    # A list is no plain field, and may be as large as an embedding.
+    return {
+        name: field
+        for name, field in picked.items()
+        if name in named or not hasattr(field.type, "value_field")
+    }
+
+
 def _parquet(file: Any, wanted: Wanted) -> tuple[Iterator[pa.RecordBatch], list[str], int]:
     import pyarrow.parquet as pq
 
     whole = pq.ParquetFile(file)
     schema = whole.schema_arrow
-    picked = {name: schema[index] for name, index in pick_columns(wanted.names, tuple(schema.names)).items()}
-    named = pick_named(wanted.names, tuple(schema.names))
-    # A list is no plain field, and may be as large as an embedding.
-    picked = {
-        name: field
-        for name, field in picked.items()
-        if name in named or not hasattr(field.type, "value_field")
-    }
+    picked = picked_fields(schema, wanted)
     flat = {name: field for name, field in picked.items() if field.type.num_fields == 0}
     repetitive = [field.name for name, field in flat.items() if name in wanted.repetitive]
     parquet = pq.ParquetFile(

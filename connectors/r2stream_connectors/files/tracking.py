@@ -21,10 +21,9 @@ from r2stream_connectors.files.listing import Listing, Neighbours, unrotated
 from r2stream_connectors.files.opened import UNREADABLE, OpenFile, explaining
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.versions import Rewritten
-from r2stream_connectors.files.volumes import Changed, Found, Signature
+from r2stream_connectors.files.volumes import DISK, Changed, Found, Signature, Unavailable
 
 LANE = "files"
-_POLL_S = 0.25
 # Listing may take this share of the time, however many files there are.
 _MAX_LISTING_SHARE = 0.1
 _FINITE_ROUNDS = 3
@@ -56,7 +55,8 @@ class Tracker:
     ) -> None:
         self._listing, self._reader, self._encoding = listing, reader, encoding
         self._goes_on, self._ledger = goes_on, Ledger(stored)
-        if reader.home:
+        listing.track(self._ledger.has_read, lambda: reader.reached_us)
+        if reader.home and listing.volume is DISK:
             self._ledger.follow_home(stored.get(HOME), reader.home, lambda: listing.files(lambda *_: None))
         self._files = FileReader(reader, self._ledger, is_continuous=goes_on)
         self._bookmarks = Bookmarks(stored, self._ledger, self._files, reader.wanted)
@@ -72,11 +72,20 @@ class Tracker:
         self._has_slow_writer = False
         self._neighbours = Neighbours()
 
-    def pieces(self, stop: threading.Event) -> Iterator[Piece]:
+    @property
+    def pause_s(self) -> float:
+        return max(self._listing.pause_s, self._listing_s / _MAX_LISTING_SHARE)
+
+    def rows_counted(self, path: str) -> int:
+        """Of a Parquet file that was read as a plain one, before its folder became a table."""
+        self._ledger.recall(path)
+        content = self._ledger.content_at(path)
+        return content.end.lines if content else 0
+
+    def round(self, stop: threading.Event) -> Iterator[Piece]:
+        """A finite run has only one, which goes back to the files that kept it waiting."""
         yield from self._round(stop)
-        self._first_round_ended_s = time.monotonic()
-        while self._goes_on and not stop.wait(max(_POLL_S, self._listing_s / _MAX_LISTING_SHARE)):
-            yield from self._round(stop)
+        self._first_round_ended_s = min(self._first_round_ended_s, time.monotonic())
         for _ in range(0 if self._goes_on else _FINITE_ROUNDS - 1):
             if any(held.due_s <= time.monotonic() for held in self._held.values()):
                 yield from self._round(stop)
@@ -87,8 +96,7 @@ class Tracker:
     def _is_due(self, found: Found) -> bool:
         if held := self._held.get(found.path):
             return held.signature != found.signature or held.due_s <= time.monotonic()
-        place = self._ledger.places.get(found.path)
-        return place is None or place.signature != found.signature
+        return not self._ledger.has_read(found)
 
     def _on_fault(self, name: str, why: str) -> None:
         if not self._goes_on:
@@ -140,11 +148,23 @@ class Tracker:
         files = self._list()
         self._bookmarks.adopt_all(files, self._open)
         sizes = [self._files.unread_bytes(found) for found in files]
-        unread = sum(sizes)
-        survey = Survey(unread, self._encoding)
+        survey = Survey(sum(sizes), self._encoding)
         if self._reader.expires_rows or (self._reader.prunes_panes and self._goes_on):
             survey.look_at(files, self._reader, stop)
-        floors_us = self._floors_us()
+        with self._listing.volume.reading(files):
+            yield from self._read_all(files, sizes, survey, stop)
+        self._troubles = self._report()
+        yield Piece(
+            positions=self._ledger.take_unsaved(),
+            backlog={LANE: 0} if stop.is_set() else {},
+            troubles=self._troubles,
+            floor_us=NO_TIME if stop.is_set() else min(self._floors_us(), default=None),
+        )
+
+    def _read_all(
+        self, files: list[Found], sizes: list[int], survey: Survey, stop: threading.Event
+    ) -> Iterator[Piece]:
+        unread, floors_us = sum(sizes), self._floors_us()
         for found, size in zip(files, sizes, strict=True):
             for counted in self._attempt(found, stop) if self._is_due(found) and not stop.is_set() else ():
                 is_own = counted.path == found.path
@@ -161,16 +181,11 @@ class Tracker:
                 floors_us = [min([held.floor_us, *floors_us])]
             survey.next_file()
             unread -= size
-        self._troubles = self._report()
-        yield Piece(
-            positions=self._ledger.take_unsaved(),
-            backlog={LANE: 0} if stop.is_set() else {},
-            troubles=self._troubles,
-            floor_us=NO_TIME if stop.is_set() else min(self._floors_us(), default=None),
-        )
+            self._ledger.archive_old_objects()
 
     def _floors_us(self) -> list[int]:
-        return sorted(held.floor_us for held in self._held.values() if _is_on_its_way(held))[:1]
+        floors_us = [held.floor_us for held in self._held.values() if _is_on_its_way(held)]
+        return sorted(each for each in (*floors_us, self._listing.floor_us) if each is not None)[:1]
 
     def _open(self, found: Found) -> closing[OpenFile]:
         return closing(OpenFile(found, self._encoding))
@@ -187,6 +202,7 @@ class Tracker:
                 if self._is_due(other):
                     yield from self._attempt(other, stop)
 
+        self._ledger.recall(found.path)
         is_named = self._is_wanted(found.path)
         with explaining(found.origin), self._open(found) as file:
             settled = self._bookmarks.adopt(file)
@@ -207,6 +223,13 @@ class Tracker:
             yield from self._read(found, now_s - since_s, stop)
         except Changed as change:
             self._held[found.path] = hold(now_s, change)
+            self._listing.note_changed(found)
+        except Unavailable as error:
+            # The next label must not overtake this one. Nor is a store that is down asked for every object.
+            if self._reader.wants_written_order or not self._goes_on:
+                raise
+            found.volume.find(found.path.rpartition("/")[0])
+            self._held[found.path] = hold(time.monotonic() + _RETRY_S, Unavailable(str(error)))
         except NotYet as wait:
             self._held[found.path] = hold(time.monotonic() + wait.seconds, wait.with_traceback(None))
             # A finite run waits here, so that the file's last row still comes before the next file's first.
@@ -245,7 +268,9 @@ class Tracker:
     def _report(self) -> dict[str, str]:
         troubles, now_s = dict(self._faults), time.monotonic()
         for path, held in self._held.items():
-            if isinstance(held.why, InputError) and self._is_a_trouble(held, now_s):
+            if isinstance(held.why, Unavailable) and now_s > held.since_s + SETTLE_S:
+                troubles[path] = f"{held.why}. It is tried again, and holds back --max-delay and --retain"
+            elif isinstance(held.why, InputError) and self._is_a_trouble(held, now_s):
                 # With nothing read so far, the flags are likelier to be wrong than the file.
                 is_first = held.since_s <= self._first_round_ended_s and not held.why.__cause__
                 if is_first and not (self._ledger.contents or self._bookmarks.by_name):
