@@ -1,0 +1,129 @@
+"""What a commit changed. A writer copies the untouched rows of a file to a new one, so the two are compared."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from r2stream.io import Ints, Reader, Spelling
+from r2stream.text.buffers import Mask
+from r2stream.text.times import NO_TIME
+from r2stream_connectors.delta import prints
+from r2stream_connectors.delta.table import Commit, DataFile, Slice, Table
+
+# What the run would make of a record. One that holds a list gives several.
+ROW = np.dtype(
+    [("record", "i8"), ("time", "i8"), ("id", "u8"), ("segment", "u8"), ("y", "f8"), ("p", "f8")], align=True
+)
+_ROW_BITS = 40
+
+
+class Step(NamedTuple):
+    """Rows to hand over, in turn."""
+
+    file: DataFile
+    # Their numbers in the file; None for all.
+    chosen: Ints | None = None
+    are_changes: bool = False
+    are_deleted: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        return self.chosen is None or len(self.chosen) > 0
+
+
+class Records(NamedTuple):
+    """Some of these files' records. Each is its file's index above its number there, and they are in order."""
+
+    files: Sequence[DataFile]
+    # None for all.
+    keys: Ints | None = None
+
+    def only(self, keys: Ints) -> Records:
+        return Records(self.files, np.unique(keys))
+
+    def without(self, keys: Ints) -> Records:
+        assert self.keys is not None
+        return Records(self.files, np.setdiff1d(self.keys, keys))
+
+    def steps(self, *, are_changes: bool = False, are_deleted: bool = False) -> list[Step]:
+        """One for each file, so that a step's place in a plan does not depend on the rows."""
+        if self.keys is None:
+            return [Step(file, None, are_changes, are_deleted) for file in self.files]
+        edges = self.keys.searchsorted(np.arange(len(self.files) + 1) << _ROW_BITS)
+        numbers = self.keys & (1 << _ROW_BITS) - 1
+        each = zip(self.files, edges, edges[1:], strict=False)
+        return [Step(file, numbers[start:stop], are_changes, are_deleted) for file, start, stop in each]
+
+
+def is_usable(rows: np.ndarray) -> Mask:
+    usable: Mask = np.isfinite(rows["y"]) & np.isfinite(rows["p"])
+    return usable
+
+
+class Looker:
+    """Reads records that are not being counted."""
+
+    def __init__(self, table: Table, reader: Reader, spelling: Spelling) -> None:
+        self.table, self._reader, self._spelling = table, reader, spelling
+
+    def _each(self, records: Records) -> Iterator[tuple[DataFile, Slice, Ints]]:
+        steps = [(index, step) for index, step in enumerate(records.steps()) if step.has_rows]
+        with self.table.reading([step.file for _, step in steps]):
+            for index, step in steps:
+                for rows in self.table.slices(step.file, step.chosen):
+                    yield step.file, rows, rows.numbers + (index << _ROW_BITS)
+
+    def _prints(self, files: Sequence[DataFile]) -> tuple[Ints, prints.Prints]:
+        keys, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
+        for _, rows, own in self._each(Records(files)):
+            keys.append(own)
+            hashes.append(prints.of_columns(len(own), rows.records.columns))
+        return np.concatenate(keys), np.concatenate(hashes)
+
+    def difference(self, commit: Commit) -> tuple[Records, Records]:
+        """The records that went and those that came, by the columns that the run reads."""
+        (old, old_prints), (new, new_prints) = self._prints(commit.removed), self._prints(commit.added)
+        has_gone, has_come = np.ones(len(old), np.bool_), np.ones(len(new), np.bool_)
+        prints.pair_off(old_prints, new_prints, has_gone, has_come)
+        return Records(commit.removed, old[has_gone]), Records(commit.added, new[has_come])
+
+    def rows_in_parts(self, records: Records) -> Iterator[np.ndarray]:
+        for file, sliced, keys in self._each(records):
+            batch = self.table.batch(file, sliced, self._spelling)
+            read = self._reader.rows(batch)
+            size, rows = read.values.size, np.zeros(read.values.size, ROW)
+            origins = read.records_of(np.arange(size))
+            by = [batch.columns[name] for name in self._reader.wanted.repetitive if name in batch.columns]
+            rows["record"], rows["segment"] = keys[origins], prints.of_columns(batch.size, by)[origins]
+            rows["time"] = NO_TIME if read.times is None else read.times
+            rows["id"] = prints.combined(size, list(read.ids.prints.T)) if read.ids else 0
+            rows["y"], rows["p"] = read.values.y + 0.0, read.values.p + 0.0
+            yield rows
+
+    def rows(self, records: Records) -> np.ndarray:
+        return np.concatenate([np.empty(0, ROW), *self.rows_in_parts(records)], dtype=ROW)
+
+    def where(self, files: Sequence[DataFile], test: Callable[[np.ndarray], Mask]) -> Records:
+        """The records that give a row that passes."""
+        found = (rows["record"][test(rows)] for rows in self.rows_in_parts(Records(files)))
+        return Records(files).only(np.concatenate([np.empty(0, np.int64), *found]))
+
+
+def label_steps(looker: Looker, commit: Commit, version: int, *, keeps_dropped: bool) -> list[Step]:
+    """An update corrects its id's label. A delete withdraws it, and any other rows of that id are then read again."""
+    gone, come = looker.difference(commit)
+    old, new = (rows[is_usable(rows)] for rows in (looker.rows(gone), looker.rows(come)))
+    deleted = old["record"][~np.isin(old["id"], new["id"])][: 0 if keeps_dropped else None]
+    withdrawn = old["id"][np.isin(old["record"], deleted)]
+    again = new["record"][np.isin(new["id"], withdrawn)]
+    updated = np.setdiff1d(new["record"][np.isin(new["id"], old["id"])], again)
+    steps = [
+        *gone.only(deleted).steps(are_changes=True, are_deleted=True),
+        *come.only(updated).steps(are_changes=True),
+        *come.without(np.concatenate((updated, again))).steps(),
+    ]
+    if len(withdrawn):
+        files = looker.table.files_at(version)
+        steps += looker.where(files, lambda rows: np.isin(rows["id"], withdrawn) & is_usable(rows)).steps()
+    return steps
