@@ -1,9 +1,10 @@
 """What a source is told of the run that reads it, and what it may ask."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 from r2stream.io.batch import Batch, Wanted
-from r2stream.jit import Ints
+from r2stream.jit import Floats, Ints
 from r2stream.stats.values import Values
 from r2stream.text.ids import Ids
 
@@ -14,6 +15,14 @@ class Rows(Protocol):
     values: Values
     times: Ints | None
     ids: Ids | None
+
+    @property
+    def later(self) -> Sequence[Floats]:
+        """The values of further predictors."""
+
+    @property
+    def rejected(self) -> Sequence[object]:
+        """Empty if every record that was wanted gave rows."""
 
     def records_of(self, rows: Ints) -> Ints:
         """Where in the batch they came from."""

@@ -23,22 +23,33 @@ _HELD_BYTES = 64 << 20
 _STORE_FAULT = re.compile(r"object.?store|error performing|credential", re.IGNORECASE)
 
 
-class Missing(Exception):
+class Missing(InputError):
     """VACUUM, or the cleaning of the log, has removed a file."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"a Delta table lacks a file that its log names: {what}")
+        self.what = what
+
+
+class Unborn(InputError):
+    """Its writer has made the log's folder, and no commit yet."""
 
 
 def _library_call[T](table: str, call: Callable[[], T]) -> T:
-    from deltalake.exceptions import DeltaError
+    from deltalake.exceptions import DeltaError, TableNotFoundError
 
     try:
         return call()
+    except InputError:
+        raise
     except (DeltaError, OSError, ValueError, pa.ArrowException) as error:
         why = without_secrets(error)
         if re.search(r"Object at location .* not found", str(error)):
             raise Missing(why) from None
         if is_url(table) and _STORE_FAULT.search(str(error)):
             raise OSError(why) from None
-        raise InputError(f"cannot read the Delta table {table}: {why}") from None
+        kind = Unborn if isinstance(error, TableNotFoundError) else InputError
+        raise kind(f"cannot read the Delta table {table}: {why}") from None
 
 
 class Folder:
@@ -125,7 +136,7 @@ class Prefix(Folder):
         try:
             if size > _WHOLE_BYTES:
                 return self._store.open(place)
-            data = self._held.get(place) or self._volume.open(self._found(place, size)).read_at(size, 0)
+            data = self._held.get(place) or self._volume.open(self._found(place, size)).read()
         except Changed, FileNotFoundError:
             raise Missing(place) from None
         if place not in self._held and self._held_bytes < _HELD_BYTES:

@@ -10,16 +10,17 @@ from msgspec.structs import replace
 
 from r2stream.errors import log
 from r2stream.io import Batch, Prepared, Reader, Replaced, Rows, Spelling
+from r2stream_connectors.files.bundles import Bundle, Member
 from r2stream_connectors.files.delimited import DOUBT_S, SETTLE_S, Delimited
 from r2stream_connectors.files.detect import read_layout
 from r2stream_connectors.files.layouts import NEVER, Block, Blocks, Decode, Layout, NotYet, Part
-from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Trail, new_hasher
+from r2stream_connectors.files.ledger import MARK, NOTHING, Content, Ledger, Place, Trail, new_hasher
 from r2stream_connectors.files.listing import unrotated
 from r2stream_connectors.files.matching import Continues, Within, match, table_end, trail_of
 from r2stream_connectors.files.opened import HEAD_BYTES, OpenFile, map_after_first, with_partition
 from r2stream_connectors.files.versions import Versions
-from r2stream_connectors.files.volumes import Found
-from r2stream_connectors.files.witnesses import with_sample_of
+from r2stream_connectors.files.volumes import Found, Signature
+from r2stream_connectors.files.witnesses import samples_between, with_sample_of
 
 # A buffered writer can pause mid-line for long, but only at a multiple of this.
 _WRITE_BUFFER_BYTES = 4096
@@ -77,6 +78,11 @@ def _is_all_of(file: OpenFile, content: Content) -> bool:
     return table_end(file)[:2] == content.end[:2]
 
 
+def _as_read(signature: Signature) -> Signature:
+    is_fresh = time.time_ns() - signature.changed_ns in range(_TICK_NS)
+    return signature._replace(changed_ns=0) if is_fresh else signature
+
+
 class FileReader:
     def __init__(self, reader: Reader, ledger: Ledger, *, is_continuous: bool) -> None:
         self._reader, self._ledger, self._is_continuous = reader, ledger, is_continuous
@@ -102,10 +108,40 @@ class FileReader:
             yield from self._read_anew(file, attempt)
         if replaced := self._versions.replaced(file.found):
             yield Counted(file.found.path, [], 2**62, 1.0, replaced)
-        signature = file.found.signature
-        if time.time_ns() - signature.changed_ns in range(_TICK_NS):
-            signature = signature._replace(changed_ns=0)
-        self._ledger.update_place(file.found.path, signature=signature)
+        self._ledger.update_place(file.found.path, signature=_as_read(file.found.signature))
+
+    def member(self, file: OpenFile) -> Member | None:
+        """For a bundle, if it is whole and is like nothing that was counted."""
+        found, ledger = file.found, self._ledger
+        ledger.recall(found.path)
+        if found.path in ledger.places:
+            return None
+        if file.is_table:
+            end, parts = table_end(file), list(islice(file.table_parts(self._reader.wanted, Spelling()), 2))
+            marks, decodes = MARK.pack(end.length, end.digest), [part.decode for part in parts]
+            end = end._replace(lines=parts[-1].line if parts else 0)
+            content = Content(end, marks, is_finished=True, written_ns=found.signature.modified_ns)
+        elif layout := self.layout(file):
+            trail, decodes = Trail(new_hasher(found.origin)), []
+            for block in islice(blocks := self._blocks(file, layout, trail), 3):
+                trail.add(block, layout)
+                decodes += [block.decode] if block.decode else []
+            content = NOTHING if blocks.rest else trail.extend(NOTHING, found, layout)
+        else:
+            return None
+        if not content.marks or ledger.like(content.marks) or next(content.digests()) in ledger.rewrites:
+            return None
+        batches = [batch for decode in decodes for batch in self._batches(found, decode)]
+        return Member(found, batches[0], content) if len(batches) == 1 else None
+
+    def note_bundle(self, bundle: Bundle) -> None:
+        samples = samples_between(bundle.prepared.rows, bundle.edges)
+        for (found, _, content), witnesses in zip(bundle.members, samples, strict=True):
+            assert content
+            number = self._ledger.set_content(
+                None, replace(content, witnesses=witnesses, settled=bundle.settled)
+            )
+            self._ledger.set_place(found.path, Place(_as_read(found.signature), number, content.end.length))
 
     def _batches(self, found: Found, decode: Decode | None) -> list[Batch]:
         return with_partition(decode, found.origin, self._reader.wanted) if decode else []

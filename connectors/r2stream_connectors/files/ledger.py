@@ -19,6 +19,7 @@ from r2stream_connectors.files.delimited import Columns, Delimited
 from r2stream_connectors.files.layouts import Block, Layout
 from r2stream_connectors.files.listing import partition_values
 from r2stream_connectors.files.volumes import Found, Signature, is_url
+from r2stream_connectors.files.witnesses import ends_of
 
 MARK = Struct("<QQ")
 TAIL_BYTES = 32
@@ -28,7 +29,6 @@ _MAX_STOPS = 16
 _BUCKET_CONTENTS = 8
 # The ledger keeps so many objects' entries in full, and packs as many older ones at a time.
 PACK_OBJECTS = 1000
-_PACKED_WITNESS_BYTES = 32
 # The records after which a content's digest is kept: the first eight, and then four in each doubling.
 _MARKED = [*range(1, 8), *(top << shift for shift in range(1, 48) for top in range(4, 8))]
 
@@ -223,8 +223,7 @@ class Ledger:
             del self._paths[place.content]
             self.drop(f"place:{path}")
             self.drop(f"content:{place.content}")
-            sample, each = content.witnesses, _PACKED_WITNESS_BYTES
-            sample = sample[:each] + sample[each:][-each:]
+            sample = ends_of(content.witnesses)
             entries.append(
                 (path, place, replace(content, marks=content.marks[: MARK.size], witnesses=sample))
             )

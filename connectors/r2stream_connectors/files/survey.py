@@ -70,5 +70,5 @@ class Survey:
         own = (time for end, time in self._parts[self._index] if end > line)
         return min([self._later_us[self._index + 1], *own])
 
-    def next_file(self) -> None:
-        self._index += 1
+    def next_file(self, count: int = 1) -> None:
+        self._index += count

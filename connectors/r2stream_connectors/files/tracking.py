@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from r2stream.errors import InputError, log
-from r2stream.io import Piece, Positions, Reader
+from r2stream.io import Piece, Positions, Prepared, Reader, Replaced
 from r2stream.text.times import NO_TIME
+from r2stream_connectors.files.bundles import Bundle, Bundler, Member
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.file_reader import Attempt, Counted, FileReader
 from r2stream_connectors.files.format1 import Bookmarks
@@ -161,26 +162,44 @@ class Tracker:
             floor_us=NO_TIME if stop.is_set() else min(self._floors_us(), default=None),
         )
 
+    def _member(self, file: OpenFile) -> Member | None:
+        is_plain = file.found.path in self._named and file.found.path not in self._held
+        return self._files.member(file) if is_plain and not self._bookmarks.by_name else None
+
     def _read_all(
         self, files: list[Found], sizes: list[int], survey: Survey, stop: threading.Event
     ) -> Iterator[Piece]:
-        unread, floors_us = sum(sizes), self._floors_us()
-        for found, size in zip(files, sizes, strict=True):
-            for counted in self._attempt(found, stop) if self._is_due(found) and not stop.is_set() else ():
-                is_own = counted.path == found.path
-                floor_us = survey.floor_us(counted.line if is_own else 0)
-                yield Piece(
-                    positions=self._ledger.take_unsaved(),
-                    backlog={LANE: max(unread - int(min(counted.done, 1) * size * is_own), 1)},
-                    troubles=self._troubles,
-                    prepared=counted.prepared,
-                    replaced=counted.replaced,
-                    floor_us=floor_us and min([floor_us, *floors_us]),
-                )
-            if (held := self._held.get(found.path)) and _is_on_its_way(held):
-                floors_us = [min([held.floor_us, *floors_us])]
-            survey.next_file()
-            unread -= size
+        unread, floors_us, each_size = sum(sizes), self._floors_us(), iter(sizes)
+
+        def piece(read_bytes: int, line: int, prepared: list[Prepared], replaced: Replaced | None) -> Piece:
+            floor_us = survey.floor_us(line)
+            return Piece(
+                positions=self._ledger.take_unsaved(),
+                backlog={LANE: max(unread - read_bytes, 1)},
+                troubles=self._troubles,
+                prepared=prepared,
+                replaced=replaced,
+                floor_us=floor_us and min([floor_us, *floors_us]),
+            )
+
+        # A join marks each file's rows, so that it can be taken back.
+        bundler = Bundler(self._reader, self._encoding, None if self._reader.keeps_rows else self._member)
+        for found in takewhile(lambda _: not stop.is_set(), bundler.grouped(files)):
+            if isinstance(found, Bundle):
+                self._files.note_bundle(found)
+                unread -= sum(islice(each_size, len(found.members)))
+                survey.next_file(len(found.members))
+                yield piece(0, 0, [found.prepared], None)
+            else:
+                size = next(each_size)
+                for counted in self._attempt(found, stop) if self._is_due(found) else ():
+                    is_own = counted.path == found.path
+                    read_bytes = int(min(counted.done, 1) * size * is_own)
+                    yield piece(read_bytes, counted.line * is_own, counted.prepared, counted.replaced)
+                if (held := self._held.get(found.path)) and _is_on_its_way(held):
+                    floors_us = [min([held.floor_us, *floors_us])]
+                survey.next_file()
+                unread -= size
             self._ledger.archive_old_objects()
 
     def _floors_us(self) -> list[int]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.io import Rows
+from r2stream.io import Ints, Rows
+from r2stream.text.buffers import Mask
 
 # From the start, from the end, and from all over.
 _EACH = 8
@@ -26,7 +27,7 @@ def _mixed(prints: RowPrints, column: Any) -> RowPrints:
     return mixed
 
 
-def _prints(rows: Rows, picks: slice | NDArray[np.int64]) -> RowPrints:
+def _all_prints(rows: Rows, picks: slice | Ints) -> tuple[RowPrints, Mask]:
     """The high half of each is of its row without ŷ, and the low half of it without y."""
     y, p = rows.values.y[picks] + 0.0, rows.values.p[picks] + 0.0
     named = np.zeros(len(y), np.uint64)
@@ -36,8 +37,12 @@ def _prints(rows: Rows, picks: slice | NDArray[np.int64]) -> RowPrints:
     ):
         named = _mixed(named, column)
     high, low = _mixed(_mixed(named, y), _ODD), _mixed(_mixed(~named, p), _ODD)
-    prints: RowPrints = (high & ~_LOW_HALF | low & _LOW_HALF)[np.isfinite(y) & np.isfinite(p)]
-    return prints
+    return high & ~_LOW_HALF | low & _LOW_HALF, np.isfinite(y) & np.isfinite(p)
+
+
+def _prints(rows: Rows, picks: slice | Ints) -> RowPrints:
+    prints, is_usable = _all_prints(rows, picks)
+    return prints[is_usable]
 
 
 def opens_alike(witnesses: bytes, rows: Rows) -> bool:
@@ -54,14 +59,30 @@ def opens_alike(witnesses: bytes, rows: Rows) -> bool:
 def with_sample_of(witnesses: bytes, rows: Rows) -> bytes:
     """The first rows, then those with the least prints, which are a fair sample, then the last."""
     count = rows.values.size
-    picks: slice | NDArray[np.int64] = slice(None)
+    picks: slice | Ints = slice(None)
     if count > _CANDIDATES:
         middle = np.arange(_EACH, count - _EACH, count // _CANDIDATES)
         picks = np.concatenate((np.arange(_EACH), middle, np.arange(count - _EACH, count)))
-    prints = np.concatenate((np.frombuffer(witnesses, "<u8"), _prints(rows, picks)))
+    return _sample(np.concatenate((np.frombuffer(witnesses, "<u8"), _prints(rows, picks))))
+
+
+def samples_between(rows: Rows, edges: Ints) -> list[bytes]:
+    """One for each of the small files whose records lie between these edges of a batch."""
+    prints, is_usable = _all_prints(rows, slice(None))
+    cuts = rows.records_of(is_usable.nonzero()[0]).searchsorted(edges[1:-1])
+    return list(map(_sample, np.split(prints[is_usable], cuts)))
+
+
+def _sample(prints: RowPrints) -> bytes:
     if len(prints) > 4 * _EACH:
         prints = np.concatenate((prints[:_EACH], np.sort(prints[_EACH:-_EACH])[: 2 * _EACH], prints[-_EACH:]))
     return prints.astype("<u8").tobytes()
+
+
+def ends_of(witnesses: bytes) -> bytes:
+    """A smaller sample: the first rows, and the last."""
+    sample = np.frombuffer(witnesses, "<u8")
+    return sample[:_EACH].tobytes() + sample[_EACH:][-1:].tobytes()
 
 
 def shares_rows(witnesses: bytes, batches: Iterable[Rows], *, is_one_of_many: bool = False) -> bool:

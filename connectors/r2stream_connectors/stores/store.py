@@ -106,18 +106,17 @@ class Store:
         """Of a small object that never changes."""
         return self.ask("read", url, lambda files, path: files.open_input_file(path).read())  # type: ignore[no-any-return]
 
-    def download(self, url: str, size: int) -> pa.NativeFile:
+    def download(self, url: str, size: int) -> bytes | BinaryIO:
         """One version of it, whole. Raises `Changed` unless that has this size."""
 
-        def request(files: Any, path: str) -> pa.NativeFile:
-            with files.open_input_file(path) as remote:
-                if remote.size() != size:
-                    raise Changed
-                version = remote.metadata()
-                copy = pa.BufferReader(remote.read_buffer()) if size <= CHUNK_BYTES else _spooled(remote)
+        def request(files: Any, path: str) -> bytes | BinaryIO:
+            remote = files.open_input_file(path)
+            if remote.size() != size:
+                raise Changed
+            copy: bytes | BinaryIO = remote.read_at(size, 0) if size <= CHUNK_BYTES else _spooled(remote)
             # It is fetched by range, so a version that came meanwhile may have been cut short, or spliced in.
-            is_whole = size <= CHUNK_BYTES and copy.read_at(4, max(size - 4, 0)).endswith(_WHOLE_ENDINGS)
-            if copy.size() != size or not (is_whole or files.open_input_file(path).metadata() == version):
+            is_whole = isinstance(copy, bytes) and len(copy) == size and copy.endswith(_WHOLE_ENDINGS)
+            if not (is_whole or files.open_input_file(path).metadata() == remote.metadata()):
                 raise Changed
             return copy
 
@@ -141,11 +140,11 @@ class Store:
         self._closed.set()
 
 
-def _spooled(remote: pa.NativeFile) -> pa.NativeFile:
+def _spooled(remote: pa.NativeFile) -> BinaryIO:
     """In a file that has no name, so that no crash leaves it behind."""
     with ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile())
         shutil.copyfileobj(remote, file, CHUNK_BYTES)
         file.seek(0)
         stack.pop_all()
-    return pa.PythonFile(file, "r")
+    return file

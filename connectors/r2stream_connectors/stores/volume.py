@@ -1,18 +1,22 @@
 """Objects as files: each is fetched whole, and many at once, ahead of their turn."""
 
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from io import BytesIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from r2stream_connectors.files.bundles import MAX_FILES, SMALL_BYTES
 from r2stream_connectors.files.delimited import SETTLE_S
 from r2stream_connectors.files.volumes import DISK, Found, Signature, Volume, is_url
 from r2stream_connectors.stores.clients import CONNECTIONS
 from r2stream_connectors.stores.store import Entry, Store
+
+type _Copy = bytes | BinaryIO
 
 _AHEAD_BYTES = 64 << 20
 _AHEAD_OBJECTS = 4 * CONNECTIONS
@@ -33,8 +37,10 @@ class Objects(Volume):
         self.store = store
         self._pool = ThreadPoolExecutor(CONNECTIONS, "r2stream-fetch")
         self._coming: deque[Found] = deque()
-        self._fetches: dict[str, tuple[Found, Future[pa.NativeFile]]] = {}
-        self._fetching_bytes = 0
+        self._fetches: dict[str, tuple[Found, Future[_Copy]]] = {}
+        self._fetching_bytes, self._is_reading = 0, False
+        # The members of a bundle may have to be read again, one by one.
+        self._recent: OrderedDict[tuple[str, Signature], bytes] = OrderedDict()
         self._recent_s, self._settled_at_s = 0, 0.0
 
     def found(self, entry: Entry) -> Found:
@@ -58,7 +64,7 @@ class Objects(Volume):
     def now(self, found: Found) -> Signature | None:
         return found.signature
 
-    def _download(self, found: Found) -> pa.NativeFile:
+    def _download(self, found: Found) -> _Copy:
         if found.signature.modified_ns >= self._recent_s * 10**9:
             time.sleep(max(self._settled_at_s - time.monotonic(), 0))
         return self.store.download(found.path, found.signature.size)
@@ -69,12 +75,23 @@ class Objects(Volume):
             self._fetches[found.path] = found, self._pool.submit(self._download, found)
             self._fetching_bytes += found.signature.size
 
-    def _take_next(self) -> tuple[Found, Future[pa.NativeFile]]:
+    def _take_next(self) -> tuple[Found, Future[_Copy]]:
         found, fetch = self._fetches.pop(next(iter(self._fetches)))
         self._fetching_bytes -= found.signature.size
         return found, fetch
 
-    def open(self, found: Found) -> pa.NativeFile:
+    def open(self, found: Found) -> BinaryIO:
+        version = found.path, found.signature
+        copy = self._recent[version] if version in self._recent else self._fetched(found)
+        if not isinstance(copy, bytes):
+            return copy
+        if self._is_reading and len(copy) <= SMALL_BYTES:
+            self._recent[version] = copy
+            if len(self._recent) > 2 * MAX_FILES:
+                self._recent.popitem(last=False)
+        return BytesIO(copy)
+
+    def _fetched(self, found: Found) -> _Copy:
         while found.path in self._fetches:
             first, fetch = self._take_next()
             self._fetch_ahead()
@@ -85,16 +102,19 @@ class Objects(Volume):
 
     @contextmanager
     def for_arrow(self, _found: Found, raw: Any) -> Iterator[pa.NativeFile]:
-        yield raw
+        yield pa.BufferReader(raw.getvalue()) if isinstance(raw, BytesIO) else raw
 
     @contextmanager
     def reading(self, files: Sequence[Found]) -> Iterator[None]:
+        self._is_reading = True
         self._coming.extend(files)
         self._fetch_ahead()
         try:
             yield
         finally:
+            self._is_reading = False
             self._coming.clear()
+            self._recent.clear()
             while self._fetches:
                 self._take_next()[1].cancel()
 
