@@ -1,7 +1,7 @@
 """A table's columns, from its files' columns and its log. Names in the files may be mapped to others."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,13 @@ _PHYSICAL_NAME = "delta.columnMapping.physicalName"
 
 
 class Columns:
-    def __init__(self, schema_json: str, partitioned_by: Sequence[str], settings: Mapping[str, str]) -> None:
+    def __init__(self, schema_json: str, settings: Mapping[str, str]) -> None:
         from deltalake import Schema
 
         self._schema = pa.schema(Schema.from_json(schema_json).to_arrow())
         self._fields = {field["name"]: field for field in json.loads(schema_json)["fields"]}
         self._is_mapped = settings.get("delta.columnMapping.mode", "none") != "none"
-        self.partitioned_by, self.names = set(partitioned_by), list(self._fields)
+        self.names = list(self._fields)
 
     def _in_files(self, field: Mapping[str, Any]) -> str:
         name: str = field["metadata"].get(_PHYSICAL_NAME, field["name"]) if self._is_mapped else field["name"]
@@ -70,7 +70,7 @@ class Columns:
     def records(self, stored: pa.RecordBatch, partition: Mapping[str, Any], wanted: Wanted) -> pa.RecordBatch:
         members, size, columns = dict(zip(stored.schema.names, stored.columns, strict=True)), len(stored), {}
         for name, in_files in self.picked(wanted).items():
-            if name in self.partitioned_by:
+            if in_files in partition or name in partition:
                 value = partition.get(in_files, partition.get(name))
                 columns[name] = self._constant(value, self._schema.field(name).type, size)
             else:

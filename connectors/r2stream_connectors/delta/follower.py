@@ -1,5 +1,6 @@
 """Reading a table's snapshot and then its commits, from a position that commits with the state."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,18 +12,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from r2stream.errors import InputError, log
-from r2stream.io import Batch, Piece, Positions, Prepared, Reader, Spelling
+from r2stream.io import Batch, Piece, Positions, Prepared, Reader, Replaced, Spelling
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.delta.changes import Looker, Records, Step, is_usable, label_steps
 from r2stream_connectors.delta.restatements import Removed, judge
-from r2stream_connectors.delta.storage import Missing
+from r2stream_connectors.delta.storage import Missing, Unborn
 from r2stream_connectors.delta.table import Commit, Slice, Table
 from r2stream_connectors.files.layouts import Part
 from r2stream_connectors.files.opened import map_after_first
 
 _POSITION, _REMOVED = "delta:", "delta-removed:"
 _REPEAT_S = 3600.0
-_RETRY_S = 60.0
+# A table that cannot be read is tried again ever more rarely, since that may take a scan of it.
+_RETRY_S, _MAX_RETRY_S = 1.0, 900.0
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -39,6 +41,9 @@ class Position(msgspec.Struct, frozen=True):
     rows: int = 0
     latest_us: int = NO_TIME
     settled: dict[str, str] = {}
+    # Of labels: the `source` of their batches since the last snapshot, and those that this one is to replace.
+    source: int = 0
+    old_sources: tuple[int, ...] = ()
 
     @property
     def has_begun(self) -> bool:
@@ -69,7 +74,7 @@ class TableFollower:
         self._left_out = self._deleted = 0
         self._said_s = -_REPEAT_S
         self._troubles: dict[str, str] = {}
-        self._retry_at_s = 0.0
+        self._retry_s = self._retry_at_s = 0.0
 
     def _load(self, root: str) -> None:
         self._at = msgspec.convert(self._stored.get(_POSITION + root, {}), Position)
@@ -99,6 +104,7 @@ class TableFollower:
     def _batches(self, step: Step, rows: Slice) -> list[Batch]:
         batch = self._table.batch(step.file, rows, self._spelling)
         batch.are_changes, batch.are_deleted = step.are_changes, step.are_deleted
+        batch.source, batch.is_new_version = self._at.source, bool(self._at.old_sources)
         return [batch]
 
     def _parts(self, step: Step, start: int = 0) -> Iterator[Part]:
@@ -107,18 +113,16 @@ class TableFollower:
 
     def read_once(self) -> Iterator[Piece]:
         """The present snapshot, for a run that keeps no positions."""
-        try:
-            self._table.refresh()
-            files = self._table.files_at(self._table.version)
-            unread, leads = sum(file.size for file in files), True
-            with self._table.reading(files):
-                for file in files:
-                    for part in self._parts(Step(file)):
-                        yield self._piece(max(unread, 1), decode=part.decode, leads=leads)
-                        leads = False
-                    unread -= file.size
-        except Missing as missing:
-            raise InputError(f"{self._table.name} lacks a file that its log names: {missing}") from None
+        self._table.refresh()
+        files = self._table.files_at(self._table.version)
+        unread, leads = sum(file.size for file in files), True
+        with self._table.reading(files):
+            for file in files:
+                for part in self._parts(Step(file)):
+                    yield self._piece(max(unread, 1), decode=part.decode, leads=leads)
+                    leads = False
+                unread -= file.size
+                self._table.storage.release()
         yield Piece()
 
     def round(self, stop: threading.Event) -> Iterator[Piece]:
@@ -129,10 +133,11 @@ class TableFollower:
             yield from self._catch_up(stop)
         except InputError as error:
             # With nothing read so far, the flags are likelier to be wrong than the table.
-            if not (self._goes_on and self._at.has_begun):
+            if not (self._goes_on and (self._at.has_begun or isinstance(error, Unborn))):
                 raise
+            self._retry_s = min(2 * self._retry_s, _MAX_RETRY_S) if self._troubles else _RETRY_S
             self._troubles = {self._table.name: f"{error}. The table is tried again now and then"}
-            self._retry_at_s = time.monotonic() + _RETRY_S
+            self._retry_at_s = time.monotonic() + self._retry_s
         else:
             self._troubles = {}
         self._say_what_stays(is_last=stop.is_set() or not self._goes_on)
@@ -150,16 +155,15 @@ class TableFollower:
             yield from self._read_on(stop)
         except Missing as missing:
             self._bridge_gap(missing)
-            try:
-                yield from self._read_on(stop)
-            except Missing as again:
-                raise InputError(f"{self._table.name} lacks a file that its log names: {again}") from None
+            yield from self._read_on(stop)
 
     def _start_snapshot(self, after_us: int | None) -> None:
         table = self._table
         digest = table.digest_of(table.version)
         self._move(table_id=table.id, version=table.version, digest=digest, is_snapshot=True)
-        self._move(after_us=after_us, next=(0, 0))
+        self._move(
+            after_us=after_us, next=(0, 0), source=(secrets.randbits(55) + 1) * self._reader.takes_corrections
+        )
 
     def _check_history(self) -> None:
         """It must be the log that was read. Cleaning may have reached our last version, but no further."""
@@ -178,12 +182,11 @@ class TableFollower:
         table, at = self._table, self._at
         table.refresh()
         if at.is_snapshot and at.next and (table.id, table.version) == (at.table_id, at.version):
-            raise InputError(f"{table.name} lacks a file that its log names: {missing}")
-        lost = f"{table.name} was replaced, or vacuumed or cleaned past where it had been read: {missing} has gone"
+            raise missing
+        lost = f"{table.name} was replaced, or cleaned past where it had been read: {missing.what} has gone"
         if self._reader.takes_corrections:
-            log.warning(
-                "%s. All its labels are read again. Any that were deleted meanwhile still count", lost
-            )
+            log.warning("%s. So all its labels are read again", lost)
+            self._move(old_sources=(*at.old_sources, at.source))
         elif at.rows:
             parts = self._looker.rows_in_parts(Records(table.files_at(table.version)))
             earlier = sum(int(np.count_nonzero(rows["time"] <= at.latest_us)) for rows in parts)
@@ -222,7 +225,15 @@ class TableFollower:
             return _Plan(Records(commit.added).steps())
         if reader.takes_corrections:
             return _Plan(label_steps(looker, commit, version, keeps_dropped=reader.keeps_dropped_labels))
-        gone, come = looker.difference(commit)
+        try:
+            gone, come = looker.difference(commit)
+        except Missing:
+            if not commit.only_deletes:
+                raise
+            log.warning(
+                "%s has deleted and vacuumed rows that were counted. They still count", self._table.name
+            )
+            return _Plan([])
         old, new = looker.rows(gone), looker.rows(come)
         counted = old[is_usable(old)]
         # An update may complete a row that could not be counted before.
@@ -265,6 +276,10 @@ class TableFollower:
         self._left_out += plan.left_out
         self._deleted += plan.deleted
         self._table.storage.release()
+        if old := self._at.old_sources:
+            self._move(old_sources=())
+            is_whole = not self._reader.keeps_dropped_labels
+            yield self._piece(1, replaced=Replaced(self._table.name, old, (self._at.source,), is_whole))
 
     def _note_read(self, rows: int, latest_us: int, next_: tuple[int, int] | None) -> None:
         self._move(rows=self._at.rows + rows, latest_us=max(self._at.latest_us, latest_us), next=next_)

@@ -74,10 +74,9 @@ def judge(before: Removed, gone: np.ndarray, come: np.ndarray, most_new: int | N
         pair_off(_by(come, _PLACE), _by(gone, _PLACE), is_new, is_deleted)
     if has_too_many():
         pair_off(_by(come, ("y", "p")), _by(gone, ("y", "p")), is_new, is_deleted)
+    deleted = int(is_deleted.sum())
     if has_too_many():
-        is_deleted[is_deleted.nonzero()[0][: is_new.sum()]] = False
+        deleted = max(deleted - int(is_new.sum()), 0)
         is_new[:] = False
     is_new &= (come["time"] < before.first_us) | (come["time"] > before.last_us)
-    return Verdict(
-        np.unique(come["record"][~is_new]), int(is_deleted.sum()), _bounded(old[is_unpaired], before)
-    )
+    return Verdict(np.unique(come["record"][~is_new]), deleted, _bounded(old[is_unpaired], before))

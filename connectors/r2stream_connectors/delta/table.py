@@ -48,6 +48,7 @@ class Commit(NamedTuple):
     removed: list[DataFile]
     # The most rows that it can have inserted, if the writer said.
     inserted: int | None
+    only_deletes: bool
 
 
 class Slice(NamedTuple):
@@ -106,7 +107,7 @@ class Table:
         def ask(table: Any) -> None:
             self._check_features(table.protocol().reader_features)
             about = table.metadata()
-            self._columns = Columns(table.schema().to_json(), about.partition_columns, about.configuration)
+            self._columns = Columns(table.schema().to_json(), about.configuration)
             self.id, self.version, self._masks = str(about.id), table.version(), {}
 
         self._at(None, ask)
@@ -161,7 +162,8 @@ class Table:
             removed = [each for each in self.files_at(version - 1) if each.place in places]
         info = next((each.commit_info for each in actions if each.commit_info), {})
         added = [self._file(each, version) for each in adds]
-        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, _inserted(info))
+        only_deletes = not added or info.get("operation") == "DELETE"
+        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, _inserted(info), only_deletes)
 
     def _file(self, action: _FileAction, version: int) -> DataFile:
         place, masked_at = self.storage.place_of(action.path), version if action.deletion_vector else None
