@@ -19,6 +19,8 @@ from r2stream_connectors.files.volumes import Unavailable
 if TYPE_CHECKING:
     from r2stream_connectors.delta.follower import TableFollower
 
+_MAX_BACKOFF_S = 60.0
+
 
 class _Lanes:
     """The files are one lane, and each table another. A source has one voice, so each piece speaks for all."""
@@ -42,6 +44,12 @@ class _Lanes:
             troubles={what: why for each in every for what, why in each.troubles.items()},
             floor_us=NO_TIME if is_unknown and floors_us else min(floors_us, default=None),
         )
+
+    @property
+    def backoff_s(self) -> float:
+        """A round that fails may have fetched much for nothing."""
+        now_s = time.monotonic()
+        return min((now_s - min(self._failing_since_s.values(), default=now_s)) / 10, _MAX_BACKOFF_S)
 
     def through(self, lane: str, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """Those that only say where a lane has ended wait for the next."""
@@ -107,5 +115,5 @@ def read_listed(
                 tables[url] = _open_table(url, listing, reader, stored, tracker.rows_counted, goes_on)
             yield from lanes.through(url, tables[url].round(stop))
         yield lanes.completed(Piece())
-        if not goes_on or stop.wait(tracker.pause_s):
+        if not goes_on or stop.wait(max(tracker.pause_s, lanes.backoff_s)):
             return

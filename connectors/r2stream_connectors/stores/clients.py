@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -67,9 +66,11 @@ def _s3(bucket: str) -> Client:
     if endpoint and not re.fullmatch(r"https?://[^@?\s]+", endpoint):
         raise InputError("AWS_ENDPOINT_URL must be of the form https://HOST[:PORT]")
     if not endpoint:
-        # The bucket need not be in the caller's region. Some networks reach only that one.
-        with suppress(*[OSError] * bool(region)):
+        try:  # The bucket need not be in the caller's region. But some networks reach only that one.
             region = fs.resolve_s3_region(bucket)
+        except OSError:
+            if not region:
+                raise
     # The client takes the size of its pool of connections from this.
     threads = pa.io_thread_count()
     pa.set_io_thread_count(max(threads, CONNECTIONS))

@@ -43,17 +43,17 @@ class _Address:
         self.walk = Walk(volume.store, self.top)
         self.is_table = False
         # None until it is found. An object's name may look like a glob.
-        self._is_object: bool | None = None
+        self.is_object: bool | None = None
         # The tables in it or above it, each with its kind.
         self.tables: dict[str, str] = {}
 
     def _find(self) -> Entry | None:
         entry = self._store.entry(self.url) if split_url(self.url)[1] else None
-        self._is_object = entry is not None and entry.size is not None
+        self.is_object = entry is not None and entry.size is not None
         folder = self.top
-        while not self._is_object and "=" in folder.rpartition("/")[2]:
+        while not self.is_object and "=" in folder.rpartition("/")[2]:
             folder = folder.rpartition("/")[0]
-        if not self._is_object and self._store.entry(f"{folder}/{DELTA_LOG}"):
+        if not self.is_object and self._store.entry(f"{folder}/{DELTA_LOG}"):
             self._note_table(folder, DELTA_LOG)
         return entry
 
@@ -62,15 +62,15 @@ class _Address:
         self.tables[folder] = log or ""
 
     def poll(self, reached_us: int) -> Iterable[Entry]:
-        if self._is_object is not False:
+        if self.is_object is not False:
             entry = self._find()
-            if entry and self._is_object:
+            if entry and self.is_object:
                 return [entry]
         if self.is_table:
             return ()
         entries = self.walk.poll(reached_us)
         if not (entries or self.tables):
-            self._is_object = None
+            self.is_object = None
         for entry in entries:
             if table := _IN_TABLE.match(entry.url, len(self.top)):
                 self._note_table(self.top + table[1], table[2])
@@ -120,6 +120,11 @@ class ObjectListing(Listing):
     @property
     def tables(self) -> list[str]:
         return [address.url for address in self._addresses if address.is_table]
+
+    @property
+    def objects(self) -> list[str]:
+        """The addresses that name one object."""
+        return [address.url for address in self._addresses if address.is_object]
 
     @property
     def floor_us(self) -> int | None:

@@ -24,7 +24,7 @@ class StoreSource(Source):
         urls, self._options = list(dict.fromkeys(map(checked_url, urls))), options
         self._volume = Objects(Store(waits=not self.continuous))
         self._listing = ObjectListing(urls, options.own_files, self._volume)
-        self.names = {url: options.follow or not is_numbered(url) for url in urls}
+        self.names = dict.fromkeys(urls, options.follow)
         for url in filter(self._listing.is_own, urls):
             raise InputError(f"{url} is both read and written by this run")
         try:
@@ -35,6 +35,9 @@ class StoreSource(Source):
                 raise
             return
         self._listing.refuse_faults()
+        self.names = {
+            url: options.follow or not (url in self._listing.objects or is_numbered(url)) for url in urls
+        }
         for url in self._listing.tables:
             need_library(url)
         for url in sorted(self._listing.empty - set(self._listing.tables)):
