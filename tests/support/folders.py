@@ -5,12 +5,12 @@ import json
 import msgspec
 import pyarrow as pa
 
+from r2stream.io import load_connector
 from r2stream.rows.counts import ROWS
 from r2stream.run.job import Job
 from r2stream.run.reader import SideReader
 from r2stream.settings import Settings
 from r2stream_connectors.files import FileOptions
-from r2stream_connectors.files.source import FileSource
 from tests.support.oracle import START_S
 
 
@@ -43,6 +43,7 @@ class Follower:
     """`counted` has the y_true of every row that was read."""
 
     def __init__(self, *patterns, follow=True, **settings):
+        """The patterns are all paths, or all in a store."""
         self._patterns, self._follow = list(map(str, patterns)), follow
         self._settings = Settings.of(**{"time": "ts"} | settings)
         self.positions, self.counted, self.predicted, self.troubles = {}, [], [], {}
@@ -52,10 +53,8 @@ class Follower:
         self._pieces = None
 
     def _start(self):
-        reducer, source = (
-            Job(self._settings).reducer,
-            FileSource(self._patterns, FileOptions(follow=self._follow)),
-        )
+        kind = load_connector("source", self._patterns[0])
+        reducer, source = Job(self._settings).reducer, kind(self._patterns, FileOptions(follow=self._follow))
         stored = {name: msgspec.msgpack.decode(value) for name, value in self.positions.items()}
         return source.read(SideReader(reducer, ROWS, is_timed=False), stored, _Never())
 
@@ -71,7 +70,7 @@ class Follower:
                 self.predicted += prepared.rows.values.p.tolist()
             self.positions |= {name: msgspec.msgpack.encode(value) for name, value in piece.positions.items()}
             self.positions = {name: value for name, value in self.positions.items() if value != b"\xc0"}
-            self.troubles = piece.troubles
+            self.troubles, self.last = piece.troubles, piece
             if self._follow and not any(piece.backlog.values()):
                 break
         return sorted(self.counted)
