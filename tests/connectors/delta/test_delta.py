@@ -1,0 +1,348 @@
+"""Delta tables, written by deltalake and by Spark."""
+
+import json
+import random
+import shutil
+import sys
+import tarfile
+from datetime import UTC, date, datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, convert_to_deltalake, write_deltalake
+
+from r2stream import InputError, Monitor
+from r2stream_connectors.delta import follower as following
+from r2stream_connectors.delta import prints, restatements
+from tests.support.command import ROOT, r2stream
+from tests.support.folders import Follower, csv, record, table
+from tests.support.oracle import START_S, assert_r2, exact_r2
+
+slow = pytest.mark.slow
+
+
+def upto(count):
+    return list(range(count))
+
+
+def append(path, rows, **options):
+    rows = pa.Table.from_pylist(rows) if isinstance(rows, list) else rows
+    write_deltalake(path, rows, **{"mode": "append"} | options)
+    return DeltaTable(path, storage_options=options.get("storage_options"))
+
+
+def merge(path, rows, on):
+    merger = DeltaTable(path).merge(rows, f"t.{on} = s.{on}", source_alias="s", target_alias="t")
+    merger.when_matched_update_all().when_not_matched_insert_all().execute()
+
+
+def vacuum(path):
+    DeltaTable(path).optimize.compact()
+    assert DeltaTable(path).vacuum(0, dry_run=False, enforce_retention_duration=False)
+
+
+def score(state, *sources, labels=(), **settings):
+    """By segment, after a finite run: n and R²."""
+    with Monitor(state=state, **settings) as monitor:
+        for _ in monitor.consume(list(map(str, sources)), list(map(str, labels))):
+            pass
+        by = settings.get("by", "")
+        return {row.get(by): (row["n"], row["r2"]) for row in monitor.query().to_pylist()}, monitor.counts
+
+
+def assert_score(found, pairs):
+    assert found[0] == len(pairs)
+    assert_r2(found[1], exact_r2(pairs))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a table"
+
+
+def test_the_snapshot_and_then_each_commit_through_compaction_and_a_move(path, tmp_path):
+    append(path, table(range(20))).delete("y_true >= 10")
+    (tmp_path / "plain.csv").write_bytes(csv(range(10, 12)))
+    follower = Follower(path, tmp_path / "plain.csv", f"{path}/")
+    assert follower.look() == upto(12)
+    append(path, table(range(12, 20))).optimize.compact()
+    append(path, table(range(20, 30))).optimize.z_order(["y_pred"])
+    assert follower.look(pieces=1) == upto(20)
+    assert follower.look() == upto(30)
+    vacuum(path)
+    append(path.rename(tmp_path / "moved"), table(range(30, 35)))
+    moved = Follower(tmp_path / "moved", follow=False)
+    moved.positions = follower.positions
+    assert moved.look() == moved.look() == list(range(30, 35))
+
+
+def test_a_folder_that_becomes_a_table(path):
+    path.mkdir()
+    pq.write_table(table(range(10)), path / "1.parquet")
+    follower = Follower(path)
+    assert follower.look() == upto(10)
+    pq.write_table(table(range(10, 15)), path / "2.parquet")
+    convert_to_deltalake(path)
+    append(path, table(range(15, 20)))
+    assert follower.look() == upto(20)
+
+
+def test_a_table_with_no_commit_yet_is_waited_for(path, monkeypatch):
+    monkeypatch.setattr(following, "_RETRY_S", 0)
+    (path / "_delta_log").mkdir(parents=True)
+    follower = Follower(path)
+    assert follower.look() == []
+    append(path, table(range(5)))
+    assert follower.look() == upto(5) and not follower.troubles
+
+
+def test_rows_that_cannot_be_taken_back_count_once_and_the_run_says_so(path, caplog):
+    append(path, table(range(20)))
+    follower = Follower(path, follow=False)
+    follower.look()
+    DeltaTable(path).update({"y_pred": "0"}, predicate="y_true < 3")
+    DeltaTable(path).update({"y_true": "y_true + 500", "y_pred": "1", "ts": "ts + 9"}, predicate="y_true = 4")
+    merge(path, pa.Table.from_pylist([record(5) | {"y_true": 505, "y_pred": 2.0}, record(20)]), "ts")
+    DeltaTable(path).delete("y_true BETWEEN 10 AND 14")
+    assert follower.look() == upto(21)
+    assert "5 updated or written again, and 5 deleted. Only labels can be taken back" in caplog.text
+    # A backfill, a restore, and a nightly batch that overlaps the last.
+    append(path, [record(number) | {"y_pred": 3.0} for number in (10, 11, 21)])
+    DeltaTable(path).restore(0)
+    append(path, table(range(18, 25)), mode="overwrite")
+    assert follower.look() == upto(25)
+    assert 0 not in follower.predicted and 3.0 in follower.predicted
+
+
+def test_a_mass_delete_is_remembered_by_its_times(path, monkeypatch):
+    monkeypatch.setattr(restatements, "MAX_REMOVED_ROWS", 10)
+    append(path, table(range(5, 1000)))
+    follower = Follower(path)
+    follower.look()
+    DeltaTable(path).delete()
+    append(path, table(range(1005)))
+    assert follower.look() == upto(1005)
+    assert sum(map(len, follower.positions.values())) < 2000
+
+
+def test_a_true_value_that_is_filled_in_later_counts_then(path):
+    append(path, [record(number) | {"y_true": number if number < 5 else None} for number in range(10)])
+    follower = Follower(path)
+    follower.look()
+    DeltaTable(path).update(
+        {"y_true": f"ts - {START_S}", "y_pred": "y_pred + 1"}, predicate=f"ts < {START_S + 8}"
+    )
+    follower.look()
+    assert sorted(y for y in follower.counted if y == y) == upto(8)
+
+
+@pytest.mark.parametrize("loses", ["files", "log", "table"])
+def test_history_that_has_gone_is_bridged_only_on_evidence(path, loses, monkeypatch):
+    def write_unseen(numbers):
+        if loses == "table":
+            shutil.rmtree(path)
+        append(path, table(numbers[:1]))
+        append(path, table(numbers[1:])).create_checkpoint()
+        if loses == "files":
+            vacuum(path)
+        for commit in sorted(path.glob("_delta_log/*.json"))[:-1] if loses == "log" else ():
+            commit.unlink()
+
+    append(path, table(range(10, 20)))
+    follower = Follower(path)
+    follower.look()
+    write_unseen(range(20, 30))
+    assert follower.look() == list(range(10, 30)) and not follower.troubles
+    write_unseen([30, 5])
+    assert follower.look() == list(range(10, 30)) and follower.last.backlog
+    assert "new rows cannot be told from counted ones" in follower.troubles[str(path)]
+
+
+def test_deletes_that_were_vacuumed_unseen(path, state):
+    rows = [record(number) | {"id": number} for number in range(30)]
+    append(path, rows[:20])
+    follower, settings = Follower(path), {"labels": [path], "id": "id"}
+    follower.look()
+    score(state, path, **settings)
+    DeltaTable(path).delete("id < 3")
+    vacuum(path)
+    append(path, rows[20:])
+    assert follower.look() == upto(30)
+    found, _ = score(state, path, **settings)
+    assert_score(found[None], [(row["y_true"], row["y_pred"]) for row in rows[3:]])
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 6))])
+def test_labels_follow_the_table_through_any_changes(path, tmp_path, state, seed):
+    """The oracle is deltalake's own reading of the table: each id's newest row that has a value."""
+    rng, clock, timed = random.Random(seed), iter(range(START_S, 2 * START_S)), seed % 2 == 0
+    predicted = {f"o{number}": rng.uniform(0, 50) for number in range(40)}
+    append(tmp_path / "p", [{"id": id_, "ts": START_S, "y_pred": p} for id_, p in predicted.items()])
+
+    def labels(ids):
+        return pa.Table.from_pylist(
+            [{"id": id_, "at": next(clock), "y_true": rng.uniform(0, 50)} for id_ in ids]
+        )
+
+    def some():
+        return rng.sample(sorted(predicted), 6)
+
+    def replace_some():
+        DeltaTable(path).delete(f"id IN {tuple(ids := some())}")
+        append(path, labels(ids))
+
+    def restate_and_drop_one_side():
+        append(path, rows := labels(some()))
+        side = rng.choice(["<", ">="])
+        DeltaTable(path).delete(f'id IN {tuple(rows["id"].to_pylist())} AND "at" {side} {rows["at"][0]}')
+
+    changes = [
+        lambda: merge(path, labels(some()), "id"),
+        lambda: DeltaTable(path).update(
+            {"y_true": "y_true + 1", "at": '"at" - 5'}, predicate=f"id IN {tuple(some())}"
+        ),
+        lambda: DeltaTable(path).update({"y_true": "NULL"}, predicate=f"id IN {tuple(some()[:2])}"),
+        lambda: DeltaTable(path).delete(f"id IN {tuple(some())}"),
+        lambda: DeltaTable(path).optimize.compact(),
+        lambda: append(path, labels(rng.sample(sorted(predicted), 30)), mode="overwrite"),
+        replace_some,
+        restate_and_drop_one_side,
+    ]
+    append(path, labels(sorted(predicted)[:30]))
+    settings = {"id": "id", "time": "ts", "label_time": "at" if timed else None}
+    for change in [lambda: None, *rng.sample(changes, len(changes))]:
+        change()
+        found, _ = score(state, tmp_path / "p", labels=[path], **settings)
+        rows = sorted(pa.table(DeltaTable(path).scan()).to_pylist(), key=lambda row: row["at"])
+        standing = {row["id"]: row["y_true"] for row in rows if row["y_true"] is not None}
+        assert_score(found[None], [(y, predicted[id_]) for id_, y in standing.items()])
+
+
+@pytest.mark.parametrize(("rewrites", "pairs"), [(None, 3), ("add", 6)])
+def test_only_what_changed_is_a_correction(path, tmp_path, state, rewrites, pairs):
+    append(tmp_path / "p", [{"id": number, "y_pred": [1.0, 2.0]} for number in range(3)])
+    append(path, [{"id": number, "y_true": [3.0, number], "note": ""} for number in range(3)])
+    settings = {"labels": [path], "id": "id", "outputs": "rows", "label_rewrites": rewrites}
+    score(state, tmp_path / "p", **settings)
+    DeltaTable(path).update({"note": "'seen'"})
+    rows = [{"id": 0, "y_true": [3.0, 9.0], "note": ""}, {"id": 1, "y_true": [3.0], "note": ""}]
+    append(path, rows, mode="overwrite")
+    found, tally = score(state, tmp_path / "p", **settings)
+    assert found[None][0] == pairs and tally["labels.corrections"] == 1
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_sparks_deletion_vectors_and_mapped_columns(tmp_path, state, first):
+    with tarfile.open(ROOT / "tests/stored/spark_delta.tar.gz") as archive:
+        archive.extractall(tmp_path)
+    versions, path = json.loads((tmp_path / "versions.json").read_text()), tmp_path / "table"
+    commits = {each: each.read_bytes() for each in sorted(path.glob("_delta_log/*.json"))}
+    for each in list(commits)[first + 2 :]:
+        each.unlink()
+    settings = {"y_true": "outcome.paid", "time": "ts", "by": "model", "timezone": "Asia/Tokyo"}
+    for version, (commit, text) in list(enumerate(commits.items()))[first + 1 :]:
+        commit.write_bytes(text)
+        joined, _ = score(state, path, labels=[path], id="id", **settings)
+        for model, found in joined.items():
+            assert_score(found, [(y, p) for _, own, y, p in versions[version] if own == model])
+    plain, _ = score(tmp_path / "plain.db", path, **settings)
+    assert_score(plain["m 0"], [(y, p) for _, model, y, p in versions[-1] if model == "m 0"])
+    assert len(joined) == 2
+
+
+@slow
+def test_partitions_of_any_type_and_a_column_that_is_added(path):
+    at = datetime(2026, 1, 2, 3, 4, tzinfo=UTC)
+    rows = [
+        record(n) | {"ts": at, "day": date(2026, 1, 2), "m": m} for n, m in enumerate(["a b", "x/%y", None])
+    ]
+    append(path, rows, partition_by=["m", "day", "ts"])
+    flags = ["--time", "ts", "--by", "m", "--by", "day", "--window", "1m", "--state", path.parent / "s.db"]
+    r2stream("run", path, *flags)
+    append(path, [row | {"new": 1} for row in rows], schema_mode="merge")
+    results = r2stream("run", path, *flags).results
+    assert {(row["m"], row["day"], row["window_start"], row["n"]) for row in results} == {
+        (row["m"], "2026-01-02", "2026-01-02T03:04:00Z", 2) for row in rows
+    }
+    assert [row["n"] for row in r2stream("run", path, "--where", "new=1").results] == [3]
+    assert r2stream("peek", path).results[0]["place"].endswith(".parquet row 1")
+
+
+def test_prints_are_by_value():
+    nested = [
+        {"a": [1.5, None], "b": [("k", "v")]},
+        None,
+        {"a": [], "b": None},
+        {"a": [None, 1.5], "b": [("k", "v")]},
+    ]
+
+    def of(values, number):
+        kind = pa.struct({"a": pa.list_(number), "b": pa.map_(pa.string(), pa.string())})
+        return prints.of_column(pa.array([nested[0], *values], kind)[1:]).tolist()
+
+    assert of(nested, pa.float32()) == of(nested[::-1], pa.float64())[::-1]
+    assert len(set(of(nested, pa.float32()))) == len(nested)
+
+
+def test_what_cannot_be_read_is_named(path, monkeypatch):
+    monkeypatch.setattr(following, "_RETRY_S", 0)
+    append(path, table(range(5)))
+    with pytest.raises(InputError, match=r'no field "when" in .*a table; it has: ts, y_true, y_pred'):
+        Follower(path, time="when").look()
+    follower = Follower(path)
+    follower.look()
+    (file,) = set(append(path, table(range(5, 9))).file_uris()) - set(DeltaTable(path, 0).file_uris())
+    (file,) = path.glob(file.rpartition("/")[2])
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-9])
+    assert follower.look() == upto(5) and f"cannot read {file}" in follower.troubles[str(path)]
+    file.write_bytes(whole)
+    assert follower.look() == upto(9) and not follower.troubles
+    file.unlink()
+    with pytest.raises(InputError, match="lacks a file that its log names"):
+        Follower(path, follow=False).look()
+    protocol = {
+        "minReaderVersion": 3,
+        "minWriterVersion": 7,
+        "readerFeatures": ["warp"],
+        "writerFeatures": ["warp"],
+    }
+    (path / f"_delta_log/{2:020}.json").write_text(json.dumps({"protocol": protocol}))
+    follower.look()
+    assert "warp" in follower.troubles[str(path)]
+
+
+def test_a_missing_extra_is_one_line(path):
+    append(path, table(range(5)))
+    code = "import sys; sys.modules['deltalake'] = None; from r2stream import cli; cli.main()"
+    said = r2stream("run", path, program=(sys.executable, "-c", code), status=2).stderr
+    assert said.endswith("Install the extra: r2stream[delta]\n") and said.count("\n") == 1
+
+
+def test_in_a_store_a_poll_is_two_requests_and_an_outage_loses_nothing(prefix, s3, monkeypatch):
+    monkeypatch.setattr("r2stream_connectors.files.rounds.SETTLE_S", -1)
+    monkeypatch.setattr("r2stream_connectors.delta.storage._WHOLE_BYTES", 10_000)
+    url, options = f"{prefix.url}/t", {"storage_options": prefix.direct}
+    follower = Follower(url)
+    assert follower.look() == []
+    append(url, table(range(5000)), **options)
+    # Only deltalake lists the log.
+    prefix.link.fault = lambda request: (
+        "_delta_log" in request
+        and "max-keys=1&" not in request
+        and "GET" in request
+        and (403, "SignatureDoesNotMatch")
+    )
+    assert follower.look() == []
+    assert "SignatureDoesNotMatch" in follower.troubles[url] and s3.key not in follower.troubles[url]
+    prefix.link.fault = lambda _: None
+    assert follower.look() == upto(5000) and not follower.troubles
+    append(url, table(range(5000, 5010)), **options).optimize.compact()
+    prefix.link.is_cut = True
+    assert follower.look() == upto(5000) and follower.troubles and follower.last.backlog
+    prefix.link.is_cut = False
+    assert follower.look() == follower.look() == upto(5010)
+    prefix.link.requests.clear()
+    follower.look()
+    assert len(prefix.link.requests) == 2
