@@ -35,16 +35,15 @@ class _Address:
     def __init__(self, url: str, volume: Objects) -> None:
         self.url, self._store = url, volume.store
         bucket, key = split_url(url)
-        self.top = "/".join(
-            [bucket, *takewhile(lambda name: name and glob.escape(name) == name, key.split("/"))]
-        )
+        plain_names = takewhile(lambda name: name and glob.escape(name) == name, key.split("/"))
+        self.top = "/".join([bucket, *plain_names])
         pattern = glob.translate(url[len(self.top) + 1 :], recursive=True, seps="/")
         self._matches = re.compile(pattern).fullmatch if self.top != url else None
         self.walk = Walk(volume.store, self.top)
         self.is_table = False
         # None until it is found. An object's name may look like a glob.
         self.is_object: bool | None = None
-        # The tables in it or above it, each with its kind.
+        # The tables in it or above it, each with the name of its log.
         self.tables: dict[str, str] = {}
 
     def _find(self) -> Entry | None:
@@ -92,9 +91,8 @@ class _Address:
                 return False
         if first == len(names):
             return True
-        return all(name and name[0] not in "._" for name in names[first:]) and is_data_name(
-            names[-1], self.url
-        )
+        is_hidden = any(name[:1] in "._" for name in names[first:])
+        return not is_hidden and is_data_name(names[-1], self.url)
 
 
 class ObjectListing(Listing):
