@@ -7,8 +7,8 @@ import shlex
 from datetime import UTC, datetime
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 
 from r2stream import Monitor, windowed_r2
 from tests.support.command import ROOT, r2stream, write_lines
@@ -63,7 +63,7 @@ def captured_body(text, encoding):
     }
 
 
-def test_sagemaker(tmp_path):
+def test_sagemaker(tmp_path, prefix):
     captured, truth = [], []
     requests = [pair for _, pair in PAIRS[:50]] + [[each] for each in RECORDS[100:]]
     for number, rows in enumerate(requests):
@@ -81,7 +81,14 @@ def test_sagemaker(tmp_path):
         label = captured_body("\n".join(str(each["y_true"]) for each in rows), "CSV")
         truth.append({"groundTruthData": label, "eventMetadata": {"eventId": f"r{number}"}})
     paths = [write_lines(tmp_path / f"{len(str(rows))}.jsonl", rows) for rows in (captured, truth)]
-    check_recipe("SageMaker", capture=paths[0], groundtruth=paths[1])
+    prefix.put("capture/price/AllTraffic/2024/05/01/10/00-00-123-a1.jsonl", paths[0].read_bytes())
+    prefix.put("groundtruth/2024/05/01/11/labels.jsonl", paths[1].read_bytes())
+    check_recipe(
+        "SageMaker",
+        price=tmp_path / "state.db",
+        capture=f"{prefix.url}/capture/",
+        groundtruth=f"{prefix.url}/groundtruth/",
+    )
 
 
 @pytest.mark.parametrize("as_json", [False, True])
@@ -108,7 +115,7 @@ def test_captured_bodies(body, path, outputs, as_json):
     assert set(results["r2"].to_pylist()) == {1}
 
 
-def test_databricks(tmp_path):
+def test_databricks(prefix, state):
     table = [
         {
             "client_request_id": f"{number:03}",
@@ -119,10 +126,11 @@ def test_databricks(tmp_path):
         for number, each in enumerate(RECORDS)
     ]
     failed = table[0] | {"status_code": 500, "response": "upstream error"}
-    pq.write_table(pa.Table.from_pylist([failed, *table]), tmp_path / "table.parquet")
-    lines = [f"{number:03},{each['y_true']}\n" for number, each in enumerate(RECORDS)]
-    (tmp_path / "labels.csv").write_text("client_request_id,y_true\n" + "".join(lines))
-    check_recipe("Databricks", inference_table=tmp_path / "table.parquet", labels=tmp_path / "labels.csv")
+    labels = [{"client_request_id": f"{n:03}", "y_true": each["y_true"]} for n, each in enumerate(RECORDS)]
+    places = {name: f"{prefix.url}/{name}" for name in ("price_payload", "outcomes")}
+    for url, rows in zip(places.values(), ([failed, *table], labels), strict=True):
+        write_deltalake(url, pa.Table.from_pylist(rows), storage_options=prefix.direct)
+    check_recipe("Databricks", price=state, **places)
 
 
 def test_a_parallel_array_of_ids(tmp_path):
