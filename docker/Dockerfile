@@ -3,7 +3,7 @@ FROM python:3.15-slim AS build
 COPY pyproject.toml README.md /source/
 COPY r2stream /source/r2stream
 COPY connectors /source/connectors
-RUN python -m venv /opt/r2stream && /opt/r2stream/bin/pip install --no-cache-dir '/source[avro,msk,notify,protobuf]'
+RUN python -m venv /opt/r2stream && /opt/r2stream/bin/pip install --no-cache-dir '/source[avro,delta,msk,notify,protobuf]'
 
 FROM python:3.15-slim
 COPY --from=build /opt/r2stream /opt/r2stream
