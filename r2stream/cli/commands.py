@@ -47,9 +47,10 @@ app.command_class = flags.Command
 
 @app.command(params=flags.RUN)
 def run(**given: Any) -> None:
-    """Score predictions from files, a pipe or Kafka.
+    """Score predictions from files, a pipe, Kafka or a database.
 
-    SOURCE is a file, a folder, a glob, - (stdin), kafka://HOST:PORT/TOPIC, or postgresql://USER@HOST/DATABASE.
+    SOURCE is a file, a folder, a glob, a Delta table, - (stdin), s3://BUCKET/PATH, kafka://HOST:PORT/TOPIC,
+    or postgresql://USER@HOST/DATABASE.
     """
     if requests := _of_each_monitor(given):
         from r2stream.cli.team import run_team
