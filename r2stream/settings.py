@@ -92,9 +92,6 @@ _field = partial(option, metavar="F", traits=_OF_ROWS, parse=_name)
 class Settings:
     """Lengths are in their canonical spelling. `Settings.of` takes them as users write them."""
 
-    name: str | None = option(
-        None, "What its page, metrics and alerts call it.", "NAME", Is.LASTING | Is.INHERITED, _monitor_name
-    )
     y_true: str = _field("y_true", "The true value's field, or a path such as outputs[0].data.")
     y_pred: tuple[str, ...] = _field(
         (), "The prediction's field. Default: y_pred. Several are scored apart, and compared.", parse=_names
@@ -184,6 +181,9 @@ class Settings:
     )
     mature_after: str | None = option(
         None, "How long a window stays provisional. Default: learnt.", "2d", _OF_JOIN, _duration_or_zero
+    )
+    name: str | None = option(
+        None, "What its page, metrics and alerts call it.", "NAME", Is.LASTING | Is.INHERITED, _monitor_name
     )
     # Other spellings of the numbers in the three kinds of condition. They are not stored.
     also_where: tuple[str, ...] = ()

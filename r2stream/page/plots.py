@@ -46,7 +46,9 @@ def plotted(history: History, question: Question, figure: str) -> Figure:
     elif (rows := RowCharts(scope)).sizes["explained"]:
         chart, title = _OF_ROWS[figure](rows), f"{scope.focus.name}, {period_text(scope, scope.period)}"
     else:
-        raise InputError("no row of that window is in the sample. Try a longer --window")
+        raise InputError(
+            "no row of that window is in the sample. Try a longer one, or a Monitor with a state"
+        )
     drawn, name = Figure(chart), history.settings.name
     drawn.update_layout(
         template="plotly_white", title=plain(f"{name}: {title}" if name else title, 120), margin_t=70

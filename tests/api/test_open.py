@@ -34,8 +34,8 @@ def test_it_follows_a_running_monitor_and_gives_the_same_answers(state):
         r2stream.open(state.with_name("other.db"))
 
 
-def test_a_plot_draws_what_a_query_gives():
-    with Monitor("ts", "5m", "1m", "city") as monitor:
+def test_a_plot_draws_what_a_query_gives(state):
+    with Monitor("ts", "5m", "1m", "city", state) as monitor:
         monitor.update(ROWS)
         figure = monitor.plot("rmse", by="city", where="city=Lisbon")
         (line,) = [trace for trace in figure.data if trace.name == "city=Lisbon" and not trace.line.dash]

@@ -108,7 +108,7 @@ def test_the_file_stops_growing_once_rows_expire(state, spill_at):
     spill_at(4000)
     pages = []
     for start in range(0, 400_000, 100_000):
-        with Monitor(state=state, max_delay="8h", **HOURLY) as monitor:
+        with Monitor(state=state, max_delay="8h", retain="12h", **HOURLY) as monitor:
             for first in range(start, start + 100_000, 5000):
                 monitor.add_predictions(stretch(first, first + 5000, "y_pred"))
                 monitor.add_labels(stretch(first - 3000, first + 2000, "y_true"))
