@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from r2stream.query.causes import PARTS, Split, split_change
+from r2stream.query.causes import PARTS, Split, pooled, split_change
 from r2stream.rows.segments import Name, show_name
 from r2stream.stats.panes import Panes
 from r2stream.text.buffers import Mask
@@ -75,6 +75,33 @@ def _cause_in_words(cause: str, now: Panes, before: Panes) -> str:
     return fault_in_words(cause, shift, -now.states["dp_de"].sum())
 
 
+def _of_newcomers(
+    split: Split, now: Panes, before: Panes, by: Sequence[str], names: Sequence[Name]
+) -> str | None:
+    """Segments with no past are all a change of mix. What is wrong with them shows against the others' past."""
+    mix, is_new = (
+        split.parts[PARTS.index("mix")].clip(min=0),
+        ~np.isin(split.segments, before.keys[before.states["n"] > 0]),
+    )
+    if not by or mix[is_new].sum() <= _MOST * mix.sum():
+        return None
+    newcomers = split.segments[is_new & (mix > 0)]
+    old, columns = (
+        [names[each] for each in before.keys.tolist()],
+        zip(*(names[each] for each in newcomers.tolist()), strict=True),
+    )
+    shared = {index: values[0] for index, values in enumerate(columns) if len(set(values)) == 1}
+    novel = {
+        index: value for index, value in shared.items() if all(name[index] != value for name in old)
+    } or shared
+    name = show_name([by[index] for index in novel], list(novel.values())) or f"{len(newcomers):,} segments"
+    own = now.where(np.isin(now.keys, newcomers))
+    whole = (Panes(np.zeros(1, np.int64), pooled(each, every_segment=False)) for each in (own, before))
+    fault = PARTS[int(split_change(*whole).parts[:-1, 0].argmax())]
+    verb = "is" if novel else "are"
+    return f"Most of the change is in {name}, which {verb} new (mix). There {_cause_in_words(fault, own, before)}."
+
+
 def diagnose(
     now: Panes,
     before: Panes,
@@ -117,5 +144,7 @@ def diagnose(
         return reading("outlier", f"{lead} a single prediction is off by {worst_error:.3g}.")
     if not split.shares[within].any():
         return reading(cause, f"{lead} rows have stopped coming (mix).")
+    if cause == "mix" and (said := _of_newcomers(split, now, before, by, names)):
+        return reading(cause, f"{change_in_words(split)} {said}")
     own = (totals.where(np.isin(totals.keys, split.segments[within])) for totals in (now, before))
     return reading(cause, f"{lead} {_cause_in_words(cause, *own)}.")
