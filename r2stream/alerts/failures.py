@@ -1,5 +1,6 @@
 """The alert that a monitor has failed while its process goes on, so that nothing else would notice."""
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,6 +18,16 @@ from r2stream.text.times import now_us
 MONITOR_FAILED = "monitor_failed"
 
 
+def _file_of(state: os.PathLike[str] | str) -> Path:
+    return Path(f"{os.fspath(state)}-failed")
+
+
+def stored_failure(state: os.PathLike[str] | str) -> AlertNotes:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(_file_of(state).read_bytes(), type=AlertNotes)
+    return AlertNotes()
+
+
 class FailureAlert:
     """It is kept beside the state file, since that may be what has failed."""
 
@@ -24,13 +35,9 @@ class FailureAlert:
         self, monitor: str, state: Path | None, options: AlertOptions, connector_options: Mapping[str, Any]
     ) -> None:
         self._monitor, self._options, self._connector_options = monitor, options, connector_options
-        self._file = state and Path(f"{state}-failed")
-        self._stack, self._notes = ExitStack(), AlertNotes()
+        self._file = state and _file_of(state)
+        self._stack, self._notes = ExitStack(), stored_failure(state) if state else AlertNotes()
         self._ledger: Ledger | None = None
-        with suppress(OSError, msgspec.DecodeError):
-            self._notes = (
-                msgspec.json.decode(self._file.read_bytes(), type=AlertNotes) if self._file else self._notes
-            )
 
     def _opened(self) -> Ledger:
         if self._ledger is None:

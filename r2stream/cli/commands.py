@@ -9,7 +9,7 @@ from r2stream.cli import flags
 from r2stream.cli.config import Config
 from r2stream.cli.flags import flag
 from r2stream.cli.request import Request
-from r2stream.errors import InputError
+from r2stream.errors import InputError, log
 from r2stream.io import without_secrets
 from r2stream.text.options import Is
 
@@ -137,6 +137,9 @@ def serve(states: tuple[str, ...], **given: Any) -> None:
 
     config = click.get_current_context().ensure_object(Config)
     tables = [{"state": state} for state in states] or [each.values for each in config.monitors or [config]]
+    for table in tables:
+        if "name" in table and "state" not in table:
+            log.warning('monitor "%s" has no state, so only its own process can show it', table["name"])
     serve_states({table["state"]: table.get("name") for table in tables if "state" in table}, _request(given))
 
 

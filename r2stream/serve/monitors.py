@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from r2stream.alerts.failures import stored_failure
 from r2stream.errors import InputError, R2StreamError, log
 from r2stream.page.standing import STATES, failed, glance
 from r2stream.query.history import History
@@ -80,13 +81,18 @@ class Monitors:
             return error
 
     def with_failure(self, served: Served, known: dict[str, Any] | Exception) -> dict[str, Any]:
-        """A standing or a glance, as the process knows better."""
+        """A standing or a glance, with what this process, or the monitor's own, knows of a failure."""
+        failure = served.failure
+        if not failure and (
+            isinstance(known, Exception) or not known["is_running"] or "waiting" in known["problems"]
+        ):
+            failure = next((event["detail"] for event in stored_failure(served.state).firing), None)
         if not isinstance(known, Exception):
-            return failed(served.failure, known) if served.failure else known
-        if served.is_starting and not served.failure:
+            return failed(failure, known) if failure else known
+        if served.is_starting and not failure:
             return {"state": "waiting", "problems": {"waiting": "It is starting."}, "age": None}
         why = str(known) if isinstance(known, R2StreamError) else f"its state cannot be shown: {known!r}"
-        return failed(served.failure or why, {"age": None})
+        return failed(failure or why, {"age": None})
 
     def overview(self) -> list[dict[str, Any]]:
         """Worst first."""

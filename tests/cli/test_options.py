@@ -98,7 +98,7 @@ def test_signatures_list_the_settings():
     of_table, of_monitor = (inspect.signature(each).parameters for each in (windowed_r2, Monitor))
     assert list(of_monitor)[:6] == ["time", "window", "step", "by", "state", "y_true"]
     assert of_monitor["max_segments"].default == 100_000
-    lasting = {"state", "retain", "id", "max_delay", "mature_after", "explain_by"}
+    lasting = {"name"} | {"state", "retain", "id", "max_delay", "mature_after", "explain_by"}
     lasting |= {"label_id", "label_time", "label_where", "label_delete", "label_rewrites"}
     assert of_monitor.keys() ^ of_table.keys() == lasting | {"data"}
 

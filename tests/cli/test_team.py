@@ -16,7 +16,7 @@ from sklearn.metrics import r2_score
 from r2stream import open as open_state
 from tests.support.command import Running, counts, r2stream
 from tests.support.needs import need
-from tests.support.served import recent_rows
+from tests.support.served import recent_rows, served
 
 ROWS = pl.DataFrame(recent_rows(20, bias=0))
 SHARED = 'time = "ts"\nwindow = "5m"\nstep = "1m"\n'
@@ -61,6 +61,8 @@ def test_each_has_its_own_settings_and_one_that_fails_stops_no_other(tmp_path):
     done = r2stream("run", "--config", file, "--n-features", "3", status=1)
     assert '[c] error: no field "actual"' in done.stderr and "these monitors failed: c" in done.stderr
     assert "[b] 5,999 rows read" in done.stderr and not done.results
+    with served([tmp_path / "a.db", tmp_path / "c.db"]) as client:
+        assert 'no field "actual"' in client.get("/api/monitors").json()["monitors"][0]["problems"]["failed"]
     first, second = (open_state(tmp_path / f"{name}.db") for name in "ab")
     assert first.query().num_rows == 3 and "window='10m'" in repr(second)
     (row,) = second.query().to_pylist()
