@@ -21,7 +21,7 @@ _TELLING_ROWS = 14
 _FALLEN = 0.8
 _LOST = 0.5
 # Versions replace each other. A new city is no reason for an old one to stop.
-_VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
+VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
 
 
 def telling_rows(segments: int = 1) -> float:
@@ -60,7 +60,7 @@ def judge_silence(past: Past, end: int, spell: int) -> tuple[Verdict, Mask]:
             if not all(past.history.segments.names[each])
         ]
     ] = np.nan
-    versions = [index for index, field in enumerate(past.history.segments.by) if _VERSION_FIELD.search(field)]
+    versions = [index for index, field in enumerate(past.history.segments.by) if VERSION_FIELD.search(field)]
     successors = siblings_of(past.history.segments).most(newcomers, versions)
     has_handed_over = (gaps > 0) & (successors >= np.maximum(lately / 3, 1))
     fires = (expected >= telling_rows(int(has_rows.any(axis=0).sum()))) & (gaps > 2 * _usual_pauses(has_rows))

@@ -29,6 +29,8 @@ def alerts(newest: Scope, of_all: Scope) -> dict[str, Any]:
     listed, other = (Windows(each.explainer.totals(each.period), size, 0, 0) for each in (newest, of_all))
     for case in sorted((case for case in notes.cases if case.event), key=lambda case: case.opened_us):
         assert case.event
+        if not newest.concerns(case.event):
+            continue
         found, figure = _described(newest, case.event), case.event.get("figure")
         if figure and 0 <= case.number < size:
             now = listed if newest.within[case.number] else other
@@ -38,5 +40,5 @@ def alerts(newest: Scope, of_all: Scope) -> dict[str, Any]:
                 "now": shown(figure, now[figure][case.number]) if now["rows"][case.number] else "no rows",
             }
         firing.append(found)
-    recent = [_described(newest, event) for event in reversed(notes.recent)]
+    recent = [_described(newest, event) for event in reversed(notes.recent) if newest.concerns(event)]
     return {"rules": notes.rules, "firing": firing, "recent": recent}

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from r2stream.alerts.rules import MIN_ROWS
+from r2stream.alerts.windows import Windows
 from r2stream.page.series import FOR_A_CHART, Grid
 from r2stream.query.history import History
 from r2stream.query.periods import REFERENCE_WINDOWS, Period
@@ -21,15 +23,23 @@ _POINTS, _FURTHER = 720, 30
 _MEMORY_US, _MEMORY_WINDOWS = 60 * DAY_US, 240
 # Growths in 1 − R², beyond chance: a fall that matters, and one that shows a fault had already begun.
 FALL, _TAINT = 1.25, 1.05
-_STANDARD_ERRORS = 3.0
+_STANDARD_ERRORS = 3.5
 
-Figures = Mapping[str, Any]
+Figures = Mapping[str, Any] | Windows
 FiguresIn = Callable[[Period], Figures]
 
 
-def is_worse(now: Figures, before: Figures, by: float = FALL) -> bool:
-    doubt = math.hypot(now["loss_doubt"], before["loss_doubt"])
-    return bool(now["loss"] - before["loss"] > math.log(by) + _STANDARD_ERRORS * doubt)
+def is_worse(now: Figures, before: Figures, by: float = FALL, errors: float = _STANDARD_ERRORS) -> Any:
+    doubt = np.hypot(now["loss_doubt"], before["loss_doubt"])
+    return now["loss"] - before["loss"] > np.maximum(math.log(by), errors * doubt)
+
+
+def have_fallen(now: Figures, before: Figures) -> Any:
+    """For one set of rows, or each of many. A target that narrows each night is no fault of the model's."""
+    chance = ndtr(-_STANDARD_ERRORS) / max(np.count_nonzero(now["n"]), 1)
+    has_rows = np.minimum(now["n"], before["n"]) >= MIN_ROWS
+    has_grown = now["rmse"] > math.sqrt(FALL) * before["rmse"]
+    return has_rows & has_grown & is_worse(now, before, errors=-ndtri(chance))
 
 
 def _rows(grid: Grid, chosen: Mask) -> Any:
@@ -94,8 +104,10 @@ def before_the_change(history: History, now: Figures, recent: Period, figures_in
     for period in _earlier(history, recent) if now["n"] else ():
         if not (own := figures_in(period))["loss_doubt"] >= 0:
             continue
-        has_fallen = is_worse(now, figures)
-        is_better = is_worse(figures, own, _TAINT) if has_fallen else is_worse(now, own)
+        has_fallen = best is not recent or is_worse(now, figures)
+        # One window may be too small to show a fall that its reference, which shares it, shows plainly.
+        is_shared = now["loss"] > (figures["loss"] + own["loss"]) / 2 and is_worse(figures, own)
+        is_better = is_worse(figures, own, _TAINT) if has_fallen else is_shared or is_worse(now, own)
         if is_better or not figures["loss_doubt"] >= 0:
             best, figures = period, own
         elif has_fallen and period.high <= best.low:

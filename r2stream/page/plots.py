@@ -24,7 +24,7 @@ def _lines_by(scope: Scope) -> tuple[Selection, ...]:
     groups = np.unique(numbers if grouping.numbers is None else grouping.numbers[numbers])
     if len(groups) > MAX_LINES:
         raise InputError(
-            f"--by gives {len(groups):,} lines, and a plot takes {MAX_LINES}. Choose some with --where"
+            f"that is {len(groups):,} lines, and a plot takes {MAX_LINES}. Choose some with --where"
         )
     named = grouping.segments
     return tuple(

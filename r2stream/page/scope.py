@@ -1,13 +1,13 @@
 """A question, resolved: the segments, the range, the period to explain and its reference."""
 
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from r2stream.alerts.windows import judged_figures
 from r2stream.errors import InputError
-from r2stream.page.choosing import TELLING_ROWS, Figures, before_the_change, is_worse, newest_telling_end
+from r2stream.page.choosing import TELLING_ROWS, before_the_change, is_worse, newest_telling_end
 from r2stream.page.question import MAX_LINES, Question, Selection
 from r2stream.page.series import FOR_A_GLANCE, Grid
 from r2stream.page.zone import Zone
@@ -19,6 +19,7 @@ from r2stream.rows.segments import show_name
 from r2stream.settings import steps_in
 from r2stream.stats.figures import CHARTED
 from r2stream.stats.keys import MAX_PANE
+from r2stream.store.checkpoint import Event
 from r2stream.text.buffers import Mask
 from r2stream.text.conditions import read_conditions
 from r2stream.text.durations import Length, parse_window
@@ -43,11 +44,15 @@ class Scope:
         history.settings.check_offered(question.figure, question.figure)
         self.history, self.question = history, question
         self.explainer = explainer or Explainer(history)
-        self._figures: dict[tuple[Period, bytes], Figures] = {}
+        self._figures: dict[tuple[Period, bytes], dict[str, Any]] = {}
         self.zone = Zone(history, question.zone)
         self.conditions = sum(read_conditions(question.where, "--where"), ())
         self.within = history.select(question.filter) & history.matching(self.conditions)
         self.length = self._panes_in(question.window, "window") or history.length
+
+    def concerns(self, event: Event) -> bool:
+        """A filter on the page hides no alert. But a report of some segments is not to tell of others."""
+        return not self.conditions or bool((self.history.select(event["segment"]) & self.within).any())
 
     def _panes_in(self, length: Length | None, name: str) -> int | None:
         return None if length is None else steps_in(parse_window(length, name), self.history.axis.step)
@@ -198,7 +203,7 @@ class Scope:
                     found.append(self.period._replace(low=low, high=high))
         return min(found, key=lambda period: period.high, default=None)
 
-    def figures(self, period: Period, chosen: Mask) -> Figures:
+    def figures(self, period: Period, chosen: Mask) -> dict[str, Any]:
         if (key := (period, chosen.tobytes())) not in self._figures:
             totals = self.explainer.totals(period)
             state = pooled(

@@ -9,6 +9,7 @@ from r2stream.alerts.flow import SEGMENT_SILENT
 from r2stream.alerts.windows import Windows
 from r2stream.errors import InputError
 from r2stream.jit import Floats, Ints
+from r2stream.page.choosing import have_fallen
 from r2stream.page.question import Selection
 from r2stream.page.scope import Scope, name_of
 from r2stream.page.series import shown_of
@@ -79,7 +80,7 @@ class Segments:
         if name not in keys:
             raise InputError(f"sort is one of: {', '.join(keys)}; or one of them after a minus")
         sign = 1 if name == self._question.sort else -1
-        is_calm = (self._alerts() == 0) & (name == "harm")
+        is_calm = (self._alerts() == 0) & ~have_fallen(now, self._before) & (name == "harm")
         return groups[np.lexsort((sign * keys[name][groups], sign * is_calm[groups]))]
 
     def _found(self, among: Mask) -> Ints:

@@ -20,6 +20,7 @@ from r2stream.text.buffers import Mask
 
 # How many states a grid may read.
 FOR_A_SERIES, FOR_A_CHART, FOR_A_GLANCE = 150_000, 75_000, 20_000
+_MIN_PANES = 12
 _SHOWN = (*CHARTED, "skipped", "r2_low", "r2_high", "skill_low", "skill_high")
 
 # For each figure, a row a line and a column a window. A window with no rows is NaN.
@@ -39,7 +40,8 @@ class Grid:
         self._history, self._wanted, self._shifts = history, wanted, shifts_of(history, span)
         self._is_shifted = bool(self._shifts[wanted].any())
         self._groups = np.unique(np.flatnonzero(wanted) // SEGMENTS_PER_BLOCK)
-        affordable = states // max(min(len(wanted), len(self._groups) * SEGMENTS_PER_BLOCK), 1)
+        read = max(min(len(wanted), len(self._groups) * SEGMENTS_PER_BLOCK), 1)
+        affordable = max(states // read, _MIN_PANES)
         low, levels = span.low, history.panes.levels
         if self._is_shifted:  # Roll-ups are of no use where each segment has its own edges.
             low, levels = max(low, span.high - max(FOR_A_CHART // len(wanted), 1)), [1]

@@ -7,9 +7,9 @@ import numpy as np
 
 from r2stream.jit import Floats
 from r2stream.page.charts import BAD, COLORS, GREY, Chart, chart, faint, plain
+from r2stream.page.freshness import Freshness
 from r2stream.page.scope import Line, Scope
 from r2stream.page.series import FOR_A_CHART
-from r2stream.page.standing import Freshness
 from r2stream.page.words import roughly, shown
 from r2stream.stats.figures import CHARTED, STATUSES
 

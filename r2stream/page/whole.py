@@ -38,7 +38,7 @@ def whole_page(history: History, question: Question) -> dict[str, Any]:
     newest = (
         scope
         if scope.is_newest
-        else Scope(history, Question(question.filter, zone=question.zone), scope.explainer)
+        else Scope(history, Question(question.filter, question.where, zone=question.zone), scope.explainer)
     )
     of_all = newest if newest.shown.all() else Scope(history, Question(zone=question.zone), scope.explainer)
     found = {

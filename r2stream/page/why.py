@@ -6,6 +6,7 @@ import numpy as np
 
 from r2stream.page.charts import BAD, COLORS, GOOD, Chart, chart, plain
 from r2stream.page.choosing import is_worse
+from r2stream.page.freshness import Freshness
 from r2stream.page.scope import Line, Scope
 from r2stream.page.words import shown
 from r2stream.query.causes import PARTS
@@ -44,7 +45,7 @@ def _scored(scope: Scope, line: Line) -> dict[str, Any]:
         "low": now.get(f"{figure}_low"),
         "high": now.get(f"{figure}_high"),
         "reference_value": usual if before["rows"] else None,
-        "has_fallen": figure == "r2" and is_worse(now, before),
+        "has_fallen": figure == "r2" and bool(is_worse(now, before)),
         "n": now["n"],
         "skipped": now["skipped"],
     }
@@ -79,6 +80,7 @@ def score(scope: Scope) -> dict[str, Any]:
     return {
         "figure": scope.question.figure,
         "is_newest": scope.is_newest,
+        "age": Freshness(scope).age_of(scope.period.high) / 1e6 if scope.history.axis.is_time else None,
         "lines": [
             _scored(scope, line) | {"color": own} for line, own in zip(scope.lines, COLORS, strict=False)
         ],
@@ -132,7 +134,8 @@ def _causes_chart(found: dict[str, Any]) -> Chart:
     return chart(
         [shared | {"name": name, "x": own, "marker": {"color": colors[name]}} for name, own in bars.items()],
         barmode="relative",
-        height=70 + 24 * len(rows),
+        height=84 + 24 * len(rows),
+        margin={"l": 8, "r": 8, "t": 8, "b": 24},
         showlegend=len(bars) > 1,
         legend={"orientation": "h", "y": 1, "yanchor": "bottom"},
         yaxis={

@@ -92,7 +92,9 @@ class Job:
         self.records += records
         if records:
             self._last_row_us[side] = now_us = self.clock.now_us()
-            self.checkpoint.arrivals.setdefault(side, Arrivals(now_us)).note(now_us)
+            if (tally := delta.counts[side]).read:
+                arrivals = self.checkpoint.arrivals.setdefault(side, Arrivals(now_us))
+                arrivals.note(now_us, tally.read, tally.read - tally.usable)
 
     def take_steps(self, steps: Iterator[Delta]) -> None:
         """Inside a transaction. They may touch more rows than memory holds, and are stored whole or not at all."""

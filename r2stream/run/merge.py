@@ -74,7 +74,13 @@ def merge_states(inputs: Sequence[StatePath], state: StatePath) -> None:
                 known = origins.get(identity) or Origin(len(origins) + 1)
                 if any(counts[side].read < known.counts[side].read for side in OUTCOMES):
                     raise StateError(f"{path} is an older copy of a state that {target.name} already has")
-                origins[identity] = Origin(known.number, counts, source.horizon, source.join)
+                origins[identity] = Origin(
+                    known.number, counts, source.horizon, source.join, source.newest_end
+                )
+                for side, own in source.checkpoint.arrivals.items():
+                    checkpoint.arrivals[side] = max(
+                        checkpoint.arrivals.get(side, own), own, key=lambda each: each.last_us
+                    )
                 # A window is whole, or settled, only if it is so in every origin.
                 checkpoint.horizon = max(origin.horizon for origin in origins.values())
                 joins = [origin.join for origin in origins.values() if origin.join]

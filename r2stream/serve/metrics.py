@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 from r2stream.alerts.flow import MIN_SILENCE_US, RETIRED_SPELLS, SEGMENT_SILENT
 from r2stream.alerts.windows import judged_figures
 from r2stream.jit import Ints
+from r2stream.page.freshness import max_score_age_us
 from r2stream.page.health import health
-from r2stream.page.standing import max_score_age_us
 from r2stream.query.history import History
 from r2stream.serve.monitors import Monitors
 from r2stream.stats.figures import NEEDS

@@ -1,5 +1,6 @@
 """All that a state file holds beside its tables of panes, segments, rows and positions. Each field is one note."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from r2stream.text.durations import DAY_US, SECOND_US
 # As docs/alerts.md describes it.
 Event = dict[str, Any]
 _LEAST_PAUSE_US, _KEPT_PAUSES = 30 * SECOND_US, 4
+_RECENT_RECORDS = 1000
 # It holds two weekends.
 _RHYTHM_US = 15 * DAY_US
 
@@ -46,7 +48,14 @@ class Arrivals(msgspec.Struct):
     # The longest recent pauses: each one's length, and when it ended.
     pauses: list[tuple[int, int]] = []
 
-    def note(self, now_us: int) -> None:
+    # Among about the last thousand records.
+    rejected_share: float = 0.0
+
+    def note(self, now_us: int, read: int = 1, rejected: int = 0) -> None:
+        """Records that are all rejected are no sign of life."""
+        self.rejected_share += -math.expm1(-read / _RECENT_RECORDS) * (rejected / read - self.rejected_share)
+        if rejected == read:
+            return
         if now_us - self.last_us > _LEAST_PAUSE_US:
             pauses = [(now_us - self.last_us, now_us), *self.pauses]
             recent = (each for each in pauses if now_us < each[1] + max(_RHYTHM_US, 3 * each[0]))
@@ -116,6 +125,8 @@ class Origin(msgspec.Struct):
     counts: Counts = msgspec.field(default_factory=Counts)
     horizon: int = -MAX_PANE
     join: JoinNotes | None = None
+    # The pane after its newest.
+    end: int | None = None
 
 
 class Checkpoint(msgspec.Struct):

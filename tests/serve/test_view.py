@@ -10,51 +10,16 @@ import pytest
 from sklearn.metrics import mean_absolute_error, r2_score
 
 from r2stream import Monitor
-from r2stream.page import standing
-from r2stream.page.question import Question
-from r2stream.page.whole import whole_page
-from r2stream.query.history import opened_history
+from r2stream.page import freshness
 from r2stream.store.checkpoint import Arrivals
 from tests.simulation.streams import Run, Stream
 from tests.support.command import ROOT
+from tests.support.pages import DAY, HOUR, START, biased, page_of, stored, stream
 from tests.support.served import fill, recent_rows
-
-HOUR, DAY = 3600, 86_400
-START = 1_767_225_600
-
-
-def page_of(state, **parameters):
-    pairs = [(name, str(each)) for name, own in parameters.items() for each in np.atleast_1d(own).tolist()]
-    with opened_history(state) as history:
-        return whole_page(history, Question.of(pairs))
 
 
 def seconds(edge):
     return datetime.fromisoformat(edge).timestamp()
-
-
-def stream(hours, per_hour=200, segments=("a",), seed=0, start=START):
-    rng, count = np.random.default_rng(seed), int(hours * per_hour)
-    y = rng.normal(30, 6, count)
-    return pl.DataFrame(
-        {
-            "id": np.arange(count),
-            "ts": start + np.arange(count) * HOUR / per_hour,
-            "store": rng.choice(segments, count),
-            "y_true": y,
-            "y_pred": y + rng.normal(0, 1.5, count),
-        }
-    )
-
-
-def biased(rows, where, by=8.0):
-    return rows.with_columns(y_pred=pl.col("y_pred") + by * where)
-
-
-def stored(state, rows, window="1h", step=None, by="store", **more):
-    with Monitor("ts", window, step, by, state, time_format="s", **more) as monitor:
-        monitor.update(rows)
-    return state
 
 
 def rows_in(rows, period):
@@ -90,7 +55,7 @@ def test_a_stopped_feed_is_stale_and_leaves_a_gap(state, monkeypatch):
     stored(state, rows, "1h", "1m", "city")
     assert page_of(state)["standing"]["state"] == "ok"
     later_us = int((time.time() + 420) * 1e6)
-    monkeypatch.setattr(standing, "now_us", lambda: later_us)
+    monkeypatch.setattr(freshness, "now_us", lambda: later_us)
     page = page_of(state)
     assert page["standing"]["state"] == "stale" and 420 <= page["standing"]["age"] < 500
     layout = page["over_time"]["chart"]["layout"]

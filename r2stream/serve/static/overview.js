@@ -5,6 +5,7 @@ import { count, duration, percent, score } from "./format.js";
 import { STATES, showStatus } from "./standing.js";
 import { link } from "./view.js";
 
+const SLOW_LABELS_S = 600;
 const pill = ({ state }) => element("span", { className: `pill ${STATES[state][1]}` }, STATES[state][0]);
 const isOld = ({ problems }) => ["failed", "stopped", "stale"].some((state) => state in problems);
 
@@ -17,7 +18,7 @@ function named(monitor) {
 function scored(monitor) {
   const title = [monitor.of, monitor.provisional && "provisional", isOld(monitor) && "not current"].filter(Boolean).join(", ");
   const className = isOld(monitor) ? "old" : "fell" in monitor.problems ? "bad" : "";
-  return element("span", { title, className }, score(monitor.score));
+  return element("span", { title, className }, score(monitor.score), monitor.score_age && element("span", { className: "note clip" }, monitor.score_age));
 }
 
 export function showOverview(monitors) {
@@ -25,7 +26,9 @@ export function showOverview(monitors) {
   const healthy = monitors.filter(({ state }) => state === "ok");
   const summary = troubled.length ? `${troubled.length} of ${monitors.length} need a look` : `${healthy.length} of ${monitors.length} are well`;
   showStatus(summary, STATES[monitors[0].state][1]);
-  const rows = monitors.map((monitor) => ({ ...monitor, as_of: null, age: duration(monitor.age) }));
+  // Where labels are slow, the score is older than the rows.
+  const scoreAge = ({ age, score_age: own }) => own > 2 * age + SLOW_LABELS_S && `${duration(own)} ago`;
+  const rows = monitors.map((monitor) => ({ ...monitor, as_of: null, age: duration(monitor.age), score_age: scoreAge(monitor) }));
   fill("monitor-table", rows, () => table([
     ["", "state", pill],
     ["Monitor", "name", named],

@@ -1,16 +1,16 @@
 // The first screen: the score, the sentence and the chart over time.
 import { draw, isTouch, listen } from "./charts.js";
 import { byId, element, fill, say } from "./dom.js";
-import { count, formatOf } from "./format.js";
+import { count, duration, formatOf } from "./format.js";
 import { UNPINNED, change, isReport } from "./view.js";
 
 function tile(line, figure, title) {
   const format = formatOf(figure);
-  const interval = line.low == null ? "" : ` (${format(line.low)} to ${format(line.high)})`;
+  const interval = line.low == null ? "" : `(${format(line.low)} to ${format(line.high)})`;
   const rows = `${count(line.n)} rows${line.skipped ? `, ${count(line.skipped)} skipped` : ""}`;
   const made = element("div", { className: "tile" },
     element("span", { className: "note clip", title: line.name }, `${title} of ${line.name}`),
-    element("span", {}, element("b", { className: `value ${line.has_fallen ? "bad" : ""}` }, format(line.value)), element("span", { className: "note" }, interval)),
+    element("span", {}, element("b", { className: `value ${line.has_fallen ? "bad" : ""}` }, format(line.value)), " ", element("span", { className: "note whole" }, interval)),
     element("span", { className: "note" }, line.reference_value == null ? rows : `against ${format(line.reference_value)} · ${rows}`));
   made.style.borderColor = line.color;
   return made;
@@ -19,7 +19,8 @@ function tile(line, figure, title) {
 export function showScore({ about, score, why, verdicts, standing }) {
   const title = about.figures[score.figure];
   const isOld = ["failed", "stopped", "stale"].some((state) => state in standing.problems);
-  say("score-title", score.is_newest ? (isOld ? "The last known window" : "The newest window") : "A chosen window");
+  const ended = score.age * 1e6 > Math.max(about.step_length, 60e6) ? `, which ended ${duration(score.age)} ago` : "";
+  say("score-title", score.is_newest ? (isOld ? "The last known window" : "The newest window") + ended : "A chosen window");
   byId("to-now").hidden = score.is_newest;
   fill("tiles", [score.lines, title], () => score.lines.map((line) => tile(line, score.figure, title)));
   const explained = score.lines.find((line) => line.is_explained);

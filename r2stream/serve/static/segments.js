@@ -29,6 +29,11 @@ function share(value) {
   return element("span", {}, percent(value), element("span", { className: "share wide" }, bar));
 }
 
+function whyUndefined({ n, skipped, coverage, status }) {
+  if (skipped > n) return "invalid";
+  return coverage === 0 ? "no labels" : status.replaceAll("_", " ");
+}
+
 function showTable({ about, score, segments, why }) {
   const { figure } = score;
   const rows = segments.segments;
@@ -40,7 +45,7 @@ function showTable({ about, score, segments, why }) {
     const text = JSON.stringify(select);
     return element("label", {}, element("input", { type: "checkbox", ariaLabel: `Compare ${name}`, checked: compared.includes(text), onchange: () => toggleCompared(text) }));
   };
-  const value = (row) => (row[figure] == null && row.status !== "ok" ? element("span", { className: "warn" }, row.status.replaceAll("_", " ")) : format(row[figure]));
+  const value = (row) => (row[figure] == null && row.status !== "ok" ? element("span", { className: "warn" }, whyUndefined(row)) : format(row[figure]));
   const counted = (row) => element("span", {}, count(row.n), row.skipped > 0 && element("span", { className: "bad" }, ` (${count(row.skipped)} skipped)`));
   const alerted = (row) => row.alerts > 0 && element("span", { className: "bad", title: "An alert is firing" }, "● ");
   fill("segment-table", [rows, compared, sort, figure, why.cause], () => table([

@@ -10,13 +10,13 @@ export const STATES = {
   firing: ["alert", "bad"],
   stale: ["stale", "warn"],
   fell: ["fell", "warn"],
+  poor: ["poor", "warn"],
   unscored: ["no score", "warn"],
   warning: ["warning", "warn"],
   waiting: ["waiting", ""],
   ok: ["ok", "good"],
 };
-// The others have a panel of their own.
-const IN_BANNERS = ["failed", "stopped", "stale", "unscored", "warning"];
+const HAVE_PANELS = ["firing", "waiting"];
 
 export function showStatus(text, tone, age = "") {
   Object.assign(byId("status"), { textContent: text, className: `pill ${tone}` });
@@ -27,7 +27,7 @@ export function showStanding({ state, problems, age, is_running: isRunning, as_o
   const [label, tone] = STATES[state];
   const newest = age == null ? "" : `newest row ${duration(age)} old`;
   showStatus(state === "ok" && isRunning && !isReport ? "live" : label, tone, isReport ? `as of ${asOf}; ${newest}` : newest);
-  const shown = Object.entries(problems).filter(([name]) => IN_BANNERS.includes(name));
+  const shown = Object.entries(problems).filter(([name]) => !HAVE_PANELS.includes(name) && !(name === "fell" && "firing" in problems));
   const prefix = { failed: "This monitor has failed: " };
   fill("problems", shown, () => shown.map(([name, text]) => element("p", { className: `banner ${STATES[name][1]}` }, prefix[name], text)));
 }
