@@ -107,7 +107,9 @@ def before_the_change(history: History, now: Figures, recent: Period, figures_in
         has_fallen = best is not recent or is_worse(now, figures)
         # One window may be too small to show a fall that its reference, which shares it, shows plainly.
         is_shared = now["loss"] > (figures["loss"] + own["loss"]) / 2 and is_worse(figures, own)
-        is_better = is_worse(figures, own, _TAINT) if has_fallen else is_shared or is_worse(now, own)
+        # A fault at its end widens a stretch's interval, and must not hide behind that.
+        is_tainted = is_worse({"loss": figures["loss"], "loss_doubt": 0.0}, own, _TAINT)
+        is_better = is_tainted if has_fallen else is_shared or is_worse(now, own)
         if is_better or not figures["loss_doubt"] >= 0:
             best, figures = period, own
         elif has_fallen and period.high <= best.low:
