@@ -3,15 +3,17 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from r2stream.alerts.couriers import open_courier
+from r2stream.alerts.channels import Channel, open_channel
+from r2stream.alerts.couriers import Courier
 from r2stream.alerts.ledger import Ledger
 from r2stream.alerts.options import AlertOptions
-from r2stream.errors import R2StreamError, log
+from r2stream.io import scheme_of
 from r2stream.store.checkpoint import AlertNotes
 from r2stream.text.times import now_us
 
@@ -39,14 +41,14 @@ class FailureAlert:
         self._stack, self._notes = ExitStack(), stored_failure(state) if state else AlertNotes()
         self._ledger: Ledger | None = None
 
+    def _courier(self, url: str) -> Courier:
+        """It connects only to send, and so keeps trying: the broker that is down may be why the monitor failed."""
+        opened = cache(lambda: self._stack.enter_context(open_channel(url, self._connector_options)))
+        return Courier(url, Channel(f"{scheme_of(url)}://", lambda event: opened().send(event)))
+
     def _opened(self) -> Ledger:
         if self._ledger is None:
-            couriers = []
-            for url in self._options.alert_to:
-                try:
-                    couriers.append(self._stack.enter_context(open_courier(url, self._connector_options)))
-                except R2StreamError as error:
-                    log.warning("its failure cannot be sent to one address of --alert-to: %s", error)
+            couriers = list(map(self._courier, self._options.alert_to))
             self._ledger = Ledger(self._notes, couriers, self._monitor, self._options.public_url)
         return self._ledger
 
