@@ -38,10 +38,8 @@ class Symptoms:
     def _worst(self, found: Mask, badness: Floats) -> tuple[int, str]:
         """Its number, and its name with a count of the rest."""
         segments, number = self._history.segments, int(np.where(found, badness, -np.inf).argmax())
-        more = int(found.sum()) - 1
-        return number, (
-            show_name(segments.by, segments.names[number]) or "all rows"
-        ) + f" (and {more:,} more)" * bool(more)
+        name, more = show_name(segments.by, segments.names[number]) or "all rows", int(found.sum()) - 1
+        return number, f"{name} (and {more:,} more)" if more else name
 
     def _of_lines(self) -> Iterator[Symptom]:
         scope = self._scope
@@ -69,10 +67,9 @@ class Symptoms:
         """Each segment's rows then, or in the reference if the state is younger."""
         axis = self._history.axis
         back = max(period.high - axis.pane_at(axis.start_of(period.high) - DAY_US), period.high - period.low)
-        is_stored = period.low - back >= self._history.first_pane
-        return (self._windows(Period(period.low - back, period.high - back)) if is_stored else self._before)[
-            "rows"
-        ]
+        if period.low - back < self._history.first_pane:
+            return self._before["rows"]
+        return self._windows(Period(period.low - back, period.high - back))["rows"]
 
     def _of_silence(self) -> Iterator[Symptom]:
         """Unless it rests at this time of day, or a new version has come."""
@@ -83,21 +80,17 @@ class Symptoms:
         # The newest pane may yet get its rows.
         whole = Period(self._scope.period.low - 1, self._scope.period.high - 1)
         lately, usual = self._windows(whole)["rows"], self._a_day_before(whole)
-        is_missed &= (
-            (lately == 0) & (usual >= MIN_ROWS) & (usual * lately.sum() >= _MISSED * max(usual.sum(), 1))
-        )
+        expected = usual * lately.sum() / max(usual.sum(), 1)
+        is_missed &= (lately == 0) & (usual >= MIN_ROWS) & (expected >= _MISSED)
         has_versions = any(map(VERSION_FIELD.search, self._history.segments.by))
         if is_missed.any() and not (has_versions and (now[usual == 0] >= MIN_ROWS).any()):
-            yield (
-                "warning",
-                f"No rows have come for {self._worst(is_missed, before)[1]} in the newest window.",
-            )
+            _, name = self._worst(is_missed, before)
+            yield "warning", f"No rows have come for {name} in the newest window."
 
     def _of_labels(self) -> Iterator[Symptom]:
         scope = self._scope
-        if not self._history.join or (
-            scope.period.high > self._history.provisional_from and not scope.settled
-        ):
+        has_settled = scope.settled or scope.period.high <= self._history.provisional_from
+        if not (self._history.join and has_settled):
             return
         now, usual = self._windows(scope.settled) if scope.settled else self._now, self._before["coverage"]
         expected = now["rows"] * usual

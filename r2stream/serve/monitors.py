@@ -83,9 +83,10 @@ class Monitors:
     def with_failure(self, served: Served, known: dict[str, Any] | Exception) -> dict[str, Any]:
         """A standing or a glance, with what this process, or the monitor's own, knows of a failure."""
         failure = served.failure
-        if not failure and (
-            isinstance(known, Exception) or not known["is_running"] or "waiting" in known["problems"]
-        ):
+        is_working = (
+            not isinstance(known, Exception) and known["is_running"] and "waiting" not in known["problems"]
+        )
+        if not (failure or is_working):
             failure = next((event["detail"] for event in stored_failure(served.state).firing), None)
         if not isinstance(known, Exception):
             return failed(failure, known) if failure else known
