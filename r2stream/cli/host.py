@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,9 +29,10 @@ def on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def wait_for_stop_signal() -> None:
+def wait_for_stop_signal(within: AbstractContextManager[object] | None = None) -> None:
+    """`within` is entered once a signal would be caught."""
     signals: list[bool] = []
-    with on_stop_signals(lambda: signals.append(True)):
+    with on_stop_signals(lambda: signals.append(True)), within or nullcontext():
         while not signals:
             time.sleep(0.2)
 

@@ -110,7 +110,5 @@ def serve_states(names: Mapping[str, str | None], request: Request) -> None:
     assert request.serve
     if not names:
         raise InputError("name a STATE file to serve")
-    with Server(
-        [Served(*each) for each in names.items()], request.serve, request.token, no_token=request.no_token
-    ):
-        wait_for_stop_signal()
+    served = [Served(*each) for each in names.items()]
+    wait_for_stop_signal(Server(served, request.serve, request.token, no_token=request.no_token))

@@ -137,14 +137,14 @@ def run_team(requests: Sequence[Request]) -> None:
         if first.serve:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="r2stream-"))
             requests = [_with_state(request, folder, number) for number, request in enumerate(requests)]
+        signals: list[bool] = []
+        stack.enter_context(on_stop_signals(lambda: signals.append(True)))
         members = [_Member(request, len(requests), stop) for request in requests]
         if first.serve:
             from r2stream.serve.server import Server
 
             served = [member.served for member in members]
             stack.enter_context(Server(served, first.serve, first.token, no_token=first.no_token))
-        signals: list[bool] = []
-        stack.enter_context(on_stop_signals(lambda: signals.append(True)))
         for member in members:
             member.thread.start()
         for tick in count():
