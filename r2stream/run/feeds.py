@@ -64,7 +64,8 @@ class Feed:
         """The rest of the piece becomes `last`."""
         taken = self.ahead.take()
         self.is_done = taken is None
-        piece, batches = taken or (Piece(), [])
+        # A finite run may take no turn between its last piece and its end, and must still tell the troubles.
+        piece, batches = taken or (Piece(troubles=self.last.troubles), [])
         self.last = replace(piece, decode=None, prepared=())
         return batches
 
