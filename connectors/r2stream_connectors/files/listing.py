@@ -22,6 +22,8 @@ _DATA_NAME = re.compile(
 _MAYBE_DATA = re.compile(rf"(\.(txt|dat|out|tab|avro|orc|xlsx?|zip)([.-]\d+)?|^[^.]*[^.A-Z]){_PACKED}")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _UNFINISHED = (".tmp", ".part", ".partial", ".crc", ".swp", ".bak", ".inprogress")
+# Hadoop stands an empty object for each folder.
+_FOLDER_MARK = "_$folder$"
 # What log rotation adds to a name: app.log.1, app.log-20260302.gz
 _ROTATION = re.compile(rf"(\.[A-Za-z]+)[.-]\d[\d_.:T-]*{_PACKED}")
 # Their folders also hold the files of rows that were since changed or removed.
@@ -91,7 +93,7 @@ def _say_left_out(folder: str, extension: str) -> None:
 
 def is_data_name(name: str, top: str) -> bool:
     """Of a file that was found in the folder `top`."""
-    if name[0] == "~" or name.endswith(_UNFINISHED):
+    if name[0] == "~" or name.endswith((*_UNFINISHED, _FOLDER_MARK)):
         return False
     if _DATA_NAME.search(name):
         return True

@@ -89,10 +89,17 @@ class _Address:
             if url.startswith(folder + "/"):
                 refuse_table(folder, folder, log, on_fault)
                 return False
-        if first == len(names):
-            return True
-        is_hidden = any(name[:1] in "._" for name in names[first:])
-        return not is_hidden and is_data_name(names[-1], self.url)
+        if first < len(names):
+            is_hidden = any(name.startswith((".", "_")) for name in names[first:])
+            if is_hidden or not (names[-1] and is_data_name(names[-1], self.url)):
+                return False
+        if "" in names:
+            folder = "/".join([self.top, *names[: names.index("")]]) + "//"
+            on_fault(
+                folder, f"objects under {folder} cannot be fetched. Move them to keys with no double slash"
+            )
+            return False
+        return True
 
 
 class ObjectListing(Listing):

@@ -1,13 +1,16 @@
 """What needs no server: addresses, secrets in errors, and which folders a poll lists. No client is started."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from r2stream import InputError
 from r2stream_connectors.files.volumes import Unavailable
 from r2stream_connectors.stores.clients import azure_place, checked_url, without_secrets
+from r2stream_connectors.stores.listing import ObjectListing
 from r2stream_connectors.stores.store import Entry
+from r2stream_connectors.stores.volume import Objects
 from r2stream_connectors.stores.walk import PAGE_OBJECTS, Walk
 
 
@@ -24,6 +27,17 @@ def test_an_address_with_a_secret_is_refused_and_not_repeated(url):
     with pytest.raises(InputError, match="Put credentials in the environment") as refusal:
         checked_url(url)
     assert "hun" not in str(refusal.value)
+
+
+def test_a_key_with_a_double_slash_is_a_fault_and_a_folders_mark_is_not(caplog):
+    """AWS keeps such keys, and SeaweedFS does not."""
+    entries = [Entry(f"s3://b/a/{key}", 9, 0) for key in ("x.csv", "c//y.csv", "c//z.csv", "c_$folder$")]
+    store = SimpleNamespace(entry=lambda _: None, entries=lambda *_, **__: entries)
+    faults = {}
+    assert list(ObjectListing(["s3://b/a"], (), Objects(store)).files(faults.__setitem__)) == [
+        "s3://b/a/x.csv"
+    ]
+    assert list(faults) == ["s3://b/a/c//"] and not caplog.text
 
 
 def test_addresses(monkeypatch):
