@@ -48,8 +48,9 @@ class Reader(Protocol):
     # again although it has rows of its old version.
     keeps_rows: bool
     takes_corrections: bool
-    # Whether labels still count once their source has dropped them.
+    # Whether labels still count once their source has dropped them. If neither is set, that is judged.
     keeps_dropped_labels: bool
+    withdraws_dropped_labels: bool
     # Whether the times of these rows make kept rows expire, or old panes go.
     expires_rows: bool
     prunes_panes: bool
@@ -77,7 +78,7 @@ class PlainReader:
     """For a look at records. With no positions and no --follow, a source hands it undecoded pieces."""
 
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
-    keeps_rows = takes_corrections = keeps_dropped_labels = False
+    keeps_rows = takes_corrections = keeps_dropped_labels = withdraws_dropped_labels = False
     reached_us = 0
     home: str | None = None
 

@@ -17,6 +17,7 @@ class SideReader:
         self.wanted, self.wanted_for_times = self.fields.wanted, self._timed.wanted
         self.wants_written_order = self.takes_corrections = side == LABELS
         self.keeps_dropped_labels = settings.label_rewrites == "add"
+        self.withdraws_dropped_labels = settings.label_rewrites == "replace"
         self.keeps_rows = side != ROWS
         has_times = bool(settings.label_time if side == LABELS else settings.time)
         self.home = home if self.keeps_rows else None

@@ -16,6 +16,7 @@ ROW = np.dtype(
     [("record", "i8"), ("time", "i8"), ("id", "u8"), ("segment", "u8"), ("y", "f8"), ("p", "f8")], align=True
 )
 _ROW_BITS = 40
+_ADDED_PER_DROPPED = 4
 
 
 class Step(NamedTuple):
@@ -110,11 +111,27 @@ class Looker:
         return Records(files).only(np.concatenate([np.empty(0, np.int64), *found]))
 
 
-def label_steps(looker: Looker, commit: Commit, version: int, *, keeps_dropped: bool) -> list[Step]:
-    """An update corrects its id's label. A delete withdraws it, and any other rows of that id are then read again."""
+def _may_have_moved_on(table: Table, commit: Commit, version: int, dropped: int, added: int) -> bool:
+    """A table of the latest labels is emptied, or overwritten with others. A mended one drops few for those it adds."""
+    if not commit.added:
+        return not table.files_at(version)
+    return commit.overwrites and 0 < added <= _ADDED_PER_DROPPED * dropped
+
+
+def label_steps(looker: Looker, commit: Commit, version: int, reader: Reader) -> tuple[list[Step], int]:
+    """An update corrects its id's label. A delete withdraws it, and any other rows of that id are then read again.
+
+    Also gives the number of dropped labels that are kept on a guess.
+    """
     gone, come = looker.difference(commit)
     old, new = (rows[is_usable(rows)] for rows in (looker.rows(gone), looker.rows(come)))
-    deleted = old["record"][~np.isin(old["id"], new["id"])][: 0 if keeps_dropped else None]
+    deleted, guessed = old["record"][~np.isin(old["id"], new["id"])], 0
+    if len(deleted) and not (reader.keeps_dropped_labels or reader.withdraws_dropped_labels):
+        added = int(np.sum(~np.isin(new["id"], old["id"])))
+        if _may_have_moved_on(looker.table, commit, version, len(deleted), added):
+            guessed = len(deleted)
+    if guessed or reader.keeps_dropped_labels:
+        deleted = deleted[:0]
     withdrawn = old["id"][np.isin(old["record"], deleted)]
     again = new["record"][np.isin(new["id"], withdrawn)]
     updated = np.setdiff1d(new["record"][np.isin(new["id"], old["id"])], again)
@@ -126,4 +143,4 @@ def label_steps(looker: Looker, commit: Commit, version: int, *, keeps_dropped: 
     if len(withdrawn):
         files = looker.table.files_at(version)
         steps += looker.where(files, lambda rows: np.isin(rows["id"], withdrawn) & is_usable(rows)).steps()
-    return steps
+    return steps, guessed

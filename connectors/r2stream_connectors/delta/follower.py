@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from r2stream.errors import InputError, log
 from r2stream.io import Batch, Piece, Positions, Prepared, Reader, Replaced, Spelling
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.delta.changes import Looker, Records, Step, is_usable, label_steps
+from r2stream_connectors.delta.doubts import Doubt, Raised, as_troubles, with_more
 from r2stream_connectors.delta.restatements import Removed, judge
 from r2stream_connectors.delta.storage import Missing, Unborn
 from r2stream_connectors.delta.table import Commit, Slice, Table
@@ -44,6 +45,8 @@ class Position(msgspec.Struct, frozen=True):
     # Of labels: the `source` of their batches since the last snapshot, and those that this one is to replace.
     source: int = 0
     old_sources: tuple[int, ...] = ()
+    # Stored, since their commits are not read again after a crash.
+    doubts: dict[Doubt, Raised] = {}
 
     @property
     def has_begun(self) -> bool:
@@ -56,8 +59,8 @@ class _Plan(NamedTuple):
     rows: int = 0
     latest_us: int = NO_TIME
     removed: Removed | None = None
-    left_out: int = 0
     deleted: int = 0
+    doubts: Mapping[Doubt, int] = {}
 
 
 class TableFollower:
@@ -71,7 +74,7 @@ class TableFollower:
         self._load(self._root)
         # Of the last version's file in the log, when it was last found to be the one that was read.
         self._stamp: object = None
-        self._left_out = self._deleted = 0
+        self._deleted = 0
         self._said_s = -_REPEAT_S
         self._troubles: dict[str, str] = {}
         self._retry_s = self._retry_at_s = 0.0
@@ -97,9 +100,11 @@ class TableFollower:
 
     def _piece(self, unread: int | None, **more: Any) -> Piece:
         positions, self._unsaved = self._unsaved, {}
-        return Piece(
-            positions=positions, backlog={} if unread is None else {self._table.name: unread}, **more
-        )
+        backlog = {} if unread is None else {self._table.name: unread}
+        troubles = as_troubles(self._at.doubts, self._table.name, time.time())
+        if not unread:
+            troubles |= self._troubles
+        return Piece(positions=positions, backlog=backlog, troubles=troubles, **more)
 
     def _batches(self, step: Step, rows: Slice) -> list[Batch]:
         batch = self._table.batch(step.file, rows, self._spelling)
@@ -127,7 +132,7 @@ class TableFollower:
 
     def round(self, stop: threading.Event) -> Iterator[Piece]:
         if self._troubles and time.monotonic() < self._retry_at_s:
-            yield self._piece(0, troubles=self._troubles)
+            yield self._piece(0)
             return
         try:
             yield from self._catch_up(stop)
@@ -141,7 +146,7 @@ class TableFollower:
         else:
             self._troubles = {}
         self._say_what_stays(is_last=stop.is_set() or not self._goes_on)
-        yield self._piece(0 if self._troubles or stop.is_set() else None, troubles=self._troubles)
+        yield self._piece(0 if self._troubles or stop.is_set() else None)
 
     def _catch_up(self, stop: threading.Event) -> Iterator[Piece]:
         if self._table.version < 0:
@@ -224,16 +229,14 @@ class TableFollower:
         if not (commit.removed or (commit.added and self._removed != Removed())):
             return _Plan(Records(commit.added).steps())
         if reader.takes_corrections:
-            return _Plan(label_steps(looker, commit, version, keeps_dropped=reader.keeps_dropped_labels))
+            steps, dropped = label_steps(looker, commit, version, reader)
+            return _Plan(steps, doubts={Doubt.DROPPED: dropped})
         try:
             gone, come = looker.difference(commit)
         except Missing:
             if not commit.only_deletes:
                 raise
-            log.warning(
-                "%s has deleted and vacuumed rows that were counted. They still count", self._table.name
-            )
-            return _Plan([])
+            return _Plan([], doubts={Doubt.VACUUMED: len(commit.removed)})
         old, new = looker.rows(gone), looker.rows(come)
         counted = old[is_usable(old)]
         # An update may complete a row that could not be counted before.
@@ -247,8 +250,8 @@ class TableFollower:
             len(times_us) - len(old),
             int(times_us.max(initial=NO_TIME)),
             verdict.removed,
-            len(times_us),
             verdict.deleted,
+            verdict.doubts,
         )
 
     def _prepared(self, part: Part) -> tuple[Part, list[Prepared]]:
@@ -273,7 +276,7 @@ class TableFollower:
         self._note_read(plan.rows, plan.latest_us, None)
         if plan.removed is not None and plan.removed != self._removed:
             self._removed = self._unsaved[_REMOVED + self._root] = plan.removed
-        self._left_out += plan.left_out
+        self._move(doubts=with_more(self._at.doubts, plan.doubts, self._at.version, time.time()))
         self._deleted += plan.deleted
         self._table.storage.release()
         if old := self._at.old_sources:
@@ -285,12 +288,11 @@ class TableFollower:
         self._move(rows=self._at.rows + rows, latest_us=max(self._at.latest_us, latest_us), next=next_)
 
     def _say_what_stays(self, *, is_last: bool) -> None:
-        if (self._left_out or self._deleted) and (is_last or time.monotonic() > self._said_s + _REPEAT_S):
+        if self._deleted and (is_last or time.monotonic() > self._said_s + _REPEAT_S):
             log.warning(
-                "%s has changed rows that were counted: %s updated or written again, and %s deleted. Only labels "
-                "can be taken back, so these still count once, as they were first read. "
+                "%s no longer has %s rows that were counted. Only labels can be taken back, so these still count. "
                 "To score the table as it is now, start a new state file",
-                *(self._table.name, f"{self._left_out:,}", f"{self._deleted:,}"),
+                *(self._table.name, f"{self._deleted:,}"),
             )
-            self._left_out = self._deleted = 0
+            self._deleted = 0
             self._said_s = time.monotonic()

@@ -49,6 +49,8 @@ class Commit(NamedTuple):
     # The most rows that it can have inserted, if the writer said.
     inserted: int | None
     only_deletes: bool
+    # Its writer named no rows to remove, and did not go back to an earlier version.
+    overwrites: bool
 
 
 class Slice(NamedTuple):
@@ -163,7 +165,9 @@ class Table:
         info = next((each.commit_info for each in actions if each.commit_info), {})
         added = [self._file(each, version) for each in adds]
         only_deletes = not added or info.get("operation") == "DELETE"
-        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, _inserted(info), only_deletes)
+        inserted = _inserted(info)
+        overwrites = inserted is None and info.get("operation") != "RESTORE"
+        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, inserted, only_deletes, overwrites)
 
     def _file(self, action: _FileAction, version: int) -> DataFile:
         place, masked_at = self.storage.place_of(action.path), version if action.deletion_vector else None

@@ -13,8 +13,8 @@ import pytest
 from deltalake import DeltaTable, convert_to_deltalake, write_deltalake
 
 from r2stream import InputError, Monitor
+from r2stream_connectors.delta import doubts, prints, restatements
 from r2stream_connectors.delta import follower as following
-from r2stream_connectors.delta import prints, restatements
 from tests.support.command import ROOT, r2stream
 from tests.support.folders import Follower, csv, record, table
 from tests.support.oracle import START_S, assert_r2, exact_r2
@@ -102,11 +102,12 @@ def test_rows_that_cannot_be_taken_back_count_once_and_the_run_says_so(path, cap
     follower = Follower(path, follow=False)
     follower.look()
     DeltaTable(path).update({"y_pred": "0"}, predicate="y_true < 3")
-    DeltaTable(path).update({"y_true": "y_true + 500", "y_pred": "1", "ts": "ts + 9"}, predicate="y_true = 4")
+    DeltaTable(path).update({"y_true": "y_true + 500", "ts": "ts + 9"}, predicate="y_true = 4")
     merge(path, pa.Table.from_pylist([record(5) | {"y_true": 505, "y_pred": 2.0}, record(20)]), "ts")
     DeltaTable(path).delete("y_true BETWEEN 10 AND 14")
     assert follower.look() == upto(21)
-    assert "5 updated or written again, and 5 deleted. Only labels can be taken back" in caplog.text
+    assert "no longer has 5 rows that were counted" in caplog.text
+    assert "up to version 3: 5 rows were left out" in follower.troubles[f"{path} (changed rows)"]
     # A backfill, a restore, and a nightly batch that overlaps the last.
     append(path, [record(number) | {"y_pred": 3.0} for number in (10, 11, 21)])
     DeltaTable(path).restore(0)
@@ -124,6 +125,94 @@ def test_a_mass_delete_is_remembered_by_its_times(path, monkeypatch):
     append(path, table(range(1005)))
     assert follower.look() == upto(1005)
     assert sum(map(len, follower.positions.values())) < 2000
+    assert "985 rows were left out that may be new" in follower.troubles[f"{path} (rows among deleted ones)"]
+
+
+def batch(numbers, **fields):
+    """Rows of one date, whose values do not repeat."""
+    return [{"id": n, "ts": START_S, "y_true": float(n), "y_pred": n + 0.5} | fields for n in numbers]
+
+
+def delete_and_append(path, predicate, rows):
+    DeltaTable(path).delete(predicate)
+    append(path, rows)
+
+
+def merge_and_delete(path):
+    rows = [row | {"id": row["id"] - 100} for row in batch(range(100, 103))] + batch(range(10, 15))
+    merger = DeltaTable(path).merge(pa.Table.from_pylist(rows), "t.id = s.id", "s", "t")
+    merger.when_matched_update_all().when_not_matched_insert_all().when_not_matched_by_source_delete().execute()
+
+
+@pytest.mark.parametrize(
+    ("change", "doubt"),
+    [
+        (lambda path: append(path, batch(range(10, 20)), mode="overwrite"), "changed rows"),
+        (lambda path: DeltaTable(path).update({"y_true": "y_true + 50"}), "changed rows"),
+        (merge_and_delete, "changed rows"),
+        (lambda path: delete_and_append(path, "id = 1", batch(range(10, 20), y_true=1.0)), "changed rows"),
+        (
+            lambda path: delete_and_append(path, "id < 3", batch(range(10, 20))),
+            "rows in the place of deleted ones",
+        ),
+        (lambda path: delete_and_append(path, "id < 3", batch(range(15))[:3]), None),
+        (lambda path: delete_and_append(path, "id < 3", batch(range(10, 20), ts=START_S + 1)), None),
+        (lambda path: append(path, batch(range(15)), mode="overwrite"), None),
+        (lambda path: merge(path, pa.Table.from_pylist(batch(range(5, 15))), "id"), None),
+    ],
+)
+def test_a_commit_that_cannot_be_told_is_a_trouble_for_a_while(path, monkeypatch, change, doubt):
+    append(path, batch(range(10)))
+    follower = Follower(path)
+    follower.look()
+    change(path)
+    for _ in range(2):
+        follower.look()
+        assert list(follower.troubles) == ([f"{path} ({doubt})"] if doubt else [])
+        assert not follower.last.backlog
+        follower.restart()
+    monkeypatch.setattr(doubts, "LASTS_S", 0)
+    follower.look()
+    assert not follower.troubles
+
+
+def test_an_upsert_with_a_new_time_and_prediction_is_a_new_row(path):
+    append(path, batch(range(10)))
+    follower = Follower(path)
+    follower.look()
+    rows = [row | {"id": row["id"] - 10} for row in batch(range(10, 25), ts=START_S + 1)]
+    merge(path, pa.Table.from_pylist(rows), "id")
+    assert follower.look() == upto(25) and not follower.troubles
+
+
+def test_a_rerun_with_other_values_or_other_times_counts_once(path):
+    append(path, table(range(10)))
+    follower = Follower(path)
+    follower.look()
+    append(path, [record(n) | {"ts": START_S + 3600 + n} for n in range(10)], mode="overwrite")
+    assert follower.look() == upto(10)
+    delete_and_append(
+        path, None, [{"ts": START_S + 3600 + n, "y_true": n + 50, "y_pred": 0.5} for n in range(10)]
+    )
+    assert follower.look() == upto(10)
+    assert "20 rows were left out" in follower.troubles[f"{path} (changed rows)"]
+
+
+@pytest.mark.parametrize("is_emptied", [False, True])
+@pytest.mark.parametrize(("rewrites", "pairs"), [(None, 10), ("add", 10), ("replace", 5)])
+def test_a_table_of_only_the_latest_labels_loses_none(
+    path, tmp_path, state, caplog, is_emptied, rewrites, pairs
+):
+    append(tmp_path / "p", batch(range(10)))
+    append(path, batch(range(5)))
+    settings = {"labels": [path], "id": "id", "label_rewrites": rewrites}
+    score(state, tmp_path / "p", **settings)
+    if is_emptied:
+        DeltaTable(path).delete()
+    append(path, batch(range(5, 10)), mode="overwrite")
+    found, _ = score(state, tmp_path / "p", **settings)
+    assert found[None][0] == pairs
+    assert ("5 labels were dropped" in caplog.text) == (rewrites is None)
 
 
 def test_a_true_value_that_is_filled_in_later_counts_then(path):
@@ -168,7 +257,7 @@ def test_deletes_that_were_vacuumed_unseen(path, state):
     DeltaTable(path).delete("id < 3")
     vacuum(path)
     append(path, rows[20:])
-    assert follower.look() == upto(30)
+    assert follower.look() == upto(30) and list(follower.troubles) == [f"{path} (vacuumed files)"]
     found, _ = score(state, path, **settings)
     assert_score(found[None], [(row["y_true"], row["y_pred"]) for row in rows[3:]])
 
@@ -210,7 +299,7 @@ def test_labels_follow_the_table_through_any_changes(path, tmp_path, state, seed
         restate_and_drop_one_side,
     ]
     append(path, labels(sorted(predicted)[:30]))
-    settings = {"id": "id", "time": "ts", "label_time": "at" if timed else None}
+    settings = {"id": "id", "time": "ts", "label_time": "at" if timed else None, "label_rewrites": "replace"}
     for change in [lambda: None, *rng.sample(changes, len(changes))]:
         change()
         found, _ = score(state, tmp_path / "p", labels=[path], **settings)
