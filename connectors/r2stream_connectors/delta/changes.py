@@ -75,19 +75,25 @@ class Looker:
                 for rows in self.table.slices(step.file, step.chosen):
                     yield step.file, rows, rows.numbers + (index << _ROW_BITS)
 
-    def _prints(self, files: Sequence[DataFile]) -> tuple[Ints, prints.Prints]:
+    def _prints(self, records: Records) -> tuple[Ints, prints.Prints]:
         keys, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
-        for _, rows, own in self._each(Records(files)):
+        for _, rows, own in self._each(records):
             keys.append(own)
             hashes.append(prints.of_columns(len(own), rows.records.columns))
         return np.concatenate(keys), np.concatenate(hashes)
 
     def difference(self, commit: Commit) -> tuple[Records, Records]:
         """The records that went and those that came, by the columns that the run reads."""
-        (old, old_prints), (new, new_prints) = self._prints(commit.removed), self._prints(commit.added)
+        old, old_prints = self._prints(Records(commit.removed))
+        new, new_prints = self._prints(Records(commit.added))
         has_gone, has_come = np.ones(len(old), np.bool_), np.ones(len(new), np.bool_)
         prints.pair_off(old_prints, new_prints, has_gone, has_come)
         return Records(commit.removed, old[has_gone]), Records(commit.added, new[has_come])
+
+    def keys_of(self, records: Records, rows: np.ndarray, names: tuple[str, ...]) -> prints.Prints:
+        """For each of these records' rows, a print of these columns, which the run need not read."""
+        numbers, keys = Looker(self.table.of_columns(names), self._reader, self._spelling)._prints(records)
+        return keys[numbers.searchsorted(rows["record"])]
 
     def rows_in_parts(self, records: Records) -> Iterator[np.ndarray]:
         for file, sliced, keys in self._each(records):

@@ -16,7 +16,7 @@ from r2stream.io import Batch, Piece, Positions, Prepared, Reader, Replaced, Spe
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.delta.changes import Looker, Records, Step, is_usable, label_steps
 from r2stream_connectors.delta.doubts import Doubt, Raised, as_troubles, with_more
-from r2stream_connectors.delta.restatements import Removed, judge
+from r2stream_connectors.delta.restatements import Removed, Verdict, judge, judge_merge
 from r2stream_connectors.delta.storage import Missing, Unborn
 from r2stream_connectors.delta.table import Commit, Slice, Table
 from r2stream_connectors.files.layouts import Part
@@ -238,12 +238,7 @@ class TableFollower:
                 raise
             return _Plan([], doubts={Doubt.VACUUMED: len(commit.removed)})
         old, new = looker.rows(gone), looker.rows(come)
-        counted = old[is_usable(old)]
-        # An update may complete a row that could not be counted before.
-        assert gone.keys is not None
-        uncounted = len(gone.keys) - len(np.unique(counted["record"]))
-        most_new = None if commit.inserted is None else commit.inserted + uncounted
-        verdict = judge(self._removed, counted, new, most_new)
+        verdict = self._judge(commit, gone, come, old, new)
         times_us = new["time"][np.isin(new["record"], verdict.restated)]
         return _Plan(
             come.without(verdict.restated).steps(),
@@ -253,6 +248,23 @@ class TableFollower:
             verdict.deleted,
             verdict.doubts,
         )
+
+    def _judge(
+        self, commit: Commit, gone: Records, come: Records, old: np.ndarray, new: np.ndarray
+    ) -> Verdict:
+        counted = old[is_usable(old)]
+        if commit.inserted is None:
+            return judge(self._removed, counted, new, None)
+        assert gone.keys is not None
+        if commit.key and len(counted) and len(new):
+            keys = self._looker.keys_of(gone, old, commit.key), self._looker.keys_of(come, new, commit.key)
+            # A record that gave no row has no key here, so its update looks like an insert.
+            unseen = len(gone.keys) - len(np.unique(old["record"]))
+            if verdict := judge_merge(self._removed, old, new, keys, commit.inserted + unseen):
+                return verdict
+        # An update may complete a row that could not be counted before.
+        uncounted = len(gone.keys) - len(np.unique(counted["record"]))
+        return judge(self._removed, counted, new, commit.inserted + uncounted)
 
     def _prepared(self, part: Part) -> tuple[Part, list[Prepared]]:
         return part, list(map(self._reader.prepare, part.decode()))

@@ -80,16 +80,16 @@ def _pair_retimed(come: np.ndarray, gone: np.ndarray, is_new: Mask, is_deleted: 
         is_new[:], is_deleted[:] = own, theirs
 
 
-def _has_more(come: np.ndarray, is_new: Mask, most_new: int) -> bool:
-    return len(np.unique(come["record"][is_new])) > most_new
+def _records(rows: np.ndarray) -> int:
+    return len(np.unique(rows["record"]))
 
 
 def _pair_moved(come: np.ndarray, gone: np.ndarray, is_new: Mask, is_deleted: Mask, most_new: int) -> None:
-    """Seeks the rows that an UPDATE or MERGE did not insert. One with a new time and a new prediction is new even so."""
+    """Seeks the rows that an UPDATE or MERGE did not insert. A new time with a new prediction is new even so."""
     for fields in (("id", "y", "p"), ("id", "p")):
-        if _has_more(come, is_new, most_new):
+        if _records(come[is_new]) > most_new:
             pair_off(_by(come, fields), _by(gone, fields), is_new, is_deleted)
-    if _has_more(come, is_new, most_new):
+    if _records(come[is_new]) > most_new:
         is_new &= ~np.isin(come["time"], gone["time"][is_deleted])
 
 
@@ -109,7 +109,7 @@ def judge(before: Removed, gone: np.ndarray, come: np.ndarray, most_new: int | N
     has_ids = bool(come["id"].any())
     is_named = has_ids or bool((come["time"] != NO_TIME).any())
     if most_new is not None:
-        if _has_more(come, is_new, most_new):
+        if _records(come[is_new]) > most_new:
             pair_off(new["place"], old["place"][: len(gone)], is_new, is_deleted)
         # A row that has moved is remembered where it was, since RESTORE may put it back there.
         is_deleted = is_deleted.copy()
@@ -133,3 +133,25 @@ def judge(before: Removed, gone: np.ndarray, come: np.ndarray, most_new: int | N
         Doubt.DOUBLED: int(np.sum(counts & ~is_apart)),
     }
     return Verdict(restated, int(is_deleted.sum()), _bounded(old[is_unpaired], before), doubts)
+
+
+def judge_merge(
+    before: Removed, gone: np.ndarray, come: np.ndarray, keys: tuple[Prints, Prints], inserted: int
+) -> Verdict | None:
+    """By the keys of all the rows that went and came. None if the MERGE has changed keys."""
+    old_keys, new_keys = keys
+    unexplained = inserted - _records(come[~np.isin(new_keys, old_keys)])
+    if unexplained < 0:
+        return None
+    was_counted = is_usable(gone)
+    stays, is_update = np.isin(old_keys, new_keys), np.isin(new_keys, old_keys[was_counted])
+    # Where keys repeat, one of an updated key's rows may be one that could not count before.
+    unexplained += _records(gone[~was_counted & np.isin(old_keys, new_keys[is_update])])
+    others = judge(before, gone[was_counted & ~stays], come[~is_update], len(come))
+    updates = judge(others.removed, gone[was_counted & stays], come[is_update], unexplained)
+    return Verdict(
+        np.union1d(others.restated, updates.restated),
+        others.deleted + updates.deleted,
+        updates.removed,
+        {doubt: count + updates.doubts[doubt] for doubt, count in others.doubts.items()},
+    )

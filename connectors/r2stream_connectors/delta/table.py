@@ -1,5 +1,7 @@
 """One table: its snapshots, through `deltalake`; its commits, straight from the log; and its files' rows."""
 
+import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -32,6 +34,10 @@ _KNOWN_FEATURES = {
     "variantShredding-preview",
 }
 
+# As deltalake logs a column, t.id, and as Spark does, id#12L.
+_COLUMN = r"(?:\w+\.)?[`\"]?([^\W\d]\w*)[`\"]?(?:#\d+L?)?"
+_SAME_COLUMN = re.compile(rf"(?<![\w.#]){_COLUMN} (?:=|<=>) {_COLUMN}(?=\)|$| AND )")
+
 
 class DataFile(NamedTuple):
     place: str
@@ -51,6 +57,8 @@ class Commit(NamedTuple):
     only_deletes: bool
     # Its writer named no rows to remove, and did not go back to an earlier version.
     overwrites: bool
+    # The columns by which a MERGE matched rows, as far as its log tells.
+    key: tuple[str, ...]
 
 
 class Slice(NamedTuple):
@@ -87,6 +95,15 @@ def _inserted(info: Mapping[str, Any]) -> int | None:
     return None if count is None else int(count)
 
 
+def _merge_key(info: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, ...]:
+    given = (info.get("operationParameters") or {}) if info.get("operation") == "MERGE" else {}
+    predicate = str(given.get("mergePredicate") or given.get("predicate"))
+    if " OR " in predicate:
+        return ()
+    named = ({one, other} & set(columns) for one, other in _SAME_COLUMN.findall(predicate))
+    return tuple(sorted({names.pop() for names in named if len(names) == 1}))
+
+
 class Table:
     def __init__(self, storage: Folder, wanted: Wanted) -> None:
         self.storage, self.name, self._wanted = storage, storage.name, wanted
@@ -98,6 +115,11 @@ class Table:
         from deltalake import DeltaTable
 
         return self.storage.library(lambda uri, options: ask(DeltaTable(uri, version, options)))
+
+    def of_columns(self, names: tuple[str, ...]) -> Table:
+        view = copy.copy(self)
+        view._wanted = Wanted(names)
+        return view
 
     def _check_features(self, features: Sequence[str] | None) -> None:
         if unknown := sorted(set(features or ()) - _KNOWN_FEATURES):
@@ -167,7 +189,8 @@ class Table:
         only_deletes = not added or info.get("operation") == "DELETE"
         inserted = _inserted(info)
         overwrites = inserted is None and info.get("operation") != "RESTORE"
-        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, inserted, only_deletes, overwrites)
+        key = _merge_key(info, self._columns.names)
+        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, inserted, only_deletes, overwrites, key)
 
     def _file(self, action: _FileAction, version: int) -> DataFile:
         place, masked_at = self.storage.place_of(action.path), version if action.deletion_vector else None

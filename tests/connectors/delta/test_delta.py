@@ -15,6 +15,7 @@ from deltalake import DeltaTable, convert_to_deltalake, write_deltalake
 from r2stream import InputError, Monitor
 from r2stream_connectors.delta import doubts, prints, restatements
 from r2stream_connectors.delta import follower as following
+from r2stream_connectors.delta.table import _merge_key
 from tests.support.command import ROOT, r2stream
 from tests.support.folders import Follower, csv, record, table
 from tests.support.oracle import START_S, assert_r2, exact_r2
@@ -138,18 +139,11 @@ def delete_and_append(path, predicate, rows):
     append(path, rows)
 
 
-def merge_and_delete(path):
-    rows = [row | {"id": row["id"] - 100} for row in batch(range(100, 103))] + batch(range(10, 15))
-    merger = DeltaTable(path).merge(pa.Table.from_pylist(rows), "t.id = s.id", "s", "t")
-    merger.when_matched_update_all().when_not_matched_insert_all().when_not_matched_by_source_delete().execute()
-
-
 @pytest.mark.parametrize(
     ("change", "doubt"),
     [
         (lambda path: append(path, batch(range(10, 20)), mode="overwrite"), "changed rows"),
         (lambda path: DeltaTable(path).update({"y_true": "y_true + 50"}), "changed rows"),
-        (merge_and_delete, "changed rows"),
         (lambda path: delete_and_append(path, "id = 1", batch(range(10, 20), y_true=1.0)), "changed rows"),
         (
             lambda path: delete_and_append(path, "id < 3", batch(range(10, 20))),
@@ -174,6 +168,37 @@ def test_a_commit_that_cannot_be_told_is_a_trouble_for_a_while(path, monkeypatch
     monkeypatch.setattr(doubts, "LASTS_S", 0)
     follower.look()
     assert not follower.troubles
+
+
+@pytest.mark.parametrize("id_of", [int, lambda number: bytes([255, number])])
+def test_a_merges_key_tells_its_inserts_from_its_updates(path, id_of):
+    def keyed(ids, rows):
+        return [row | {"id": id_of(number)} for number, row in zip(ids, rows, strict=True)]
+
+    append(path, keyed(range(10), batch(range(8)) + batch([8, 9], y_true=None)))
+    follower = Follower(path)
+    follower.look()
+    rows = keyed(range(8, 15), batch(range(8, 15))) + keyed(range(3), batch(range(100, 103)))
+    merger = DeltaTable(path).merge(pa.Table.from_pylist(rows), "t.id = s.id", "s", "t")
+    merger = merger.when_matched_update_all().when_not_matched_insert_all()
+    merger.when_not_matched_by_source_delete().execute()
+    follower.look()
+    assert sorted(y for y in follower.counted if y == y) == upto(15)
+    assert "3 rows were left out" in follower.troubles[f"{path} (changed rows)"]
+
+
+@pytest.mark.parametrize(
+    ("predicate", "key"),
+    [
+        ("t.id = s.order_id AND s.day = t.day AND t.ts = 5", ("day", "id")),
+        ('["((id#3889L = id#3894L) AND (day#1 <=> day#2) AND (ts#7 = 5))"]', ("day", "id")),
+        ("t.id = s.id OR t.day = s.day", ()),
+        ("t.ts = s.day", ()),
+    ],
+)
+def test_the_key_of_a_merge_in_the_log(predicate, key):
+    info = {"operation": "MERGE", "operationParameters": {"predicate": predicate}}
+    assert _merge_key(info, ["id", "day", "ts"]) == key
 
 
 def test_an_upsert_with_a_new_time_and_prediction_is_a_new_row(path):
