@@ -8,9 +8,25 @@ from contextlib import contextmanager
 # For what the user should know and need not stop for.
 log = logging.getLogger("r2stream")
 
+# A login in an address, which has one slash once it has been taken for a path; and libpq's keyword.
+_LOGIN = re.compile(r"(?<=\w:/)(/?)[^\s:/@\[]*:(?!\s|\d+(?:[/,?]|:?\s))[^\n@]*(?:@[^\s@]*)*@")
+_PASSWORD = re.compile(r"(password(?:=|\s+=\s*))(?:'(?:\\.|[^'\\])*'|(?:\\.|\S)+)")
+
+
+def without_passwords(message: str) -> str:
+    """A message may quote an address that was given in the wrong place.
+
+    >>> without_passwords("no file postgresql:/ann:s3cret@db:5432/shop, or host=db password='a b'")
+    'no file postgresql:/db:5432/shop, or host=db password=***'
+    """
+    return _LOGIN.sub(r"\1", _PASSWORD.sub(r"\1***", message))
+
 
 class R2StreamError(Exception):
     """The base of every error that r2stream raises on purpose."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in args))
 
 
 class InputError(R2StreamError, ValueError):

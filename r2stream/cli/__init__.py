@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from r2stream.errors import GateFailed, InputError, R2StreamError
+from r2stream.errors import GateFailed, InputError, R2StreamError, without_passwords
 
 
 def main() -> None:
@@ -27,7 +27,8 @@ def main() -> None:
         say(f"error: {error}")
         status = 2 if isinstance(error, InputError) else 1
     except OSError as error:
-        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        say(f"error: {without_passwords(cause)}")
         status = 1
     try:
         sys.stdout.flush()
