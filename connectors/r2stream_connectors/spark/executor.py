@@ -1,11 +1,12 @@
 """Reducing one partition of a DataFrame to panes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
+from pyspark.sql.types import StructType
 
 from r2stream.errors import InputError, python_errors
 from r2stream.io import RECORD_TIME, Batch, Spelling, Wanted, batch_of, even_batches, pick_columns
@@ -42,6 +43,20 @@ def is_from_kafka(df: DataFrame) -> bool:
 
 def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
+
+
+def mapped(
+    df: DataFrame,
+    function: Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]],
+    schema: StructType | str,
+) -> DataFrame:
+    """`mapInArrow` takes a dot in a column's name for a path, so the columns travel under plain names."""
+    names = df.columns
+
+    def with_names(partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        return function(records.rename_columns(names) for records in partition)
+
+    return df.toDF(*(f"c{index}" for index in range(len(names)))).mapInArrow(with_names, schema)
 
 
 def with_default_time(df: DataFrame, given: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from r2stream.run.job import Job
 from r2stream_connectors.spark.executor import (
     is_from_kafka,
     is_remote,
+    mapped,
     narrowed,
     reduce_partition,
     with_default_time,
@@ -40,7 +41,7 @@ def _deltas(df: DataFrame, driver: Job, *, from_kafka: bool) -> list[Delta]:
         delta = reduce_partition(partition, job, from_kafka=from_kafka, known=known, resumed=resumed)
         yield pa.record_batch({"delta": [pickle.dumps(delta)]})
 
-    return [pickle.loads(row[0]) for row in df.mapInArrow(reduce, "delta binary").collect()]
+    return [pickle.loads(row[0]) for row in mapped(df, reduce, "delta binary").collect()]
 
 
 class _Writer:

@@ -11,7 +11,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from r2stream.rows.counts import Counts
 from r2stream.rows.rejects import warn_of_unplaced
-from r2stream_connectors.spark.executor import is_remote
+from r2stream_connectors.spark.executor import is_remote, mapped
 
 type Batches = Iterator[pa.RecordBatch]
 type Reduce = Callable[[Batches], tuple[Batches, Counts]]
@@ -35,7 +35,7 @@ def _with_accumulator(df: DataFrame, reduce: Reduce, schema: pa.Schema) -> DataF
         total.add(counts)
         yield from states
 
-    return df.mapInArrow(to_states, from_arrow_schema(schema))
+    return mapped(df, to_states, from_arrow_schema(schema))
 
 
 class _WarningMetrics(dict[str, Any]):
@@ -64,7 +64,7 @@ def _with_observation(df: DataFrame, reduce: Reduce, schema: pa.Schema) -> DataF
     observation: Any = Observation()
     is_counts = F.col("pane").isNull()
     lines = F.concat_ws("\n", F.collect_list(F.when(is_counts, F.col("state").cast("string"))))
-    states = df.mapInArrow(to_states, from_arrow_schema(schema)).observe(observation, lines.alias("counts"))
+    states = mapped(df, to_states, from_arrow_schema(schema)).observe(observation, lines.alias("counts"))
     observation._result = _WarningMetrics()
     return states.where(~is_counts)
 

@@ -73,6 +73,11 @@ def test_results_equal_the_local_ones(spark, zone, partitions):
     assert_same(spark, zoned, partitions, time="ts", window="1d", timezone="Europe/Berlin")
 
 
+def test_a_dot_in_a_columns_name_is_no_path(spark):
+    rows = [{"my.city": n % 3, "y.true": n, "y_pred": n + n % 5} for n in range(60)]
+    assert_same(spark, pa.Table.from_pylist(rows), 2, by="my.city", y_true="y.true")
+
+
 def test_hard_numbers_survive_any_partitioning(spark):
     rng = np.random.default_rng(0)
     sets = [awkward_rows(rng, 60) for _ in range(100)]
