@@ -41,6 +41,8 @@ class Reader(Protocol):
     wanted: Wanted
     # All that it takes to tell rows' times.
     wanted_for_times: Wanted
+    # The fields that a row's time is read from.
+    time_names: tuple[str, ...]
     # Of labels with no time, or the same time, the last to be read wins.
     wants_written_order: bool
     last_row_wins: bool
@@ -80,6 +82,7 @@ class PlainReader:
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
     keeps_rows = takes_corrections = keeps_dropped_labels = withdraws_dropped_labels = False
     reached_us = 0
+    time_names: tuple[str, ...] = ()
     home: str | None = None
 
     def __init__(self, wanted: Wanted) -> None:

@@ -3,8 +3,10 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from r2stream.io import Positions
+from r2stream.io import Ints, Positions
+from r2stream_connectors.sql.ledger import Ledger
 from r2stream_connectors.sql.settling import Mark
 from r2stream_connectors.sql.tail import Tail
 
@@ -18,6 +20,10 @@ class Head(msgspec.Struct):
     # Every row below this has been read. Those from it on that have been read are in the tail.
     start: int | None = None
     mark: Mark | None = None
+    ledger: Ledger = msgspec.field(default_factory=Ledger)
+    # Signs that rows below `start` are not those that were read. They stand until the user has answered them.
+    is_replaced: bool = False
+    has_moved: bool = False
 
 
 def addresses_in(stored: Positions) -> set[str]:
@@ -44,10 +50,15 @@ class Position:
         self._obsolete += _keys_of(name, stored)
         self.tail.mark_unsaved()
 
-    def settle_below(self, value: int) -> None:
+    def settle_below(self, value: int, *passed: Ints) -> None:
+        """`passed` are the cursors of rows below it that have been read, and were never in the tail."""
         if self.head.start is None or value > self.head.start:
             self.head.start = value
-            self.tail.drop_below(value)
+            self.head.ledger.add(np.concatenate([self.tail.drop_below(value), *passed]), value)
+
+    def unsettle(self) -> None:
+        self.head.start = None
+        self.head.ledger = Ledger(due_us=self.head.ledger.due_us)
 
     def take_unsaved(self) -> dict[str, Any]:
         parts = self.tail.take_unsaved()

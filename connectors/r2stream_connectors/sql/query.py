@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,17 @@ from r2stream.text.buffers import to_arrow, values_of
 from r2stream.text.names import match_name
 from r2stream_connectors.sql.connection import Connection, QueryFailed
 from r2stream_connectors.sql.cursors import KINDS, CursorKind, cursor_values
+from r2stream_connectors.sql.edits import traits_of
 from r2stream_connectors.sql.tail import row_hashes
 
-_START, _END = "r2stream.start", "r2stream.stop"
+_START, _END, _ENDS = "r2stream.start", "r2stream.stop", "r2stream.ends"
+_COMMENT = r"--[^\n]*+|(?>/\*.*?\*/)"
+# Quoted text and comments are matched so as to pass over the semicolons in them.
+_ENDING = re.compile(
+    rf"""\b[Ee]'(?:\\.|''|[^'\\])*+'|'[^']*'|"[^"]*"|(?<![\w$])(\$\w*\$).*?\1|{_COMMENT}"""
+    rf"|(?P<ending>;(?:[;\s]|{_COMMENT})*+\Z)",
+    re.DOTALL,
+)
 _AS_THEY_ARE = {
     *("bool", "int2", "int4", "int8", "float4", "float8", "text", "varchar", "bytea"),
     *("date", "timestamp", "timestamptz"),
@@ -31,13 +40,20 @@ class Request(NamedTuple):
     # The flag that names the cursor, for messages.
     cursor_flag: str
     wanted: Wanted
+    time_names: tuple[str, ...]
     # Whether a row that is read again takes the place of its earlier version.
     are_changes: bool
+    # Whether rows will be asked for again, by this run or a later one.
+    is_lasting: bool
 
     @property
     def digest(self) -> str:
         """The text may hold secrets, so only this is stored."""
         return hashlib.sha256(self.sql.encode(errors="replace")).hexdigest()[:16]
+
+
+def _without_ending(sql: str) -> str:
+    return _ENDING.sub(lambda found: "" if found["ending"] else found[0], sql)
 
 
 def _type_of(field: pa.Field) -> str:
@@ -59,7 +75,7 @@ class Query:
     def __init__(self, connection: Connection, request: Request) -> None:
         self._connection, self._request = connection, request
         # On lines of its own, in case it ends in a comment.
-        inner = f"(\n{request.sql.rstrip('; \t\r\n')}\n) AS query"
+        inner = f"(\n{_without_ending(request.sql)}\n) AS query"
         self._schema = connection.schema(f"SELECT * FROM {inner}")
         self.names: list[str] = self._schema.names
         if not self.names:
@@ -70,6 +86,12 @@ class Query:
         self._picked = list(dict.fromkeys([*cursor, *pick_columns(wanted, names).values()])) or [0]
         self.named = {self.names[index] for index in (*cursor, *pick_named(wanted, names).values())}
         self._cursor = f"c{self._picked[0]}"
+        timing = pick_named(request.time_names, names).values()
+        segments = pick_named(request.wanted.repetitive, names).values()
+        others = dict.fromkeys(pick_named(wanted, names).values())
+        self._values = [names[index] for index in others if index not in (*cursor, *timing, *segments)]
+        # A column that holds the values too, as JSON does, changes with them.
+        self._times = [names[index] for index in timing] if self._values else []
 
     def _find_cursor(self, name: str) -> int:
         flag, index = self._request.cursor_flag, match_name(name, self.names)
@@ -116,6 +138,14 @@ class Query:
         """Not of the columns that only --explain-by '*' reads, whose changes make no new row."""
         return row_hashes(records[name] for name in sorted(self.named))
 
+    @property
+    def has_time(self) -> bool:
+        return bool(self._times)
+
+    def traits(self, records: pa.RecordBatch) -> Ints:
+        times, values = ([records[name] for name in names] for names in (self._times, self._values))
+        return traits_of(records.num_rows, times, values)
+
     def with_numbers_marked(self, records: pa.RecordBatch) -> pa.RecordBatch:
         """So that --decimal, which is for files, is kept from the text of a NUMERIC."""
         for field in map(self._schema.field, self._picked):
@@ -124,17 +154,34 @@ class Query:
                 records = records.append_column(numbers_key(field.name), everywhere)
         return records
 
+    def _plan(self, rest: str) -> Any:
+        plan = self._connection.first(f"EXPLAIN (FORMAT JSON) SELECT {rest}", is_select=False)
+        assert plan
+        return json.loads(plan[0][0].as_py())[0]["Plan"]
+
     def estimate(self, start: int | None = None) -> int:
         """The planner's guess at the number of rows."""
-        rest = self._from if start is None else self._between(start)
-        plan = self._connection.first(f"EXPLAIN (FORMAT JSON) SELECT {rest}", is_select=False)
-        return int(json.loads(plan[0][0].as_py())[0]["Plan"]["Plan Rows"]) if plan else 0
+        return int(self._plan(self._from if start is None else self._between(start))["Plan Rows"])
 
-    def counts(self, start: int | None, end: int) -> Iterator[tuple[Ints, Ints]]:
-        """Cursor values in order, and how many rows have each."""
-        sql = f"SELECT {self._cursor}, count(*) {self._between(start, end)} GROUP BY 1 ORDER BY 1"
+    def is_limited(self) -> bool:
+        """Whether all its rows pass through a LIMIT. One in a condition, or on one side of a join, is meant."""
+        steps = [self._plan(self._from)]
+        while len(steps) == 1 and steps[0]["Node Type"] != "Limit":
+            below = steps[0].get("Plans", ())
+            steps = [each for each in below if each["Parent Relationship"] not in ("InitPlan", "SubPlan")]
+        return len(steps) == 1
+
+    def counts_below(self, ends: list[int]) -> list[int]:
+        """How many rows lie below each of these rising cursors, and not below the one before."""
+        self._connection.bind(_ENDS, ",".join(f"{end}{self.kind.unit}" for end in ends))
+        texts = f"unnest(string_to_array(current_setting('{_ENDS}'), ',')) AS bound"
+        bounds = f"ARRAY(SELECT {self.kind.from_text.format('bound')} FROM {texts} ORDER BY 1)"
+        rest = self._between(None, ends[-1] - 1)
+        sql = f"SELECT width_bucket({self._cursor}, {bounds}), count(*) {rest} GROUP BY 1"
+        counts = np.zeros(len(ends), np.int64)
         for records in self._connection.stream(sql):
-            yield cursor_values(records), values_of(records[1], np.int64)
+            counts[values_of(records[0], np.int32)] = values_of(records[1], np.int64)
+        return list(map(int, counts))
 
     def highest(self, start: int | None = None, end: int | None = None, *, skip: int = 0) -> int | None:
         sql = f"SELECT {self._cursor} {self._between(start, end)} ORDER BY 1 DESC OFFSET {skip:d} LIMIT 1"

@@ -31,6 +31,7 @@ def resume(
             continue
         if has_same_cursor and _has_rows_of(query, old):
             old.head.query_digest = head.query_digest
+            old.head.ledger.due_us = 0
             moved = Position(name, old.head, old.tail)
             for each in (name, old_name):
                 moved.take_place_of(each, stored)

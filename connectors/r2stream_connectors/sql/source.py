@@ -32,11 +32,14 @@ from r2stream_connectors.sql.worker import News, Worker
 
 _SPELLING = "postgresql spelling"
 _LOOK_S = 0.25
-_MOVES_ON_UPDATE = re.compile("updat|modif|chang", re.IGNORECASE)
+# Names that say that a row keeps its cursor. Any other may move when the row is updated.
+_FIXED = re.compile(
+    r"id|seq|ts|time|timestamp|date|day|(?:created?|creation|insert(?:ed)?)_?(?:at|on|ts|time|date)?",
+    re.IGNORECASE,
+)
 
 
 def _request(options: SqlOptions, reader: Reader, *, is_lasting: bool) -> Request:
-    """`is_lasting` says that rows will be asked for again, by this run or a later one."""
     if reader.takes_corrections:
         sql, cursor, prefix = options.label_query or options.query, options.label_cursor, "--label-"
     else:
@@ -47,15 +50,13 @@ def _request(options: SqlOptions, reader: Reader, *, is_lasting: bool) -> Reques
         example = "updated_at" if reader.takes_corrections else "created_at"
         advice = f"the column that tells new rows from old, such as {example}"
         raise InputError(f"a database that is followed, or read into a state, needs {prefix}cursor: {advice}")
-    moves_on_update = bool(cursor and _MOVES_ON_UPDATE.search(cursor))
-    if is_lasting and moves_on_update and not reader.keeps_rows:
+    if is_lasting and cursor and not (reader.keeps_rows or options.fixed_cursor or _FIXED.fullmatch(cursor)):
         raise InputError(
-            f'by "{cursor}", a row would count again each time it is updated. To make updates corrections, also give '
-            "the address to --labels, with --id and --label-cursor. If rows never change, name a cursor "
-            "such as created_at"
+            f'if an update changes "{cursor}", the row would count again. If it never does, add --fixed-cursor. '
+            "Otherwise make updates corrections: also give the address to --labels, with --id and --label-cursor"
         )
-    are_changes = bool(cursor) if reader.takes_corrections else moves_on_update and reader.keeps_rows
-    return Request(sql, cursor, f"{prefix}cursor", reader.wanted, are_changes)
+    are_changes = bool(cursor) and reader.keeps_rows
+    return Request(sql, cursor, f"{prefix}cursor", reader.wanted, reader.time_names, are_changes, is_lasting)
 
 
 class SqlSource(Source):
@@ -86,7 +87,7 @@ class SqlSource(Source):
         news = queue.Queue[News](1)
         for worker, connection in zip(self._workers, self._connections, strict=True):
             find = partial(resume, worker.name, stored=stored, named=self.names, may_repeat=reader.keeps_rows)
-            poller = Poller(connection, request, slack_us, find, takes_changes=reader.keeps_rows)
+            poller = Poller(connection, request, slack_us, find, self._options.doubtful_rows)
             worker.start(request, poller if request.cursor else None, news, follow=self.continuous)
         pieces = _Pieces(request, stored.get(_SPELLING, {}))
         # One that has not spoken yet is behind.

@@ -8,9 +8,10 @@ import pytest
 from r2stream.errors import ConnectorError, StateError
 from r2stream.store.database import Database
 from r2stream_connectors.sql import polling
+from tests.support import polled
 from tests.support.command import eventually
 from tests.support.oracle import stream
-from tests.support.polled import EVERY_ROW, SCORED, SETTINGS, check_scored, read
+from tests.support.polled import EVERY_ROW, SCORED, SETTINGS, check_scored
 from tests.support.postgres import running_postgres
 
 pytestmark = pytest.mark.slow
@@ -25,6 +26,10 @@ INSERT = "INSERT INTO scored (model, ts, y_true, y_pred) VALUES ('{model}', {ts}
 def db(db):
     db.sql(SCORED)
     return db
+
+
+def read(url, state, cursor="created_at", *more, **options):
+    return polled.read(url, state, cursor, *more, fixed_cursor=cursor == "local_at", **options)
 
 
 def settle(db, state, cursor="created_at"):
@@ -209,4 +214,4 @@ def test_the_position_does_not_grow_with_the_table(db, state):
         db.insert("scored", RECORDS[start : start + 500])
         settle(db, state, "id")
         sizes.append(position_bytes(state))
-    assert max(sizes) < 3000
+    assert max(sizes) < 5000

@@ -93,7 +93,7 @@ def test_the_documented_joins(db, log, state, number):
 @pytest.mark.parametrize("spilled_rows", [100, 1_000_000])
 def test_an_updated_prediction_replaces_the_old_one(db, state, caplog, spill_at, spilled_rows):
     spill_at(spilled_rows)
-    options = {"query": "SELECT * FROM orders", "cursor": "updated_at", "label_cursor": "updated_at"}
+    options = {"query": "SELECT *, updated_at AS seen FROM orders", "cursor": "seen", "label_cursor": "seen"}
     for change in (
         "y_pred = NULL WHERE id < 20",
         "y_pred = 100 WHERE id < 20",
@@ -109,6 +109,23 @@ def test_an_updated_prediction_replaces_the_old_one(db, state, caplog, spill_at,
     outcomes = {"predictions.paired": 600, "predictions.forgotten": 300, "predictions.waiting": 0}
     outcomes |= {"labels.matched": 600, "labels.corrections": 200, "labels.waiting": 0}
     assert counts(state).items() >= outcomes.items() and "differ" not in caplog.text
+
+
+def test_rows_below_the_position_are_read_again(db, state):
+    def run():
+        options = {"query": "SELECT * FROM orders WHERE status IS NULL", "cursor_slack": "1ms"}
+        with Monitor(state=state, **SETTINGS, id="id", y_true="paid") as monitor:
+            list(monitor.consume(db.url, db.url, cursor="id", label_cursor="id", **options))
+
+    db.sql("UPDATE orders SET status = 'hidden' WHERE id % 2 = 0")
+    for _ in range(3):
+        run()
+    db.sql("UPDATE orders SET status = NULL")
+    run()
+    assert_windows(windows_in(state), expected(db))
+    read = counts(state)["labels.read"]
+    run()
+    assert counts(state)["labels.read"] == read
 
 
 def test_rows_that_an_id_does_not_tell_apart_all_count(db, state, caplog):

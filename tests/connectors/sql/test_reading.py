@@ -76,17 +76,36 @@ def test_a_skipped_row_is_placed_by_its_cursor(scored):
         ("SELEC 1", "id", "syntax error"),
         ("SELECT y_true, y_pred FROM scored", "id", 'no column "id" for cursor=; it has: y_true, y_pred'),
         (EVERY_ROW, 'id" > 0; --', "no column"),
-        (EVERY_ROW, "model", "is of type text"),
+        ("SELECT model AS id FROM scored", "id", "is of type text"),
         ("SELECT id, ts, model, y_pred FROM scored", "id", 'no field "y_true"'),
-        ("SELECT *, created_at AS updated_at FROM scored", "updated_at", "would count again"),
-        ("SELECT *, nullif(id, 5) AS n FROM scored", "n", "null or infinite"),
-        ("SELECT *, 'infinity'::date AS n FROM scored", "n", "null or infinite"),
+        ("SELECT *, created_at AS last_seen FROM scored", "last_seen", "would count again.*fixed_cursor"),
+        (f"{EVERY_ROW} ORDER BY id LIMIT 5000", "id", "has a LIMIT"),
+        (
+            f"WITH few AS ({EVERY_ROW} FETCH FIRST 9 ROWS ONLY) SELECT * FROM few ORDER BY ts",
+            "id",
+            "has a LIMIT",
+        ),
+        ("SELECT *, nullif(id, 5) AS seq FROM scored", "seq", "null or infinite"),
+        ("SELECT *, 'infinity'::date AS date FROM scored", "date", "null or infinite"),
         ("SELECT id, ts, model, y_pred, 1 / (id - 2000) AS y_true FROM scored", "id", "division by zero"),
     ],
 )
 def test_what_cannot_be_read_is_named(scored, state, query, cursor, said):
     with pytest.raises(InputError, match=said):
-        read(scored.url, state, cursor, query)
+        read(scored.url, state, cursor, query, fixed_cursor=cursor != "last_seen")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "; -- all; of it",
+        ";\n/* it's\n all */ ;",
+        " WHERE model NOT IN ('; --', $a$; --$a$, E'\\'; --'); -- it's all",
+        " WHERE id >= (SELECT id FROM scored ORDER BY id LIMIT 1) -- ; x",
+    ],
+)
+def test_comments_and_an_inner_limit_are_harmless(scored, state, ending):
+    assert read(scored.url, state, "id", EVERY_ROW + ending) == 3000
 
 
 def test_nothing_can_be_written(scored, state):
@@ -119,6 +138,8 @@ def test_a_password_reaches_the_server_and_nothing_else(scored, state, tmp_path)
         "password authentication failed": (1, "run", f"postgresql://ann:Qx7@{place}", *job),
         "Put the password in PGPASSWORD": (2, "run", f"postgresql://ann:Qx7/Qx8@{place}", *job),
         "leave": (2, "run", f"jdbc:postgresql://{place}?password=Qx7", *job),
+        "there is no file": (2, "run", "host=db user=ann password='Qx7 Qx8'"),
+        "there is no state file": (2, "query", url),
         "has no rows": (2, "run", url, *nothing),
         "has no records": (2, "peek", url, *nothing),
         "cannot be taken back": (2, "forget", tmp_path / "join.db", url),

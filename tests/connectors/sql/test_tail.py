@@ -9,7 +9,7 @@ import pytest
 from r2stream import InputError
 from r2stream.io import without_secrets
 from r2stream_connectors.sql.address import parse_address
-from r2stream_connectors.sql.tail import Bag, Tail, row_hashes
+from r2stream_connectors.sql.tail import Bag, Prints, Tail, row_hashes
 
 
 def contents(bag):
@@ -22,7 +22,7 @@ def test_a_tail_keeps_in_step_with_a_list_through_its_stored_form():
         tail = Tail({number: list(map(bytes, part)) for number, part in stored.items() if part})
         cursors = turn + rng.integers(-20, 5, rng.choice([0, 3, 300]))
         hashes = 10 * cursors + rng.integers(0, 10, len(cursors))
-        tail.add(cursors, hashes)
+        tail.add(Prints(cursors, hashes, np.stack([cursors, hashes], 1)))
         rows += zip(cursors.tolist(), hashes.tolist(), strict=True)
         gone = 10 * turn + rng.integers(-50, 0, 5)
         tail.remove(Bag.of([gone]))
@@ -30,7 +30,7 @@ def test_a_tail_keeps_in_step_with_a_list_through_its_stored_form():
         left = Counter(rows) - Counter((each // 10, each) for each in gone.tolist())
         rows = sorted(row for row in left.elements() if row[0] >= turn - 15)
         assert contents(tail.hashes(turn - 5)) == Counter(each for cursor, each in rows if cursor >= turn - 5)
-        assert contents(tail.cursors(None)) == Counter(cursor for cursor, _ in rows)
+        assert sorted(map(tuple, Prints.joined(tail.rows()).traits.tolist())) == rows
         below = [cursor for cursor, _ in rows if cursor <= turn]
         assert tail.highest(turn, skip=7) == (below[-8] if len(below) > 7 else None)
         stored |= tail.take_unsaved()
@@ -39,7 +39,7 @@ def test_a_tail_keeps_in_step_with_a_list_through_its_stored_form():
 def test_a_trickle_makes_few_parts_and_few_writes():
     tail, stored, written = Tail({}), {}, 0
     for row in np.arange(2000).reshape(-1, 1):
-        tail.add(row, row)
+        tail.add(Prints(row, row, np.zeros((1, 2), np.int64)))
         stored |= (unsaved := tail.take_unsaved())
         written += sum(len(part[2]) // 8 for part in unsaved.values() if part)
     assert sum(map(bool, stored.values())) < 12 and written < 12 * 2000
