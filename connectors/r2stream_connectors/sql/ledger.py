@@ -24,7 +24,8 @@ class Ledger(msgspec.Struct):
 
     def add(self, cursors: Ints, end: int) -> None:
         """All the rows from the last end to this one."""
-        cursors, step = np.sort(cursors), len(cursors) // _RANGES_AT_ONCE + 1
+        cursors = np.sort(cursors, kind="stable")  # They are nearly in order, which this kind is quick for.
+        step = len(cursors) // _RANGES_AT_ONCE + 1
         ends = [*np.unique(cursors[step::step]).tolist(), end]
         self.ends += ends
         self.counts += np.diff(cursors.searchsorted(ends), prepend=0).tolist()
