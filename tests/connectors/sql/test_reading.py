@@ -48,7 +48,7 @@ def test_types_are_read_as_postgresql_shows_them(db, tmp_path):
         with Monitor(
             y_true="small", y_pred=field, by=list(by), decimal=",", state=tmp_path / field
         ) as monitor:
-            list(monitor.consume(db.url, query="SELECT * FROM odd", cursor="n"))
+            list(monitor.consume(db.url, query="SELECT * FROM odd", cursor="n", fixed_cursor=True))
             (found,) = monitor.query().to_pylist()
         assert (found["n"], found["mae"]) == (3, bias), field
         assert {name: str(found[name]).lower() for name in by} == {k: str(v).lower() for k, v in by.items()}
