@@ -9,7 +9,8 @@ from contextlib import contextmanager
 log = logging.getLogger("r2stream")
 
 # A login in an address, which has one slash once it has been taken for a path; and libpq's keyword.
-_LOGIN = re.compile(r"(?<=\w:/)(/?)[^\s:/@\[]*:(?!\s|\d+(?:[/,?]|:?\s))[^\n@]*(?:@[^\s@]*)*@")
+# A password may hold anything, so it reaches to the line's last @. A port is no password.
+_LOGIN = re.compile(r"(?<=\w:/)(/?)[^\s:/\[]*:(?!\s|\d+(?:[/,?][^\s@]*)?:?\s).*@")
 _PASSWORD = re.compile(r"(password(?:=|\s+=\s*))(?:'(?:\\.|[^'\\])*'|(?:\\.|\S)+)")
 
 

@@ -139,7 +139,7 @@ def test_a_password_reaches_the_server_and_nothing_else(scored, state, tmp_path)
         "Put the password in PGPASSWORD": (2, "run", f"postgresql://ann:Qx7/Qx8@{place}", *job),
         "leave": (2, "run", f"jdbc:postgresql://{place}?password=Qx7", *job),
         "there is no file": (2, "run", "host=db user=ann password='Qx7 Qx8'"),
-        "there is no state file": (2, "query", url),
+        "there is no state file": (1, "query", url),
         "has no rows": (2, "run", url, *nothing),
         "has no records": (2, "peek", url, *nothing),
         "cannot be taken back": (2, "forget", tmp_path / "join.db", url),
