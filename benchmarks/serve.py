@@ -83,9 +83,9 @@ def many_segments(state):
 def _watch(run, client, title, write=lambda: None):
     process = psutil.Process(run.process.pid)
     run.until(lambda: all(each["score"] for each in client.get("api/monitors").json()["monitors"]))
-    for _ in range(2):  # The first lets it settle.
+    for seconds in (15, 30):  # The first lets it settle.
         process.cpu_percent()
-        for _ in range(30):
+        for _ in range(seconds):
             write()
             time.sleep(1)
     share, peak_mb = process.cpu_percent(), process.memory_info().rss / 1e6

@@ -15,7 +15,7 @@ from r2stream.cli.console import say, speaker
 from r2stream.cli.host import Host, on_stop_signals
 from r2stream.cli.request import Request
 from r2stream.cli.run import run_monitor
-from r2stream.errors import GateFailed, InputError, R2StreamError, log
+from r2stream.errors import GateFailed, InputError, R2StreamError, log, without_passwords
 from r2stream.io import load_connector, without_secrets
 from r2stream.jit.allocator import return_free_memory, return_large_blocks
 from r2stream.run.feeds import Feeds
@@ -97,7 +97,7 @@ class _Member(Host):
 
     def _fail(self, error: Exception) -> bool:
         request = self._request
-        why = str(error) if isinstance(error, R2StreamError | OSError) else f"{type(error).__name__}: {error}"
+        why = without_passwords(str(error) if isinstance(error, R2StreamError | OSError) else repr(error))
         if why != self.served.failure:
             log.error("error: %s", why)
         self.error, self.served.failure = error, why

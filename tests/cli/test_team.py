@@ -24,9 +24,9 @@ SHARED = 'time = "ts"\nwindow = "5m"\nstep = "1m"\n'
 
 def config(folder, names, top="", **own):
     """Each monitor has its own rows, and whatever keys `own` gives it."""
-    tables = []
+    tables, fresh = [], pl.DataFrame(recent_rows(20, bias=0))  # `ROWS` may be stale by now.
     for number, name in enumerate(names):
-        ROWS[number:].write_ndjson(source := folder / f"{name}.jsonl")
+        fresh[number:].write_ndjson(source := folder / f"{name}.jsonl")
         keys = f'name = "{name}"\nsources = ["{source}"]\nstate = "{folder / name}.db"\n'
         tables.append(f"[[monitor]]\n{keys}{own.get(name, '')}\n")
     (folder / "team.toml").write_text(f"{SHARED}{top}\n{''.join(tables)}")
@@ -93,7 +93,9 @@ def test_a_config_that_cannot_be_meant_is_refused_before_anything_runs(tmp_path,
 def test_state_files_are_served_together_under_their_names(tmp_path):
     file = config(tmp_path, "ab", 'by = ["monitor"]')
     for name in "ab":
-        ROWS.with_columns(monitor="city").write_ndjson(tmp_path / f"{name}.jsonl")
+        pl.DataFrame(recent_rows(20, bias=0)).with_columns(monitor="city").write_ndjson(
+            tmp_path / f"{name}.jsonl"
+        )
     r2stream("run", "--config", file)
     (tmp_path / "a.db").rename(tmp_path / "moved.db")
     with Running("serve", tmp_path / "moved.db", tmp_path / "b.db", "--serve", "0") as run:
