@@ -68,6 +68,10 @@ class Explainer:
         history, old = self._history, split.before
         if reference.newest is not None or old.n < _MIN_ROWS_FOR_WILD:
             return None
+        # No error's fourth power exceeds their sum, which saves reading a long reference's rows.
+        fourths = self._of(reference, chosen).states["e4"].sum()
+        if not history.settings.weight and 0 < fourths < (_WILD_SHARE * old.ss_res) ** 2:
+            return None
         largest = largest_errors(history, reference, chosen)
         errors = errors_of(largest.values)
         panes = np.unique(
