@@ -1,4 +1,4 @@
-"""Wrote tests/stored/spark_delta.tar.gz: a table as Databricks keeps them, which deltalake cannot write.
+"""Wrote tests/connectors/delta/spark_delta.tar.gz: a table as Databricks keeps them, which deltalake cannot write.
 
 It has deletion vectors, mapped columns and partitions. Beside it, versions.json has Spark's own rows at each version.
 Run it with PySpark and Delta Lake's jars: python spark_delta.py JARS_FOLDER OUT.tar.gz

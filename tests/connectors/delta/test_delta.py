@@ -348,7 +348,7 @@ def test_only_what_changed_is_a_correction(path, tmp_path, state, rewrites, pair
 
 @pytest.mark.parametrize("first", [0, 5])
 def test_sparks_deletion_vectors_and_mapped_columns(tmp_path, state, first):
-    with tarfile.open(ROOT / "tests/stored/spark_delta.tar.gz") as archive:
+    with tarfile.open(ROOT / "tests/connectors/delta/spark_delta.tar.gz") as archive:
         archive.extractall(tmp_path)
     versions, path = json.loads((tmp_path / "versions.json").read_text()), tmp_path / "table"
     commits = {each: each.read_bytes() for each in sorted(path.glob("_delta_log/*.json"))}
