@@ -2,12 +2,11 @@
 import { sparkRange, sparkline } from "./charts.js";
 import { element, fill, table } from "./dom.js";
 import { count, duration, percent, score } from "./format.js";
-import { STATES, showStatus } from "./standing.js";
+import { STATES, isOld, showStatus } from "./standing.js";
 import { link } from "./view.js";
 
 const SLOW_LABELS_S = 600;
 const pill = ({ state }) => element("span", { className: `pill ${STATES[state][1]}` }, STATES[state][0]);
-const isOld = ({ problems }) => ["failed", "stopped", "stale"].some((state) => state in problems);
 
 function named(monitor) {
   const [problem] = Object.values(monitor.problems);

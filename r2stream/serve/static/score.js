@@ -2,6 +2,7 @@
 import { draw, isTouch, listen } from "./charts.js";
 import { byId, element, fill, say } from "./dom.js";
 import { count, duration, formatOf } from "./format.js";
+import { isOld } from "./standing.js";
 import { UNPINNED, change, isReport } from "./view.js";
 
 function tile(line, figure, title) {
@@ -18,9 +19,8 @@ function tile(line, figure, title) {
 
 export function showScore({ about, score, why, verdicts, standing }) {
   const title = about.figures[score.figure];
-  const isOld = ["failed", "stopped", "stale"].some((state) => state in standing.problems);
   const ended = score.age * 1e6 > Math.max(about.step_length, 60e6) ? `, which ended ${duration(score.age)} ago` : "";
-  say("score-title", score.is_newest ? (isOld ? "The last known window" : "The newest window") + ended : "A chosen window");
+  say("score-title", score.is_newest ? (isOld(standing) ? "The last known window" : "The newest window") + ended : "A chosen window");
   byId("to-now").hidden = score.is_newest;
   fill("tiles", [score.lines, title], () => score.lines.map((line) => tile(line, score.figure, title)));
   const explained = score.lines.find((line) => line.is_explained);

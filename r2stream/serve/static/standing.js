@@ -18,6 +18,8 @@ export const STATES = {
 };
 const HAVE_PANELS = ["firing", "waiting"];
 
+export const isOld = ({ problems }) => ["failed", "stopped", "stale"].some((state) => state in problems);
+
 export function showStatus(text, tone, age = "") {
   Object.assign(byId("status"), { textContent: text, className: `pill ${tone}` });
   say("age", age);
