@@ -60,10 +60,8 @@ class Scope:
     def _models(self) -> list[Selection]:
         """Those that are compared have the same rows, and are never pooled. The reference first, then the newest."""
         history, settings = self.history, self.history.settings
-        places, newest = (
-            [settings.by.index(field) for field in settings.model_fields],
-            history.frontier.newest(),
-        )
+        places = [settings.by.index(field) for field in settings.model_fields]
+        newest = history.frontier.newest()
         numbers = np.flatnonzero(self.within[: len(newest)]) if places else np.empty(0, np.int64)
         names = [history.segments.names[number] for number in numbers[np.argsort(-newest[numbers])].tolist()]
         ranks = {tuple(name[place] for place in places): not settings.is_reference(name) for name in names}
@@ -136,9 +134,8 @@ class Scope:
     def is_newest(self) -> bool:
         """Whether the period is the one that says how things stand."""
         question = self.question
-        return (question.at, question.until, question.span) == (
-            None,
-        ) * 3 and self.length == self.history.length
+        is_pinned = any(each is not None for each in (question.at, question.until, question.span))
+        return not is_pinned and self.length == self.history.length
 
     @cached_property
     def period(self) -> Period:
