@@ -122,7 +122,7 @@ def test_a_point_has_its_dates_in_the_chosen_zone_and_a_click_explains_it(page, 
         expect(page.locator("#periods")).to_contain_text(f"Of {dates}")
         expect(page.locator("#tiles .value")).to_have_text(value)
         page.locator("#to-now").click()
-        expect(page.locator("#score-title")).to_have_text("The newest window")
+        expect(page.locator("#score-title")).to_contain_text("The newest window")  # Its age may follow.
 
 
 def test_filters_add_up_and_segments_are_searched_sorted_and_paged(page, state):
