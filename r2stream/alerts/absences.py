@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,7 +22,11 @@ _TELLING_ROWS = 14
 _FALLEN = 0.8
 _LOST = 0.5
 # Versions replace each other. A new city is no reason for an old one to stop.
-VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
+_VERSION_FIELD = re.compile("model|version|variant|release|revision|experiment|predictor", re.IGNORECASE)
+
+
+def version_fields(by: Sequence[str]) -> list[int]:
+    return [index for index, field in enumerate(by) if _VERSION_FIELD.search(field)]
 
 
 def telling_rows(segments: int = 1) -> float:
@@ -60,8 +65,7 @@ def judge_silence(past: Past, end: int, spell: int) -> tuple[Verdict, Mask]:
             if not all(past.history.segments.names[each])
         ]
     ] = np.nan
-    versions = [index for index, field in enumerate(past.history.segments.by) if VERSION_FIELD.search(field)]
-    successors = siblings_of(past.history.segments).most(newcomers, versions)
+    successors = siblings_of(past.history.segments).most(newcomers, version_fields(past.history.segments.by))
     has_handed_over = (gaps > 0) & (successors >= np.maximum(lately / 3, 1))
     fires = (expected >= telling_rows(int(has_rows.any(axis=0).sum()))) & (gaps > 2 * _usual_pauses(has_rows))
     return Verdict(fires & ~has_handed_over, gaps == 0, expected), has_handed_over

@@ -13,6 +13,7 @@ from r2stream.alerts.evidence import Evidence
 from r2stream.alerts.ledger import Ledger
 from r2stream.alerts.options import AlertOptions
 from r2stream.alerts.past import Past
+from r2stream.alerts.row_absences import RowAbsenceRules
 from r2stream.alerts.rules import DEFAULT_INVALID_RULE, Threshold
 from r2stream.alerts.score_rules import NOT_JUDGING, ScoreRules
 from r2stream.errors import InputError
@@ -61,7 +62,8 @@ class Watch:
         self._rules = ScoreRules(
             thresholds, drifts=options.alert_drift, has_windows=settings.axis.step is not None
         )
-        self._absences = AbsenceRules(settings, self._silence_us) if settings.axis.is_time else None
+        of_rows = RowAbsenceRules() if checkpoint.activity else None
+        self._absences = AbsenceRules(settings, self._silence_us) if settings.axis.is_time else of_rows
         self._names = [*self._rules.names, *(self._absences.names if self._absences else ())]
         self._judged_to = stored.judged_to
         self._label_pauses, self._forgotten = stored.label_pauses, stored.forgotten

@@ -64,6 +64,9 @@ class StoredEngine(Engine):
         if checkpoint.alerts.rules:
             numbers = np.unique(pane_of(np.concatenate((added.keys, closing.rebuilt.keys))) // self.length)
             checkpoint.alerts.changed = sorted({*checkpoint.alerts.changed, *numbers.tolist()})
+        if checkpoint.activity and len(added.keys):
+            wall_us = max((each.last_us for each in checkpoint.arrivals.values()), default=0)
+            checkpoint.activity.note(added.segments, naming.size, wall_us)
         with self._database.transaction(write=True):
             self._upgrade()
             if self._clears_rows:

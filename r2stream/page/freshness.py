@@ -39,6 +39,14 @@ class Freshness:
         if history.axis.is_time and end > 1 - MAX_PANE:
             ages_us.append(self._age_of_rows(end))
             self.is_stale |= self._is_too_old(end)
+        if (
+            (activity := history.checkpoint.activity)
+            and history.silences[scope.shown].all()
+            and scope.shown.any()
+        ):
+            heard_us = int(activity.of_segments(len(scope.shown))["wall_us"][scope.shown].max())
+            ages_us.append(self.now_us - heard_us if heard_us else activity.busy_us)
+            self.is_stale = True
         # Since a usable record last came, or since the newest row's time if that is longer.
         self.age_us = max(ages_us, default=None)
 
@@ -61,7 +69,9 @@ class Freshness:
         history = self._history
         pause_us = 3 * max((each.usual_pause_us for each in self._arrivals.values()), default=0) // 2
         limit_us = max_score_age_us(history)
-        if delay_us := history.settings.duration_us("max_delay"):  # No label comes later than that.
+        # No label comes later than the one, and next to none has come later than half of the other.
+        late_us = history.join and history.join.late_delay_us
+        for delay_us in filter(None, (history.settings.duration_us("max_delay"), 2 * (late_us or 0))):
             limit_us = min(limit_us, delay_us + max(2 * history.window_us, _MIN_SLACK_US))
         return history.axis.is_time and self.age_of(end) > limit_us + pause_us
 

@@ -73,7 +73,10 @@ class Scope:
         history, question = self.history, self.question
         given = question.select or self._models() or [{}]
         selections = (history.of_one_predictor(question.filter | each) for each in given)
-        return [Line(each, self.within & history.select(each), self._name(each)) for each in selections]
+        return [
+            Line(each, history.without_silent(self.within & history.select(each)), self._name(each))
+            for each in selections
+        ]
 
     def _name(self, select: Selection) -> str:
         named = [name_of({field: value}) for field, value in select.items()]

@@ -18,6 +18,7 @@ from r2stream.query.results import pool
 from r2stream.stats.figures import STATUSES
 from r2stream.stats.keys import MAX_PANE
 from r2stream.text.buffers import Mask
+from r2stream.text.times import NO_TIME, format_time
 
 _SPARK_POINTS = 40
 # With so many rows to be expected, none is no chance.
@@ -27,6 +28,7 @@ _MISSED_ROWS = 10
 class Segments:
     def __init__(self, scope: Scope, listed: Mask) -> None:
         self._scope, self._listed, self._question = scope, listed, scope.question
+        self._heard = scope.history.without_silent(listed)
         grouping = scope.history.grouping(scope.question.by or None)
         self._named, self._size = grouping.segments, len(grouping.segments)
         self._groups = np.arange(len(listed)) if grouping.numbers is None else grouping.numbers
@@ -36,7 +38,7 @@ class Segments:
 
     def _windows(self, period: Period) -> Windows:
         totals = self._scope.explainer.totals(period)
-        pooled = pool(totals.where(self._listed[totals.keys]), self._groups)[0]
+        pooled = pool(totals.where(self._heard[totals.keys]), self._groups)[0]
         return Windows(pooled, self._size, period.low, period.high)
 
     def _select(self, group: int) -> Selection:
@@ -95,7 +97,7 @@ class Segments:
             return np.empty((len(groups), 0))
         lines = np.full(self._size, -1)
         lines[groups] = range(len(groups))
-        own = np.where(self._listed, lines[self._groups], -1)
+        own = np.where(self._heard, lines[self._groups], -1)
         return self._scope.grid(_SPARK_POINTS, own >= 0).of_groups(own, len(groups))[self._question.figure]
 
     def _rows(self, groups: Ints) -> list[dict[str, Any]]:
@@ -124,26 +126,38 @@ class Segments:
         period, reference = self._scope.period, self._scope.reference
         return self._before["rows"] * (period.high - period.low) / max(reference.high - reference.low, 1)
 
+    def _last_rows_us(self) -> Ints:
+        """When each group's rows ended, if that was before the period."""
+        history, last_us = self._scope.history, np.full(self._size, NO_TIME)
+        current, activity = history.frontier.current, history.checkpoint.activity
+        listed = history.frontier.segments_from(history.horizon)
+        listed = listed[self._listed[listed] & (current[listed] > -MAX_PANE)]
+        if activity:
+            np.maximum.at(
+                last_us, self._groups[listed], activity.of_segments(len(current))["wall_us"][listed]
+            )
+        elif history.axis.is_time:
+            np.maximum.at(last_us, self._groups[listed], history.axis.starts_of(current[listed] + 1))
+            last_us[last_us > history.axis.start_of(self._scope.period.low)] = NO_TIME
+        return last_us
+
     def _silent(self) -> dict[str, Any]:
         """Those that had rows before the period, and have none in it."""
-        scope, history = self._scope, self._scope.history
-        current, last = history.frontier.current, np.full(self._size, -MAX_PANE)
-        listed = np.flatnonzero(self._listed[: len(current)])
-        np.maximum.at(last, self._groups[listed], current[listed])
-        has_stopped = (last >= max(history.horizon, 1 - MAX_PANE)) & (last < scope.period.low)
-        is_silent = (
-            (self._now["rows"] == 0) & (has_stopped | (self._before["rows"] > 0)) & history.axis.is_time
-        )
+        history, last_us = self._scope.history, self._last_rows_us()
+        had_rows = (self._before["rows"] > 0) & history.axis.is_time
+        if history.checkpoint.activity:
+            had_rows[self._groups[self._listed & ~self._heard]] = True
+        is_silent = (self._now["rows"] == 0) & (had_rows | ((last_us > NO_TIME) & history.axis.is_time))
         is_missed = (self._expected >= _MISSED_ROWS) | (self._alerts(SEGMENT_SILENT) > 0)
         groups = self._found(is_silent)
-        groups = groups[np.lexsort((-last[groups], -self._expected[groups], ~is_missed[groups]))]
+        groups = groups[np.lexsort((~last_us[groups], -self._expected[groups], ~is_missed[groups]))]
         rows = [
             {
                 "select": self._select(group),
                 "name": name_of(self._select(group)),
                 "expected_rows": float(self._expected[group]),
                 "is_missed": bool(is_missed[group]),
-                "last_row": history.edge(int(last[group]) + 1) if has_stopped[group] else None,
+                "last_row": format_time(int(last_us[group])) if last_us[group] not in (0, NO_TIME) else None,
             }
             for group in groups[: self._question.limit].tolist()
         ]

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from r2stream.alerts.absences import VERSION_FIELD
+from r2stream.alerts.absences import version_fields
+from r2stream.alerts.row_absences import missed_segments
 from r2stream.alerts.rules import MIN_ROWS
 from r2stream.alerts.windows import Windows
 from r2stream.jit import Floats
@@ -82,10 +83,15 @@ class Symptoms:
         lately, usual = self._windows(whole)["rows"], self._a_day_before(whole)
         expected = usual * lately.sum() / max(usual.sum(), 1)
         is_missed &= (lately == 0) & (usual >= MIN_ROWS) & (expected >= _MISSED)
-        has_versions = any(map(VERSION_FIELD.search, self._history.segments.by))
+        has_versions = version_fields(self._history.segments.by)
         if is_missed.any() and not (has_versions and (now[usual == 0] >= MIN_ROWS).any()):
             _, name = self._worst(is_missed, before)
             yield "warning", f"No rows have come for {name} in the newest window."
+
+    def _of_silence_in_rows(self) -> Iterator[Symptom]:
+        if (is_missed := missed_segments(self._history) & self._scope.within).any():
+            _, name = self._worst(is_missed, self._history.silences.astype(float))
+            yield "warning", f"Rows have stopped for {name}, so it is left out of the score."
 
     def _of_labels(self) -> Iterator[Symptom]:
         scope = self._scope
@@ -101,5 +107,11 @@ class Symptoms:
 
     def __iter__(self) -> Iterator[Symptom]:
         """For each state, the broadest comes first."""
-        for look in (self._of_lines, self._of_scores, self._of_silence, self._of_labels):
+        for look in (
+            self._of_lines,
+            self._of_scores,
+            self._of_silence,
+            self._of_silence_in_rows,
+            self._of_labels,
+        ):
             yield from look()

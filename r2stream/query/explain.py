@@ -212,4 +212,6 @@ def explain(history: History, where: Conditions = None, **bounds: Any) -> dict[s
     chosen = history.matching(conditions)
     if PREDICTOR not in by_field(conditions):
         chosen &= history.select(history.of_one_predictor({}))
+    if all(bound is None for bound in bounds.values()):
+        chosen = history.without_silent(chosen)
     return Explainer(history).explain(*periods(history, chosen, **bounds), chosen)

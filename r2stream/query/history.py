@@ -121,6 +121,17 @@ class History:
         index, texts = self._field_index(field), {text for value in values for text in spellings(value)}
         return np.array([name[index] in texts for name in self.segments.names], np.bool_)
 
+    @cached_property
+    def silences(self) -> Ints:
+        """By segment, as `Activity` counts them. A window of time needs none: it has no rows of a silent one."""
+        activity, size = self.checkpoint.activity, len(self.segments)
+        return activity.silences(size) if activity else np.zeros(size, np.int64)
+
+    def without_silent(self, chosen: Mask) -> Mask:
+        """A segment's last window of rows must not pass for its newest. It can still be asked for by itself."""
+        heard = chosen & (self.silences == 0)
+        return heard if heard.any() else chosen
+
     def settled_ends(self) -> Ints:
         """By segment: the last pane of the newest window that is not provisional."""
         return np.minimum(self.frontier.current, self.provisional_from - 1)

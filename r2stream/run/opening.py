@@ -10,6 +10,7 @@ from r2stream.rows.counts import LABELS, OUTCOMES, PREDICTIONS, ROWS, Counts
 from r2stream.rows.reducer import Reducer
 from r2stream.rows.segments import Segments
 from r2stream.settings import FIXED, Settings
+from r2stream.store.activity import Activity
 from r2stream.store.checkpoint import Checkpoint
 from r2stream.store.database import Database
 from r2stream.store.kept_table import KeptTable
@@ -102,6 +103,8 @@ def open_parts(
     if settings.explain_by or checkpoint.has_features:
         checkpoint.has_features = True
         database.overwrite_what_is_deleted()
+    if settings.axis.in_rows and settings.by:
+        checkpoint.activity = checkpoint.activity or Activity()
     has_roll_ups = browsable or length > 16
     checkpoint.levels = checkpoint.levels or (reducer.axis.roll_up_levels() if has_roll_ups else [1])
     engine = StoredEngine(checkpoint, length, database)

@@ -71,7 +71,7 @@ def _absent(history: History, ends: Ints) -> tuple[Mask, Mask]:
         ]
     ] = True
     if not history.axis.is_time:
-        return is_silent, is_silent
+        return (history.silences[: len(ends)] >= RETIRED_SPELLS) & ~is_silent, is_silent
     retired = RETIRED_SPELLS * max(history.window_us, MIN_SILENCE_US) * history.length // history.window_us
     return (ends < ends.max(initial=-MAX_PANE) - retired) & ~is_silent, is_silent
 

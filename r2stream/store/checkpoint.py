@@ -11,6 +11,7 @@ from r2stream.rows.delta import Reading
 from r2stream.rows.rejects import Examples
 from r2stream.stats.keys import MAX_PANE
 from r2stream.stats.panes import Panes
+from r2stream.store.activity import Activity
 from r2stream.text.durations import DAY_US, SECOND_US
 
 # As docs/alerts.md describes it.
@@ -152,6 +153,8 @@ class Checkpoint(msgspec.Struct):
     health: Health | None = None
     # By side.
     arrivals: dict[str, Arrivals] = {}
+    # Only for windows of rows.
+    activity: Activity | None = None
     alerts: AlertNotes = msgspec.field(default_factory=AlertNotes)
     # The streaming query's id, and its last micro-batch.
     spark: tuple[str | None, int] = (None, -1)
