@@ -7,6 +7,8 @@ import pytest
 
 from r2stream import Monitor
 from r2stream.page import freshness
+from r2stream.page.question import Question
+from r2stream.page.scope import Scope
 from r2stream.page.standing import glance
 from r2stream.query.history import opened_history
 from r2stream.run.merge import merge_states
@@ -75,15 +77,26 @@ def test_a_challenger_that_gives_only_nan_is_named(state):
     assert "predictor=new, 100%" in found["problems"]["unscored"]
 
 
+@pytest.mark.parametrize("max_delay", ["2d", "14d"])
 @pytest.mark.parametrize(
     ("is_lost", "expected"), [(pl.col("ts") > NOW - 60 * HOUR, "stale"), (IS_RECENT & IN_A, "warning")]
 )
-def test_labels_that_have_stopped_show(state, is_lost, expected):
-    rows, join = live(), {"id": "id", "max_delay": "2d", "label_time": "ts"}
+def test_labels_that_have_stopped_show(state, is_lost, expected, max_delay):
+    rows, join = live(), {"id": "id", "max_delay": max_delay, "label_time": "ts"}
     with Monitor("ts", "1h", "10m", "store", state, **join) as monitor:
         monitor.add_predictions(rows.drop("y_true"))
         monitor.add_labels(rows.filter(~is_lost).drop("y_pred"))
     assert glanced(state)["state"] == expected
+
+
+def test_labels_of_unknown_delay_show_as_stopped_minutes_after_a_backfill(state, monkeypatch):
+    rows = live()
+    with Monitor("ts", "1h", "10m", "store", state, id="id", max_delay="14d") as monitor:
+        monitor.add_predictions(rows.drop("y_true"))
+        monitor.add_labels(rows.filter(~IS_RECENT).drop("y_pred", "ts"))
+    monkeypatch.setattr(freshness, "now_us", lambda: int((time.time() + 301) * 1e6))
+    with opened_history(state) as history:
+        assert "No label has come for 5 min." in freshness.Freshness(Scope(history, Question())).doubts()
 
 
 def test_a_bad_release_is_named_with_its_fault(state):
