@@ -34,12 +34,12 @@ def is_worse(now: Figures, before: Figures, by: float = FALL, errors: float = _S
     return now["loss"] - before["loss"] > np.maximum(math.log(by), errors * doubt)
 
 
-def have_fallen(now: Figures, before: Figures) -> Any:
+def have_fallen(now: Figures, before: Figures, by: float = FALL) -> Any:
     """For one set of rows, or each of many. A target that narrows each night is no fault of the model's."""
     chance = ndtr(-_STANDARD_ERRORS) / max(np.count_nonzero(now["n"]), 1)
     has_rows = np.minimum(now["n"], before["n"]) >= MIN_ROWS
-    has_grown = now["rmse"] > math.sqrt(FALL) * before["rmse"]
-    return has_rows & has_grown & is_worse(now, before, errors=-ndtri(chance))
+    has_grown = now["rmse"] > math.sqrt(by) * before["rmse"]
+    return has_rows & has_grown & is_worse(now, before, by, -ndtri(chance))
 
 
 def _rows(grid: Grid, chosen: Mask) -> Any:
@@ -76,7 +76,7 @@ def newest_telling_end(history: History, chosen: Mask, newest: Period) -> int:
         grid, rows = finer, _rows(finer, chosen)
 
 
-def _earlier(history: History, recent: Period) -> Iterator[Period]:
+def earlier(history: History, recent: Period) -> Iterator[Period]:
     """Stretches like it, ever further back. Their edges are those of roll-ups, so each is quick to read."""
     length, first = recent.high - recent.low, history.first_pane
     memory = _MEMORY_WINDOWS * length // REFERENCE_WINDOWS
@@ -101,7 +101,7 @@ def _earlier(history: History, recent: Period) -> Iterator[Period]:
 def before_the_change(history: History, now: Figures, recent: Period, figures_in: FiguresIn) -> Period:
     """`recent`, unless a fall had begun by then or it has no score."""
     best, figures = recent, figures_in(recent)
-    for period in _earlier(history, recent) if now["n"] else ():
+    for period in earlier(history, recent) if now["n"] else ():
         if not (own := figures_in(period))["loss_doubt"] >= 0:
             continue
         has_fallen = best is not recent or is_worse(now, figures)

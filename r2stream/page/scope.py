@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from r2stream.alerts.windows import judged_figures
+from r2stream.alerts.windows import Windows, judged_figures
 from r2stream.errors import InputError
 from r2stream.page.choosing import TELLING_ROWS, before_the_change, is_worse, newest_telling_end
+from r2stream.page.falls import Falls
 from r2stream.page.question import MAX_LINES, Question, Selection
+from r2stream.page.seasons import days_before
 from r2stream.page.series import FOR_A_GLANCE, Grid
 from r2stream.page.zone import Zone
 from r2stream.query.causes import pooled
@@ -45,6 +47,7 @@ class Scope:
         self.history, self.question = history, question
         self.explainer = explainer or Explainer(history)
         self._figures: dict[tuple[Period, bytes], dict[str, Any]] = {}
+        self._windows: dict[Period, Windows] = {}
         self.zone = Zone(history, question.zone)
         self.conditions = sum(read_conditions(question.where, "--where"), ())
         self.within = history.select(question.filter) & history.matching(self.conditions)
@@ -182,13 +185,25 @@ class Scope:
         is_earlier = self.history.axis.is_time and self.history.first_pane < high < period.high
         return period._replace(low=high - self.length, high=high) if is_earlier else None
 
-    def _reference_by_score(self) -> Period:
+    @cached_property
+    def recent(self) -> Period:
+        """The stretch just before the period."""
         period = self.period
         low = period.low - max(REFERENCE_WINDOWS * self.length, period.high - period.low)
-        recent = period._replace(low=min(max(low, self.history.first_pane), period.low - 1), high=period.low)
-        readers = (partial(self.figures, chosen=line.chosen) for line in self.lines)
-        found = (before_the_change(self.history, read(period), recent, read) for read in readers)
-        return min(found, key=lambda each: each.high)
+        return period._replace(low=min(max(low, self.history.first_pane), period.low - 1), high=period.low)
+
+    def _reference_by_score(self) -> Period:
+        """From before the earliest fall of a line or a segment. For a seasonal fall, its last like."""
+        history, period, masks = self.history, self.period, [line.chosen for line in self.lines]
+        if np.count_nonzero(self.shown) > len(masks):
+            number = self.falls.worst_segment()
+            masks += [] if number is None else [np.arange(len(self.shown)) == number]
+        readers = [partial(self.figures, chosen=mask) for mask in masks]
+        found = (before_the_change(history, read(period), self.recent, read) for read in readers)
+        reference = min(found, key=lambda each: each.high)
+        fallen = [read for read in readers if is_worse(read(period), read(reference))]
+        days = [int(self.falls.days_since_like(reference, read)) for read in fallen]
+        return days_before(history, period, max(days)) if days and all(days) else reference
 
     def _reference_of_alert(self) -> Period | None:
         """The earliest among the scores that are firing here, so that the page and its alerts agree."""
@@ -211,6 +226,21 @@ class Scope:
             )
             self._figures[key] = {name: values.item() for name, values in judged_figures(state).items()}
         return self._figures[key]
+
+    def windows(self, period: Period) -> Windows:
+        """Of each segment that is shown."""
+        if period not in self._windows:
+            every = Windows(
+                self.explainer.totals(period), len(self.history.segments), period.low, period.high
+            )
+            self._windows[period] = every.only(self.shown)
+        return self._windows[period]
+
+    @property
+    def falls(self) -> Falls:
+        return Falls(
+            self.history, self.period, self.recent, self.windows, partial(self.figures, chosen=self.shown)
+        )
 
     @cached_property
     def focus(self) -> Line:

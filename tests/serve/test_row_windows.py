@@ -28,15 +28,14 @@ def test_a_replaced_model_leaves_the_score_and_its_alert_retires(monkeypatch):
     ]
     page = page_of(run.state)
     (line,) = page["score"]["lines"]
-    read = page["health"]["counts"]["rows.read"]
-    newest = slice(read - line["n"], read)
+    newest = np.flatnonzero(stream.segment == "v2")[400:600]
     assert line["value"] == pytest.approx(r2_score(stream.truth[newest], stream.prediction[newest]))
     assert page["standing"]["state"] == "ok"
     assert [row["name"] for row in page["segments"]["segments"]] == ["model=v2"]
     assert [(row["name"], row["last_row"][:10]) for row in page["segments"]["silent"]] == [
         ("model=v1", "2026-01-05")
     ]
-    assert open_state(run.state).explain()["period"]["r2"] == pytest.approx(line["value"])
+    assert open_state(run.state).explain()["period"]["n"] == np.count_nonzero(stream.segment == "v2") % 200
     alone = page_of(run.state, filter='{"model": "v1"}')
     assert alone["score"]["lines"][0]["value"] < 0.5 and alone["standing"]["state"] == "stale"
 

@@ -12,11 +12,16 @@ from r2stream.page.scope import Scope
 from r2stream.page.standing import glance
 from r2stream.query.history import opened_history
 from r2stream.run.merge import merge_states
-from tests.support.pages import DAY, HOUR, biased, page_of, stored, stream
+from tests.support.pages import DAY, HOUR, START, biased, page_of, stored, stream
 
-NOW = int(time.time())
+NOW = START + 100 * DAY + 1000
 STORES = list("abcd")
 IS_RECENT, IN_A = pl.col("ts") >= NOW - 5 * HOUR, pl.col("store") == "a"
+
+
+@pytest.fixture(autouse=True)
+def _at_a_fixed_time(monkeypatch):
+    monkeypatch.setattr(freshness, "now_us", lambda: NOW * 10**6)
 
 
 def live(hours=72, per_hour=400, **more):
@@ -42,7 +47,11 @@ FAULTS = {
     "small": (lambda rows: scaled(biased(rows, IS_RECENT & IN_A, 20), IN_A, 0.01), "fell", "store=a"),
     "chronic": (lambda rows: biased(rows, 1, 20), "poor", "worse than guessing"),
     "lasting": (lambda rows: biased(rows, pl.col("ts") >= NOW - 30 * HOUR, 1.5), "fell", "fell from 0.9"),
-    "future": (lambda rows: rows.with_columns(pl.col("ts") + 365 * DAY), "warning", "future"),
+    "future": (
+        lambda rows: rows.with_columns(pl.col("ts") - NOW + int(time.time()) + 365 * DAY),
+        "warning",
+        "future",
+    ),
 }
 
 
@@ -58,6 +67,47 @@ def test_healthy_monitors_are_green_though_a_store_closes_each_night(tmp_path):
         stored(tmp_path / f"{seed}.db", live(seed=seed).filter(~is_closed), "1h", "10m") for seed in range(10)
     ]
     assert {glanced(state)["state"] for state in states} == {"ok"}
+
+
+def since(days):
+    return pl.col("ts") >= NOW - days * DAY
+
+
+IS_WEEKEND = (NOW + 6 * HOUR - pl.col("ts")) % (7 * DAY) < 1.5 * DAY
+AS_VERSIONS = pl.when(IN_A & since(3)).then(pl.lit("a2")).otherwise("store")
+OVER_WEEKS = {
+    "a small store has been broken for days": (
+        lambda rows: scaled(biased(rows, since(9) & IN_A, 20), IN_A, 0.01),
+        "R² of store=a fell from 0.9",
+    ),
+    "a store has been silent for days": (lambda rows: rows.filter(~(since(4) & IN_A)), "store=a since"),
+    "a young store has been silent for days": (
+        lambda rows: rows.filter(~IN_A | (since(5) & ~since(3))),
+        "store=a since",
+    ),
+    "a relapse": (lambda rows: biased(rows, ~since(3) | IS_RECENT, 3), "R² fell from 0.9"),
+    "a bad weekend": (lambda rows: biased(biased(rows, IS_WEEKEND, 2), IS_RECENT, 3), "R² fell"),
+    "a store has retired": (lambda rows: rows.filter(~(since(9) & IN_A)), None),
+    "weekends are harder": (lambda rows: biased(rows, IS_WEEKEND, 2), None),
+    "one store's are": (lambda rows: scaled(biased(rows, IS_WEEKEND & IN_A, 3), IN_A, 0.01), None),
+    "a store closes at weekends": (lambda rows: rows.filter(~(IS_WEEKEND & IN_A)), None),
+}
+
+
+@pytest.mark.parametrize(("spoil", "words"), OVER_WEEKS.values(), ids=OVER_WEEKS)
+def test_a_lasting_fault_stays_in_sight_and_a_weekly_pattern_is_none(state, spoil, words):
+    problems = glanced(stored(state, spoil(live(24 * 24)), "1h", "30m"))["problems"]
+    assert any(words in text for text in problems.values()) if words else not problems
+
+
+def test_a_hard_weekend_is_explained_against_the_last_one(state):
+    page = page_of(stored(state, biased(live(24 * 24), IS_WEEKEND, 2), "1h", "30m"))
+    assert page["why"]["cause"] is None and not page["score"]["lines"][0]["has_fallen"]
+
+
+def test_a_version_that_was_replaced_days_ago_is_not_missed(state):
+    rows = live(24 * 24).with_columns(model=AS_VERSIONS)
+    assert not glanced(stored(state, rows, "1h", "30m", "model"))["problems"]
 
 
 def test_rejected_records_are_no_sign_of_life(state, monkeypatch):
@@ -79,7 +129,8 @@ def test_a_challenger_that_gives_only_nan_is_named(state):
 
 @pytest.mark.parametrize("max_delay", ["2d", "14d"])
 @pytest.mark.parametrize(
-    ("is_lost", "expected"), [(pl.col("ts") > NOW - 60 * HOUR, "stale"), (IS_RECENT & IN_A, "warning")]
+    ("is_lost", "expected"),
+    [(since(2.5), "stale"), (IS_RECENT & IN_A, "warning"), (since(2) & IN_A, "warning")],
 )
 def test_labels_that_have_stopped_show(state, is_lost, expected, max_delay):
     rows, join = live(), {"id": "id", "max_delay": max_delay, "label_time": "ts"}
