@@ -1,9 +1,10 @@
 """Combining the state files of several monitors. Each keeps its own origin, so merging again replaces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from r2stream.engine.stored import StoredEngine
@@ -15,7 +16,7 @@ from r2stream.rows.segments import Segments
 from r2stream.run.opening import stored_segments
 from r2stream.settings import FIXED
 from r2stream.stats.keys import MAX_PANE
-from r2stream.store.checkpoint import Origin
+from r2stream.store.checkpoint import AlertNotes, Origin
 from r2stream.store.database import Database, StatePath
 from r2stream.store.frontier import Frontier
 from r2stream.store.old_worst import has_old_worst, old_worst
@@ -39,6 +40,27 @@ def _deltas(source: History, known: Origin, segments: Segments) -> Iterator[Delt
     while extent := source.panes.extent(low):
         low = extent[0] + stride
         yield Delta([source.panes.read(extent[0], low)]).renumbered(numbers)
+
+
+def _alerts_of(source: History, segments: Segments) -> AlertNotes:
+    """What a page shows of them. Sending them is their own monitor's job."""
+    own = source.checkpoint.alerts
+    cases = [msgspec.structs.replace(case) for case in own.cases if case.is_open]
+    of_segments = [case for case in cases if case.number >= 0]
+    numbers = segments.number((case.name for case in of_segments), limited=False)
+    for case, number in zip(of_segments, numbers.tolist(), strict=True):
+        case.number = number
+    return AlertNotes(own.rules, cases, own.recent, troubles=own.troubles)
+
+
+def _together(notes: Iterable[AlertNotes]) -> AlertNotes:
+    every = AlertNotes()
+    for each in notes:
+        every.rules = sorted({*every.rules, *each.rules})
+        every.cases += each.cases
+        every.recent = sorted(every.recent + each.recent, key=lambda event: event["time"])
+        every.troubles += each.troubles
+    return every
 
 
 def merge_states(inputs: Sequence[StatePath], state: StatePath) -> None:
@@ -75,8 +97,14 @@ def merge_states(inputs: Sequence[StatePath], state: StatePath) -> None:
                 if any(counts[side].read < known.counts[side].read for side in OUTCOMES):
                     raise StateError(f"{path} is an older copy of a state that {target.name} already has")
                 origins[identity] = Origin(
-                    known.number, counts, source.horizon, source.join, source.newest_end
+                    known.number,
+                    counts,
+                    source.horizon,
+                    source.join,
+                    source.newest_end,
+                    _alerts_of(source, segments),
                 )
+                checkpoint.alerts = _together(origin.alerts for origin in origins.values())
                 for side, own in source.checkpoint.arrivals.items():
                     checkpoint.arrivals[side] = max(
                         checkpoint.arrivals.get(side, own), own, key=lambda each: each.last_us

@@ -128,6 +128,8 @@ class Origin(msgspec.Struct):
     join: JoinNotes | None = None
     # The pane after its newest.
     end: int | None = None
+    # With the merge's segment numbers.
+    alerts: AlertNotes = msgspec.field(default_factory=AlertNotes)
 
 
 class Checkpoint(msgspec.Struct):

@@ -12,6 +12,7 @@ from r2stream.page.scope import Scope
 from r2stream.page.standing import glance
 from r2stream.query.history import opened_history
 from r2stream.run.merge import merge_states
+from tests.simulation.streams import Run, Stream
 from tests.support.pages import DAY, HOUR, START, biased, page_of, stored, stream
 
 NOW = START + 100 * DAY + 1000
@@ -163,3 +164,20 @@ def test_a_merge_says_when_one_of_its_states_has_gone_quiet(tmp_path):
     parts = [stored(tmp_path / "eu.db", live()), stored(tmp_path / "us.db", live()[:9000])]
     merge_states(parts, tmp_path / "all.db")
     assert "One of the states" in glanced(tmp_path / "all.db")["problems"]["stale"]
+
+
+def test_a_merge_shows_the_alerts_of_its_states_until_they_resolve(tmp_path):
+    calm = stored(
+        tmp_path / "calm.db", stream(6).rename({"store": "city"}).with_columns(city=pl.lit("x")), by="city"
+    )
+    rows = Stream(1, 6, 300, ("a", "b"))
+    rows.break_where((rows.segment == "b") & (rows.hour > 2) & (rows.hour < 4))
+    broken, merged = Run(rows).until(3.5), tmp_path / "all.db"
+    merge_states([calm, broken.state], merged)
+    (alert,) = page_of(merged)["alerts"]["firing"]
+    assert (
+        glanced(merged)["alerts"] == [alert["title"]] == ["r2<0.8 for city=b"] and float(alert["now"]) < 0.5
+    )
+    merge_states([broken.until().state], merged)
+    alerts = page_of(merged)["alerts"]
+    assert not alerts["firing"] and [each["state"] for each in alerts["recent"]] == ["resolved", "firing"]
