@@ -1,6 +1,7 @@
 """The alert that a monitor has failed while its process goes on, so that nothing else would notice."""
 
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -40,6 +41,8 @@ class FailureAlert:
         self._file = state and _file_of(state)
         self._stack, self._notes = ExitStack(), stored_failure(state) if state else AlertNotes()
         self._ledger: Ledger | None = None
+        # Only another thread can tell that the monitor's own hangs.
+        self._lock = threading.Lock()
 
     def _courier(self, url: str) -> Courier:
         """It connects only to send, and so keeps trying: the broker that is down may be why the monitor failed."""
@@ -53,11 +56,12 @@ class FailureAlert:
         return self._ledger
 
     def _set(self, problem: str | None, recovery: str | None) -> None:
-        ledger = self._opened()
-        ledger.now_us = now_us()
-        ledger.set(MONITOR_FAILED, problem, recovery)
-        self._keep(ledger.settle([MONITOR_FAILED]))
-        ledger.send()
+        with self._lock:
+            ledger = self._opened()
+            ledger.now_us = now_us()
+            ledger.set(MONITOR_FAILED, problem, recovery)
+            self._keep(ledger.settle([MONITOR_FAILED]))
+            ledger.send()
 
     def _keep(self, notes: AlertNotes) -> None:
         self._notes = notes
@@ -80,6 +84,6 @@ class FailureAlert:
             self._set(None, "it is running again")
 
     def close(self) -> None:
-        with self._stack:
+        with self._lock, self._stack:
             if self._ledger:
                 self._keep(self._ledger.close())

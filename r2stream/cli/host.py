@@ -29,12 +29,15 @@ def on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def wait_for_stop_signal(within: AbstractContextManager[object] | None = None) -> None:
-    """`within` is entered once a signal would be caught."""
+def wait_for_stop_signal(
+    within: AbstractContextManager[object] | None = None, goes_on: Callable[[], bool] = lambda: True
+) -> bool:
+    """Returns whether one came. `within` is entered once it would be caught, and `goes_on` is asked meanwhile."""
     signals: list[bool] = []
     with on_stop_signals(lambda: signals.append(True)), within or nullcontext():
-        while not signals:
+        while not signals and goes_on():
             time.sleep(0.2)
+    return bool(signals)
 
 
 class Host(Protocol):

@@ -143,8 +143,8 @@ class Symptoms:
                 )
             if is_lost.any():
                 number, name = self._worst(is_lost, expected - now["n"])
-                shares = f"{now['coverage'][number]:.0%} of predictions get a label, against a usual {usual[number]:.0%}"
-                yield "warning", f"For {name}, {shares}."
+                own, then = (f"{shares[number]:.0%}" for shares in (now["coverage"], usual))
+                yield "warning", f"For {name}, {own} of predictions get a label, against a usual {then}."
                 return
 
     def __iter__(self) -> Iterator[Symptom]:

@@ -14,6 +14,9 @@ import pytest
 from sklearn.metrics import r2_score
 
 from r2stream import open as open_state
+from r2stream.cli import member, team
+from r2stream.cli.commands import app
+from r2stream.run.job import Job
 from tests.support.command import Running, counts, r2stream
 from tests.support.needs import need
 from tests.support.served import recent_rows, served
@@ -136,6 +139,41 @@ def test_a_failure_shows_pages_once_and_ends_even_across_a_restart(tmp_path):
         for state in ("firing", "resolved")
     ]
     assert counts(tmp_path / "b.db")["rows.read"] == 5999 and not (tmp_path / "b.db-failed").exists()
+
+
+def test_one_that_hangs_pages_until_it_goes_on(tmp_path, monkeypatch):
+    is_free, turn = threading.Event(), Job.turn
+
+    def stuck_turn(job, *arguments):
+        assert job.settings.name == "a" or is_free.wait(60)
+        turn(job, *arguments)
+
+    with webhook() as (url, events):
+
+        def wait(within, goes_on):
+            deadline_s = time.monotonic() + 60
+            with within:
+                while len(own := [event for event in events if event["monitor"] == "b"]) < 2:
+                    assert goes_on() and time.monotonic() < deadline_s
+                    if own:
+                        monkeypatch.setattr(member, "_HUNG_S", 300)
+                        is_free.set()
+                    time.sleep(0.05)
+            return True
+
+        monkeypatch.setattr(Job, "turn", stuck_turn)
+        monkeypatch.setattr(team, "wait_for_stop_signal", wait)
+        monkeypatch.setattr(team, "return_large_blocks", lambda: None)  # It would slow all later tests.
+        for name, seconds in (("_HUNG_S", 1), ("_MENDED_S", 0), ("_RUNNING_S", 0)):
+            monkeypatch.setattr(member, name, seconds)
+        file = config(tmp_path, "ab", f'follow = true\nalert-to = ["{url}"]')
+        app(["run", "--config", str(file)], standalone_mode=False)
+    told = [event for event in events if event["monitor"] == "b"]
+    assert [(event["state"], event["rule"]) for event in told] == [
+        ("firing", "monitor_failed"),
+        ("resolved", "monitor_failed"),
+    ]
+    assert "it hangs" in told[0]["detail"]
 
 
 @pytest.mark.slow
