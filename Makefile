@@ -38,8 +38,10 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# Simulations have a scripted clock, so they can share the machine. The others cannot.
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4 tests/simulation
+	$(BIN)/pytest -m slow --ignore tests/simulation
 
 test-all: test test-slow
 

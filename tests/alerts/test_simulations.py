@@ -13,5 +13,6 @@ def test_drift_is_caught_and_steady_windows_are_left_alone(correlation):
 
 
 @pytest.mark.parametrize("fault", simulations.FAULTS)
+@pytest.mark.slow
 def test_planted_faults_are_named(fault):
     assert simulations.named_rightly(fault, 40, seed=1) >= (0.85 if fault == "none" else 0.95)

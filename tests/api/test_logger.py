@@ -33,7 +33,7 @@ def work(logger, share):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("target", ["folders", "topics"])
+@pytest.mark.parametrize("target", ["folders", pytest.param("topics", marks=pytest.mark.slow)])
 def test_four_forked_workers_and_their_replacements(request, tmp_path, state, target):
     places = [tmp_path / "predictions", tmp_path / "labels"]
     if target == "topics":

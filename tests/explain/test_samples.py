@@ -89,6 +89,7 @@ def test_a_released_state_keeps_its_largest_errors_through_the_upgrade(state):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "ndjson", "ipc_stream", "semicolons", "nested"])
+@pytest.mark.slow
 def test_every_format_gives_the_same_features(tmp_path, state, kind):
     rows, path = deliveries(600, shift=5 * (pl.col("km") >= 7.5)), tmp_path / "rows"
     if kind == "semicolons":

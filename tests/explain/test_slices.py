@@ -207,6 +207,7 @@ def test_a_field_that_was_not_kept_then_is_not_taken_for_missing(state):
     ],
 )
 @pytest.mark.parametrize("is_join", [False, True])
+@pytest.mark.slow
 def test_prediction_drift_names_what_moved_before_any_label(tmp_path, change, field, kind, said, is_join):
     rows = deliveries(300, hours=12, shift=20).with_columns(y_true=pl.when(pl.col("id") < 900).then("y_true"))
     rows = rows.with_columns(pl.when(pl.col("id") >= 3300).then(change).otherwise(field).alias(field))
@@ -232,6 +233,7 @@ def test_an_alert_names_the_slice(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [("--window", "1mo"), ("--window", "1d", "--step", "1h")])
+@pytest.mark.slow
 def test_long_flights_are_behind_julys_fall(state, steps):
     folder = shared("data/flights")
     flags = "--id id --y-true air_time --y-pred champion --time ts --timezone America/New_York --explain-by *"

@@ -10,7 +10,9 @@ from tests.support.joins import DELAY_S, FLAGS, JOIN, check, traffic
 from tests.support.oracle import START_S, assert_r2, by_window, exact_r2
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 25))]
+)
 def test_any_interleaving_batching_and_restarts(seed, state, spill_at):
     spill_at([kept.SPILL_ROWS, 16, 64][seed % 3])
     rng, (predictions, labels) = np.random.default_rng(seed), traffic(seed)

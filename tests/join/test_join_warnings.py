@@ -72,6 +72,7 @@ def play(
     ],
     ids=["late", "all late", "labels first", "begun in mid-stream", "few predicted"],
 )
+@pytest.mark.slow
 def test_a_healthy_stream_gets_no_warning(settings, stream):
     run = Scripted(**settings)
     for second, found in play(run, **stream):

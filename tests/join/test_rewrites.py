@@ -131,6 +131,7 @@ def test_a_file_that_is_emptied_says_that_its_labels_stay(shop, caplog, suffix):
 
 @pytest.mark.parametrize("name", ["p/all.csv", "p/all.parquet", "l/all.csv", "l/all.parquet"])
 @pytest.mark.parametrize("forgets", [False, True])
+@pytest.mark.slow
 def test_an_earlier_version_may_be_put_back(shop, name, forgets):
     is_label = name[0] == "l"
     first = without(RIGHT, [50, 199]) if is_label else PREDICTED

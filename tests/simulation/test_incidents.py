@@ -22,7 +22,9 @@ from tests.support.command import counts
 from tests.support.oracle import SHARED
 
 SHORT = [each for each in SCENARIOS.values() if each not in (cycles, many_cycles)]
-SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 3, 4, 5))]
+SEEDS = range(6)
+# Each runs days or months of a stream.
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -33,7 +35,6 @@ def test_it_pages_in_time_and_for_nothing_else(scenario, seed):
     assert not outcome.false_pages, outcome.run.story
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("scenario", "seed"), [(cycles, 0), (cycles, 3), (many_cycles, 0)])
 def test_cycles_page_no_one(scenario, seed):
     outcome = scenario(seed, 360)
@@ -228,7 +229,6 @@ def test_a_warning_that_comes_and_goes_is_logged_once(caplog):
     assert len(caplog.messages) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not (SHARED / "data/flights").exists(), reason="needs the flights")
 def test_flights_settle_within_a_day_and_page_for_every_bad_day():
     rows, labels = (

@@ -154,6 +154,7 @@ def test_damaged_and_foreign_files(filled, tmp_path):
     assert (tmp_path / "foreign").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_commit_whole(tmp_path, state):
     flags = ["--time", "ts", "--window", "1s", "--state", state, "--out", tmp_path / "out.parquet"]
     r2stream("run", write_lines(tmp_path / "a.jsonl", RECORDS), *flags)
