@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from r2stream.engine.outbox import Due
 from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
 from r2stream.rows.rejects import keep_newest
@@ -58,9 +59,14 @@ class Engine:
     def every_window(self) -> Iterator[Panes]:
         return all_windows(self.panes.merged(), self.length)
 
-    def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:
+    def due_windows(self, which: Due, *, final: bool) -> Iterator[Panes]:
         """The committed windows that have changed since they were last taken."""
         return self.every_window()
+
+    @property
+    def corrected(self) -> int:
+        """How many of those were older ones, taken again."""
+        return 0
 
     def forget_due(self) -> None:
         """For when nothing would take the due windows."""

@@ -1,6 +1,7 @@
 """Which windows have changed and not been sent."""
 
 from collections.abc import Iterator
+from enum import Enum, auto
 
 import numpy as np
 
@@ -12,6 +13,15 @@ from r2stream.store.checkpoint import OutboxNotes
 from r2stream.store.frontier import Frontier
 
 
+class Due(Enum):
+    # Each segment's newest window.
+    CURRENT = auto()
+    # Also those that have ended or settled since the last time.
+    FRESH = auto()
+    # Also corrections to older ones.
+    ALL = auto()
+
+
 class Outbox(Frontier):
     """A window stays marked until it has been sent; those that end after the current one wait their turn."""
 
@@ -20,6 +30,11 @@ class Outbox(Frontier):
         self._length = length
         starts, stops = np.frombuffer(stored.marks, "<i8").reshape(2, -1)
         self._marks = Marks.of(starts, stops + max(length - stored.length, 0))
+        # Since the fresh windows last went: each segment's newest then, and the windows that have settled.
+        self._fresh_from: Ints = np.empty(0, np.int64)
+        self._settled = range(0)
+        # How many corrections have gone.
+        self.corrected = 0
 
     def stored(self) -> OutboxNotes:
         arrays = (self.current, self.future, np.concatenate(self._marks))
@@ -36,11 +51,19 @@ class Outbox(Frontier):
         stops = np.minimum(self.current + self._length, high)
         marks = Marks.of(segment_major(segments, low), segment_major(segments, stops))
         self._marks = self._marks.union(marks)
+        before = self._settled or range(low, high)
+        self._settled = range(min(before.start, low), max(before.stop, high))
 
     def forget_due(self) -> None:
         self._marks = self._marks.split(-MAX_PANE, self.newest() + 1)[1]
 
-    def take(self, reader: PaneReader, horizon: int, *, current_only: bool, final: bool) -> Iterator[Panes]:
+    def _split_fresh(self, marks: Marks, last: Ints) -> tuple[Marks, Marks]:
+        low = np.pad(self._fresh_from, (0, len(last)), constant_values=-MAX_PANE)[: len(last)]
+        ended, rest = marks.split(low, last + 1)
+        settled, rest = rest.split(self._settled.start, np.minimum(self._settled.stop, last + 1))
+        return ended.union(settled), rest
+
+    def take(self, reader: PaneReader, horizon: int, which: Due, *, final: bool) -> Iterator[Panes]:
         """The due windows that are whole. They count as sent once the caller asks for more after the last.
 
         A `final` call has no later one to wait for, so it also gives windows of panes that have not begun.
@@ -49,6 +72,10 @@ class Outbox(Frontier):
         if horizon > -MAX_PANE:
             marks = marks.split(horizon + self._length - 1, np.full_like(self.current, 2 * MAX_PANE - 1))[0]
         last = self.newest() if final else self.current
-        due, rest = marks.split(last if current_only else -MAX_PANE, last + 1)
-        yield from marked_windows(reader, due, self._length)
+        due, rest = marks.split(last, last + 1) if which is Due.CURRENT else self._split_fresh(marks, last)
+        corrections, rest = rest.split(-MAX_PANE, last + 1) if which is Due.ALL else (Marks(), rest)
+        yield from marked_windows(reader, due.union(corrections), self._length)
         self._marks = rest
+        self.corrected += int((corrections.stops - corrections.starts).sum())
+        if which is not Due.CURRENT:
+            self._fresh_from, self._settled = self.current, range(0)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from r2stream.engine.memory import Engine
-from r2stream.engine.outbox import Outbox
+from r2stream.engine.outbox import Due, Outbox
 from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
 from r2stream.stats.keys import MAX_PANE, pane_of
@@ -120,10 +120,14 @@ class StoredEngine(Engine):
             slices = stored_windows(self._table, self.length, low, MAX_PANE, self._outbox.newest())
             yield from map(self.checkpoint.without_emptied, slices)
 
-    def due_windows(self, *, current_only: bool, final: bool) -> Iterator[Panes]:
+    def due_windows(self, which: Due, *, final: bool) -> Iterator[Panes]:
         with self._database.transaction():
             horizon = self.checkpoint.horizon
-            yield from self._outbox.take(self._table, horizon, current_only=current_only, final=final)
+            yield from self._outbox.take(self._table, horizon, which, final=final)
+
+    @property
+    def corrected(self) -> int:
+        return self._outbox.corrected
 
     def forget_due(self) -> None:
         self._outbox.forget_due()

@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from r2stream.engine.memory import Engine
+from r2stream.engine.outbox import Due
 from r2stream.errors import log
 from r2stream.io import Sink, SinkUnavailable
 from r2stream.query.results import Results
@@ -22,13 +23,15 @@ class Turn(NamedTuple):
     is_thorough: bool = True
     # None where rows are handed in by calls.
     inflow: Inflow | None = None
+    holds_corrections: bool = False
 
     @property
     def is_final(self) -> bool:
         return bool(self.inflow and self.inflow.is_final)
 
     def due_windows(self, engine: Engine) -> Iterator[Panes]:
-        return engine.due_windows(current_only=not self.is_thorough, final=self.is_final)
+        older = Due.FRESH if self.holds_corrections else Due.ALL
+        return engine.due_windows(older if self.is_thorough else Due.CURRENT, final=self.is_final)
 
 
 class Delivery:

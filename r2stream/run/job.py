@@ -19,6 +19,7 @@ from r2stream.run.clock import Clock
 from r2stream.run.delivery import Delivery, Turn
 from r2stream.run.feeds import Feed, Feeds
 from r2stream.run.opening import open_parts
+from r2stream.run.pacing import CorrectionPace
 from r2stream.run.schedule import Schedule
 from r2stream.settings import TABLE_SETTINGS, Settings
 from r2stream.store.checkpoint import Arrivals, Health
@@ -67,6 +68,8 @@ class Job:
         self._read_counts: deque[tuple[float, int]] = deque()
         self._said_until_s: dict[str, float] = {}
         self._judge_at_s = -math.inf
+        slides = self.settings.axis.is_time and self.settings.steps_per_window > 1
+        self._pace = CorrectionPace((slides and self.settings.duration_us("window")) or 0)
 
     @classmethod
     @contextmanager
@@ -133,11 +136,19 @@ class Job:
             self.commit()
         while self.reducer.has_chores and (inflow.has_ended or not turn.inflow):  # No later turn may come.
             self.commit()
-        is_sent = delivery.send(self.engine, self.results(typed=delivery.is_typed), turn)
-        if turn.is_thorough and is_sent and self.may_prune:
+        if self._send(turn, delivery) and turn.is_thorough and self.may_prune:
             self.engine.prune(self.reducer.prunable())
         if turn.is_thorough and (self.watch or self.checkpoint.alerts.rules):
             self._judge(inflow, delivery.trouble)
+
+    def _send(self, turn: Turn, delivery: Delivery) -> bool:
+        """Returns whether nothing that was due is left."""
+        now_s, corrected = self.clock.steady_s(), self.engine.corrected
+        may_hold = turn.inflow and turn.inflow.continuous and not turn.inflow.has_ended
+        turn = turn._replace(holds_corrections=bool(may_hold) and self._pace.must_wait(now_s, self.records))
+        is_sent = delivery.send(self.engine, self.results(typed=delivery.is_typed), turn)
+        self._pace.note_sent(self.engine.corrected - corrected, now_s, self.records)
+        return is_sent and not turn.holds_corrections
 
     def _judge(self, inflow: Inflow, output_trouble: str | None) -> None:
         assert self.database
@@ -220,6 +231,7 @@ class Job:
             if feed := feeds.next_ready(schedule.patience_s):
                 batches = self.reducer.refreshed(feed.take())
                 if any(prepared.is_crowded for prepared in batches) and self.may_prune:
+                    self._pace.forgive()
                     yield take_turn(is_thorough=True)  # It prunes, which may free segments.
                 with guard():
                     deltas = self._count_piece(feed, batches, feeds)
