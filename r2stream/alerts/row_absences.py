@@ -17,7 +17,7 @@ from r2stream.text.buffers import Mask
 from r2stream.text.durations import DAY_US
 from r2stream.text.times import format_time
 
-_MISSED_US = 4 * DAY_US
+_MISSED_US, _MISSED_ROWS = 4 * DAY_US, 30
 
 
 def _were_replaced(history: History, heard: np.ndarray) -> Mask:
@@ -27,13 +27,14 @@ def _were_replaced(history: History, heard: np.ndarray) -> Mask:
 
 
 def missed_segments(history: History) -> Mask:
-    """Those that had rows regularly and have lately fallen silent, with no newer version in their place."""
+    """Those that have lately fallen silent when rows were to be expected, with no newer version in their place."""
     activity, size = history.checkpoint.activity, len(history.segments)
     if not activity:
         return np.zeros(size, np.bool_)
     heard = activity.of_segments(size)
     is_recent = (heard["wall_us"] > activity.wall_us - _MISSED_US) | (history.silences == 1)
-    is_missed: Mask = (history.silences > 0) & activity.are_regular(size) & is_recent
+    is_due = (activity.missed_rows(size) >= _MISSED_ROWS) & (heard["rows"] >= _MISSED_ROWS)
+    is_missed: Mask = (history.silences > 0) & is_due & is_recent
     return is_missed & ~_were_replaced(history, heard) if is_missed.any() else is_missed
 
 
@@ -50,7 +51,7 @@ class RowAbsenceRules:
             since = format_time(int(heard["wall_us"][number]))
             return cases.messages.about(number, None, f"it has had no rows since {since}, while others have.")
 
-        verdict = Verdict(is_missed, silences == 0, heard["commits"][: len(current)].astype(float))
+        verdict = Verdict(is_missed, silences == 0, heard["rows"][: len(current)].astype(float))
         newest = Windows(NO_PANES, len(current), current, current + 1)
         cases.update(SEGMENT_SILENT, verdict, newest, describe, lambda _: "it has rows", "no rows")
         if not silences.any():
