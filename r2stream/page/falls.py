@@ -1,66 +1,124 @@
-"""Falls in a period's score that are news: the time of day, or of the week, does not account for them."""
+"""Falls in a score that are news: the time of day, or of the week, does not account for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from r2stream.alerts.absences import version_fields
 from r2stream.alerts.rules import MIN_ROWS
+from r2stream.alerts.siblings import siblings_of
 from r2stream.alerts.windows import Windows
-from r2stream.page.choosing import FALL, FiguresIn, earlier, have_fallen, is_worse
-from r2stream.page.seasons import days_before, days_since_like
-from r2stream.query.history import History
+from r2stream.jit import Floats
+from r2stream.page.choosing import FALL, TELLING_ROWS, Figures, FiguresIn, have_fallen, is_worse
+from r2stream.page.looks import Look
+from r2stream.page.seasons import days_since_like
 from r2stream.query.periods import Period
 from r2stream.text.buffers import Mask
 
 # For one among many segments, against any of many earlier stretches.
 _LASTING_FALL = 1.5
+_COMPARED = ("n", "loss", "loss_doubt", "rmse")
 
 
-@dataclass(frozen=True)
-class Falls:
-    history: History
+class Fall(NamedTuple):
+    # Those that have fallen in this period since this stretch.
     period: Period
-    # The stretch just before it.
-    recent: Period
+    stretch: Period
+    segments: Mask
+    # By segment: its R² then, or else that of the versions before it.
+    r2_before: Floats
+    # In log(1 − R²).
+    depth: Floats
+
+
+def _loss_in(figures_in: FiguresIn, period: Period) -> Any:
+    return figures_in(period)["loss"]
+
+
+def _is_lower(now: Figures, lately: Figures, before: Figures, by: float) -> Any:
+    """One window may be too small to show a fall that it shares with those before it."""
+    is_shared = (now["n"] >= MIN_ROWS) & (now["loss"] > (lately["loss"] + before["loss"]) / 2)
+    is_shared &= have_fallen(lately, before, _LASTING_FALL) & (now["rmse"] > before["rmse"])
+    return have_fallen(now, before, by) | is_shared
+
+
+@dataclass
+class Falls:
+    look: Look
     # The segments that are shown: each by itself, and pooled.
     apart: Callable[[Period], Windows]
     together: FiguresIn
 
-    def days_since_like(self, reference: Period, figures_in: FiguresIn) -> Any:
-        return days_since_like(self.history, self.period, reference, lambda each: figures_in(each)["loss"])
+    def days_since_like(self, reference: Period, figures_in: FiguresIn) -> int:
+        return int(days_since_like(*self.look[:2], reference, partial(_loss_in, figures_in)))
 
-    def _is_lower(self, figures_in: FiguresIn, reference: Period, by: float) -> Any:
-        """One window may be too small to show a fall that it shares with those before it."""
-        now, lately, before = map(figures_in, (self.period, self.recent, reference))
-        is_shared = (now["n"] >= MIN_ROWS) & (now["loss"] > (lately["loss"] + before["loss"]) / 2)
-        is_shared &= have_fallen(lately, before, _LASTING_FALL) & (now["rmse"] > before["rmse"])
-        return have_fallen(now, before, by) | is_shared
+    def has_fallen(self, figures_in: FiguresIn, reference: Period) -> bool:
+        """Of one set of rows."""
+        now, lately, before = map(figures_in, (self.look.period, self.look.recent, reference))
+        return _is_lower(now, lately, before, FALL) and not self.days_since_like(reference, figures_in)
 
-    def of(self, figures_in: FiguresIn, reference: Period, by: float = FALL) -> Any:
-        fallen = self._is_lower(figures_in, reference, by)
-        return fallen & (self.days_since_like(reference, figures_in) == 0) if np.any(fallen) else fallen
+    def _or_earlier_versions(self, period: Period) -> Figures:
+        """A segment that had no rows then gets the worst figures of its other versions."""
+        own, segments = self.apart(period), self.look.history.segments
+        if not (versions := version_fields(segments.by)):
+            return own
+        is_known, most = own["n"] >= MIN_ROWS, siblings_of(segments).most
+        return {
+            name: np.where(is_known, own[name], most(np.where(is_known, own[name], np.nan), versions))
+            for name in _COMPARED
+        }
 
-    def of_segments(self, reference: Period, by: float = FALL) -> Mask:
-        fallen: Mask = self.of(self.apart, reference, by)
-        have_all_fallen = fallen.any() and is_worse(self.together(self.period), self.together(reference))
-        # A small segment may not show a season that they all share.
-        if have_all_fallen and (days := int(self.days_since_like(reference, self.together))):
-            then = self.apart(days_before(self.history, self.period, days))
-            fallen &= have_fallen(self.apart(self.period), then) | (then["n"] < MIN_ROWS)
+    def _are_lower(self, look: Look, stretch: Period) -> Mask:
+        now, by = self.apart(look.period), FALL if stretch is self.look.recent else _LASTING_FALL
+        lately, before = self.apart(look.recent), self._or_earlier_versions(stretch)
+        is_lower: Mask = _is_lower(now, lately, before, by)
+        if not is_lower.any():
+            return is_lower
+        # A small segment may not show a season that they all share. It must have fallen beyond that.
+        pooled_loss = partial(_loss_in, self.together)
+        move = pooled_loss(look.period) - pooled_loss(stretch)
+        if move > 0 and look.is_seasonal(stretch, pooled_loss):
+            in_season = {name: before[name] for name in _COMPARED} | {"loss": before["loss"] + move}
+            is_lower &= _is_lower(now, lately, in_season, by)
+        return is_lower
+
+    def _of_segments(self) -> Iterator[Fall]:
+        narrower = self.apart(self.look.period)
+        is_open = np.ones(narrower.size, np.bool_)
+        loss_in = partial(_loss_in, self._or_earlier_versions)
+        for look in self.look.widened():
+            now = self.apart(look.period)
+            is_open &= ~is_worse(now, narrower, errors=2)  # It has mended since.
+            for stretch, found in look.news(
+                is_open & (now["n"] >= MIN_ROWS), partial(self._are_lower, look), loss_in
+            ):
+                is_open &= ~found
+                yield Fall(
+                    look.period, stretch, found, -np.expm1(loss_in(stretch)), now["loss"] - loss_in(stretch)
+                )
+            is_open &= (now["n"] < TELLING_ROWS) & (np.maximum(now["n"], self.apart(look.recent)["n"]) > 0)
+            if not is_open.any():
+                return
+            narrower = now
+
+    @cached_property
+    def of_segments(self) -> list[Fall]:
+        """The pooled score may not show them."""
+        return list(self._of_segments())
+
+    @property
+    def fallen_segments(self) -> Mask:
+        none = np.zeros(len(self.look.history.segments), np.bool_)
+        fallen: Mask = np.logical_or.reduce([none, *(fall.segments for fall in self.of_segments)])
         return fallen
 
-    def worst_segment(self) -> int | None:
-        """Of those that fell last. The pooled score may not show it, and in a day it would be the norm."""
-        now, recent = self.apart(self.period), self.recent
-        # Each is held only against its last good stretch, or a weekly pattern would be a fall from its first week.
-        is_open = now["n"] >= MIN_ROWS
-        for stretch in chain([recent], earlier(self.history, recent)) if is_open.any() else ():
-            by, before = FALL if stretch is recent else _LASTING_FALL, self.apart(stretch)
-            is_lower = is_open & self._is_lower(self.apart, stretch, by)
-            if is_lower.any() and (fallen := is_lower & self.of_segments(stretch, by)).any():
-                return int(np.where(fallen, now["loss"] - before["loss"], -np.inf).argmax())
-            is_open &= ~is_lower
-        return None
+    @property
+    def deepest(self) -> tuple[Fall, int] | None:
+        """With its segment."""
+        each = (
+            (fall, int(np.where(fall.segments, fall.depth, -np.inf).argmax())) for fall in self.of_segments
+        )
+        return max(each, key=lambda pair: pair[0].depth[pair[1]], default=None)

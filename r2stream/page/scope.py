@@ -9,6 +9,7 @@ from r2stream.alerts.windows import Windows, judged_figures
 from r2stream.errors import InputError
 from r2stream.page.choosing import TELLING_ROWS, before_the_change, is_worse, newest_telling_end
 from r2stream.page.falls import Falls
+from r2stream.page.looks import Look
 from r2stream.page.question import MAX_LINES, Question, Selection
 from r2stream.page.seasons import days_before
 from r2stream.page.series import FOR_A_GLANCE, Grid
@@ -185,24 +186,16 @@ class Scope:
         is_earlier = self.history.axis.is_time and self.history.first_pane < high < period.high
         return period._replace(low=high - self.length, high=high) if is_earlier else None
 
-    @cached_property
-    def recent(self) -> Period:
-        """The stretch just before the period."""
-        period = self.period
-        low = period.low - max(REFERENCE_WINDOWS * self.length, period.high - period.low)
-        return period._replace(low=min(max(low, self.history.first_pane), period.low - 1), high=period.low)
-
     def _reference_by_score(self) -> Period:
         """From before the earliest fall of a line or a segment. For a seasonal fall, its last like."""
         history, period, masks = self.history, self.period, [line.chosen for line in self.lines]
-        if np.count_nonzero(self.shown) > len(masks):
-            number = self.falls.worst_segment()
-            masks += [] if number is None else [np.arange(len(self.shown)) == number]
+        if np.count_nonzero(self.shown) > len(masks) and self.falls.deepest:
+            masks.append(np.arange(len(self.shown)) == self.falls.deepest[1])
         readers = [partial(self.figures, chosen=mask) for mask in masks]
-        found = (before_the_change(history, read(period), self.recent, read) for read in readers)
+        found = (before_the_change(history, read(period), self.falls.look.recent, read) for read in readers)
         reference = min(found, key=lambda each: each.high)
         fallen = [read for read in readers if is_worse(read(period), read(reference))]
-        days = [int(self.falls.days_since_like(reference, read)) for read in fallen]
+        days = [self.falls.days_since_like(reference, read) for read in fallen]
         return days_before(history, period, max(days)) if days and all(days) else reference
 
     def _reference_of_alert(self) -> Period | None:
@@ -236,11 +229,10 @@ class Scope:
             self._windows[period] = every.only(self.shown)
         return self._windows[period]
 
-    @property
+    @cached_property
     def falls(self) -> Falls:
-        return Falls(
-            self.history, self.period, self.recent, self.windows, partial(self.figures, chosen=self.shown)
-        )
+        look = Look.at(self.history, self.period, REFERENCE_WINDOWS * self.length)
+        return Falls(look, self.windows, partial(self.figures, chosen=self.shown))
 
     @cached_property
     def focus(self) -> Line:

@@ -75,6 +75,7 @@ def since(days):
 
 
 IS_WEEKEND = (NOW + 6 * HOUR - pl.col("ts")) % (7 * DAY) < 1.5 * DAY
+IS_ONE_IN_20 = pl.col("id") % 20 == 0
 AS_VERSIONS = pl.when(IN_A & since(3)).then(pl.lit("a2")).otherwise("store")
 OVER_WEEKS = {
     "a small store has been broken for days": (
@@ -86,6 +87,15 @@ OVER_WEEKS = {
         lambda rows: rows.filter(~IN_A | (since(5) & ~since(3))),
         "store=a since",
     ),
+    "a store with five rows an hour has been broken for days": (
+        lambda rows: biased(rows, since(3) & IN_A, 4).filter(~IN_A | IS_ONE_IN_20),
+        "over the rows since",
+    ),
+    "it has been silent for days": (
+        lambda rows: rows.filter(~IN_A | (IS_ONE_IN_20 & ~since(3))),
+        "store=a since",
+    ),
+    "it is well": (lambda rows: rows.filter(~IN_A | IS_ONE_IN_20), None),
     "a relapse": (lambda rows: biased(rows, ~since(3) | IS_RECENT, 3), "R² fell from 0.9"),
     "a bad weekend": (lambda rows: biased(biased(rows, IS_WEEKEND, 2), IS_RECENT, 3), "R² fell"),
     "a store has retired": (lambda rows: rows.filter(~(since(9) & IN_A)), None),
@@ -109,6 +119,24 @@ def test_a_hard_weekend_is_explained_against_the_last_one(state):
 def test_a_version_that_was_replaced_days_ago_is_not_missed(state):
     rows = live(24 * 24).with_columns(model=AS_VERSIONS)
     assert not glanced(stored(state, rows, "1h", "30m", "model"))["problems"]
+
+
+def test_a_new_version_that_is_bad_in_one_small_store_is_held_against_the_old(state):
+    rows = scaled(biased(live(24 * 9), since(3) & IN_A, 4), IN_A, 0.01)
+    rows = rows.with_columns(model=pl.when(since(3)).then(pl.lit("v2")).otherwise(pl.lit("v1")))
+    found = glanced(stored(state, rows, "1h", "30m", ["model", "store"]))["problems"]["fell"]
+    assert "model=v2, store=a is 0." in found and "for earlier versions" in found
+
+
+def test_a_small_store_that_has_lost_its_labels_for_days_is_held_against_its_best(state):
+    rows = live(24 * 9).filter(~IN_A | IS_ONE_IN_20)
+    with Monitor("ts", "1h", "30m", "store", state, id="id", max_delay="2d", label_time="ts") as monitor:
+        monitor.add_predictions(rows.drop("y_true"))
+        monitor.add_labels(rows.filter(~(since(4) & IN_A)).drop("y_pred"))
+    assert (
+        "store=a, 0% of predictions get a label, against a usual 100%"
+        in glanced(state)["problems"]["warning"]
+    )
 
 
 def test_rejected_records_are_no_sign_of_life(state, monkeypatch):
