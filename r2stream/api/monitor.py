@@ -159,6 +159,8 @@ class Monitor(Readable):
             for _ in job.run(feeds, delivery, guard):
                 if (changed := delivery.take()).num_rows:
                     yield changed
+            with self._lock:
+                self._usable_job().fail_with_doubts()
 
     def _job_for(self, settings: Settings, sources: Sequence[Source]) -> Job:
         """Until it has read something, a monitor takes a topic's defaults, as the command does."""

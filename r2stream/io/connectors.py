@@ -62,6 +62,11 @@ class Piece:
     # All that the source cannot read now, by name, each with a sentence that says why. The run logs
     # them, shows them and alerts on them, until a piece comes without them.
     troubles: Mapping[str, str] = field(default_factory=dict)
+    # Why the scores may be wrong after this piece, by name. Each is given once and commits with the positions.
+    # The run keeps it as a trouble until an alert or a failure has told someone.
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    # All that is worth knowing and is no fault, by name. The run logs and stores them, and never alerts.
+    notices: Mapping[str, str] = field(default_factory=dict)
     # In place of `decode`, from a source that had to know: what its reader made of the records.
     prepared: Sequence[Any] = ()
     # No unread record is earlier than this, where the source can tell. It holds expiry back, backlog or not.

@@ -49,6 +49,7 @@ class Inflow(NamedTuple):
     doubt: str | None = None
     # By side: when this run last got a record.
     last_row_us: Mapping[str, int] = {}
+    notices: Mapping[str, str] = {}
 
 
 class _Streak(msgspec.Struct):

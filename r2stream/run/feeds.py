@@ -65,7 +65,7 @@ class Feed:
         taken = self.ahead.take()
         self.is_done = taken is None
         # A finite run may take no turn between its last piece and its end, and must still tell the troubles.
-        piece, batches = taken or (Piece(troubles=self.last.troubles), [])
+        piece, batches = taken or (Piece(troubles=self.last.troubles, notices=self.last.notices), [])
         self.last = replace(piece, decode=None, prepared=())
         return batches
 
@@ -73,6 +73,10 @@ class Feed:
         """The last piece's positions, under their names in the state file."""
         self.uncommitted |= self.last.positions
         return {f"{self.side}:{name}": position for name, position in self.last.positions.items()}
+
+    def named(self, sentences: Mapping[str, str]) -> dict[str, str]:
+        """Apart from those of the other side, which may read the same source."""
+        return {f"{self.side} from {name}": sentence for name, sentence in sentences.items()}
 
     @property
     def unread(self) -> int:
@@ -164,6 +168,7 @@ class Feeds:
             any(feed.unread > _REPLAY_BACKLOG[feed.source.backlog_unit] for feed in self),
             is_behind or self._clock.steady_s() < self._started_s + _START_S,
             lag if is_lag_known else None,
-            {f"{feed.side} from {name}": why for feed in self for name, why in feed.last.troubles.items()},
+            {name: why for feed in self for name, why in feed.named(feed.last.troubles).items()},
             next((str(feed.look.error()) for feed in self if feed.look.is_in_doubt), None),
+            notices={name: text for feed in self for name, text in feed.named(feed.last.notices).items()},
         )

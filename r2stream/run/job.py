@@ -17,6 +17,7 @@ from r2stream.rows.progress import Inflow
 from r2stream.rows.reducer import Prepared
 from r2stream.run.clock import Clock
 from r2stream.run.delivery import Delivery, Turn
+from r2stream.run.doubts import Doubts
 from r2stream.run.feeds import Feed, Feeds
 from r2stream.run.opening import open_parts
 from r2stream.run.pacing import CorrectionPace
@@ -62,7 +63,9 @@ class Job:
             self.settings, self.checkpoint = self.reducer.settings, self.engine.checkpoint
             self.take_steps(self.reducer.resume())
         self.watch: Watch | None = None
+        self._doubts = Doubts(self.checkpoint)
         # Of this run.
+        self._has_finished = False
         self.records = self._committed_records = 0
         self._last_row_us: dict[str, int] = {}
         self._read_counts: deque[tuple[float, int]] = deque()
@@ -127,7 +130,7 @@ class Job:
         after their windows have gone, and alerts are stored before they are sent.
         """
         inflow, now_us = turn.inflow or Inflow(), self.clock.now_us()
-        troubles = {**inflow.troubles, **self.reducer.troubles(now_us)}
+        troubles = {**inflow.troubles, **self.reducer.troubles(now_us), **self.checkpoint.doubts}
         inflow = inflow._replace(troubles=troubles, last_row_us=self._last_row_us)
         warnings = self.warn(inflow)
         if turn.inflow:
@@ -165,6 +168,8 @@ class Job:
             self.checkpoint.alerts = ledger.settle([])
         self.engine.save()
         ledger.send()
+        if self.watch and inflow.continuous:
+            self._doubts.note_alerted(self.clock.steady_s())
         self._judge_at_s = self.clock.steady_s() + (self.clock.busy_s() - busy_from) / _MAX_JUDGING_SHARE
 
     @property
@@ -176,9 +181,10 @@ class Job:
         warnings = dict(inflow.troubles) | self.reducer.warnings(self.checkpoint.counts, inflow)
         warnings |= {"unusable": inflow.doubt} if inflow.doubt else {}
         now_s = self.clock.steady_s()
-        for name in sorted(warnings.keys() - {"unusable"}):
+        said = {**warnings, **inflow.notices}
+        for name in sorted(said.keys() - {"unusable"}):
             if name not in self._said_until_s:
-                log.warning("%s", self._reword(warnings[name]))
+                log.warning("%s", self._reword(said[name]))
             # What only a last look shows would be said again at each query.
             until_s = math.inf if inflow.has_ended else now_s + _REPEAT_S * (name not in inflow.troubles)
             self._said_until_s[name] = max(until_s, self._said_until_s.get(name, 0.0))
@@ -193,8 +199,8 @@ class Job:
         then_s, records = self._read_counts[0]
         rate = (self.records - records) / max(now_s - then_s, 1.0)
         warnings = warnings | ({"output": output_trouble} if output_trouble else {})
-        unread = len(inflow.troubles)
-        return Health(self.clock.now_us(), rate, inflow.lag_records, unread, warnings, inflow.continuous)
+        now_us, unread, notices = self.clock.now_us(), len(inflow.troubles), dict(inflow.notices)
+        return Health(now_us, rate, inflow.lag_records, unread, warnings, inflow.continuous, notices)
 
     @contextmanager
     def feeds(self, sources: Sequence[Source], labels: Sequence[Source] = ()) -> Iterator[Feeds]:
@@ -254,6 +260,13 @@ class Job:
         if self.database:
             with guard():
                 self.commit()  # Records that the last windows went.
+        self._has_finished = not (feeds.was_stopped or feeds.inflow().continuous)
+
+    def fail_with_doubts(self) -> None:
+        """Call it once the results are safely written. A run that ends by itself has no surer way to tell."""
+        if self._has_finished and (doubts := self._doubts.take()):
+            self.commit()
+            raise InputError("\n".join(doubts))
 
     def _count_piece(self, feed: Feed, batches: list[Prepared], feeds: Feeds) -> list[tuple[Prepared, Delta]]:
         may_overflow = any(each.source.continuous for each in feeds)
@@ -262,6 +275,7 @@ class Job:
         if batches:
             self.reducer.hear(feed.side, feed.source)
         self.engine.apply(Delta(positions=feed.advance()))
+        self._doubts.add(feed.named(feed.last.doubts))
         if self.database and feed.last.replaced:
             with self.database.transaction():
                 self.take_steps(self.reducer.replace(feed.side, feed.last.replaced))
@@ -290,7 +304,7 @@ class Job:
 
     @contextmanager
     def watching(self, given: Mapping[str, Any], connector_options: Mapping[str, Any]) -> Iterator[None]:
-        """Turns alerts on, if any of the `given` options asks for one."""
+        """Turns alerts on, if any of the `given` options asks for one. At its end, a finite run tells its doubts."""
         options = AlertOptions(**parsed(AlertOptions, given))
         with ExitStack() as stack:
             if options.are_on:
@@ -305,3 +319,4 @@ class Job:
             if self.watch:
                 self.checkpoint.alerts = self.watch.ledger.close()
                 self.commit()
+        self.fail_with_doubts()

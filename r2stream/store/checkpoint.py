@@ -40,6 +40,8 @@ class Health(msgspec.Struct):
     warnings: dict[str, str] = {}
     # Whether the run was meant to go on, so that its silence is a fault.
     is_continuous: bool = False
+    # What is worth knowing, and is no fault.
+    notices: dict[str, str] = {}
 
 
 class Arrivals(msgspec.Struct):
@@ -162,6 +164,8 @@ class Checkpoint(msgspec.Struct):
     spark: tuple[str | None, int] = (None, -1)
     # By identity.
     origins: dict[str, Origin] = {}
+    # The sources' doubts that nobody is known to have been told, by name.
+    doubts: dict[str, str] = {}
 
     @property
     def join(self) -> JoinNotes | None:
