@@ -42,11 +42,12 @@ class _Never:
 class Follower:
     """`counted` has the y_true of every row that was read."""
 
-    def __init__(self, *patterns, follow=True, **settings):
+    def __init__(self, *patterns, follow=True, rolling_table=False, **settings):
         """The patterns are all paths, or all in a store."""
         self._patterns, self._follow = list(map(str, patterns)), follow
         self._settings = Settings.of(**{"time": "ts"} | settings)
         self.positions, self.counted, self.predicted, self.troubles = {}, [], [], {}
+        self._options, self.doubts = FileOptions(follow=follow, rolling_table=rolling_table), {}
         self.restart()
 
     def restart(self):
@@ -54,7 +55,7 @@ class Follower:
 
     def _start(self):
         kind = load_connector("source", self._patterns[0])
-        reducer, source = Job(self._settings).reducer, kind(self._patterns, FileOptions(follow=self._follow))
+        reducer, source = Job(self._settings).reducer, kind(self._patterns, self._options)
         stored = {name: msgspec.msgpack.decode(value) for name, value in self.positions.items()}
         return source.read(SideReader(reducer, ROWS, is_timed=False), stored, _Never())
 
@@ -70,6 +71,7 @@ class Follower:
                 self.predicted += prepared.rows.values.p.tolist()
             self.positions |= {name: msgspec.msgpack.encode(value) for name, value in piece.positions.items()}
             self.positions = {name: value for name, value in self.positions.items() if value != b"\xc0"}
+            self.doubts |= piece.doubts
             self.troubles, self.last = piece.troubles, piece
             if self._follow and not any(piece.backlog.values()):
                 break

@@ -13,10 +13,10 @@ from r2stream_connectors.delta.table import Commit, DataFile, Slice, Table
 
 # What the run would make of a record. One that holds a list gives several.
 ROW = np.dtype(
-    [("record", "i8"), ("time", "i8"), ("id", "u8"), ("segment", "u8"), ("y", "f8"), ("p", "f8")], align=True
+    [("record", "i8"), ("time", "i8"), ("y", "f8"), ("p", "f8")]
+    + [(name, "u8") for name in ("id", "segment", "values", "key")]
 )
 _ROW_BITS = 40
-_ADDED_PER_DROPPED = 4
 
 
 class Step(NamedTuple):
@@ -90,11 +90,6 @@ class Looker:
         prints.pair_off(old_prints, new_prints, has_gone, has_come)
         return Records(commit.removed, old[has_gone]), Records(commit.added, new[has_come])
 
-    def keys_of(self, records: Records, rows: np.ndarray, names: tuple[str, ...]) -> prints.Prints:
-        """For each of these records' rows, a print of these columns, which the run need not read."""
-        numbers, keys = Looker(self.table.of_columns(names), self._reader, self._spelling)._prints(records)
-        return keys[numbers.searchsorted(rows["record"])]
-
     def rows_in_parts(self, records: Records) -> Iterator[np.ndarray]:
         for file, sliced, keys in self._each(records):
             batch = self.table.batch(file, sliced, self._spelling)
@@ -106,10 +101,16 @@ class Looker:
             rows["time"] = NO_TIME if read.times is None else read.times
             rows["id"] = prints.combined(size, list(read.ids.prints.T)) if read.ids else 0
             rows["y"], rows["p"] = read.values.y + 0.0, read.values.p + 0.0
+            rows["values"] = prints.of_values(read)
             yield rows
 
-    def rows(self, records: Records) -> np.ndarray:
-        return np.concatenate([np.empty(0, ROW), *self.rows_in_parts(records)], dtype=ROW)
+    def rows(self, records: Records, key: tuple[str, ...] = ()) -> np.ndarray:
+        """`key` names columns that the run need not read."""
+        rows = np.concatenate([np.empty(0, ROW), *self.rows_in_parts(records)], dtype=ROW)
+        if key:
+            numbers, keys = Looker(self.table.of_columns(key), self._reader, self._spelling)._prints(records)
+            rows["key"] = keys[numbers.searchsorted(rows["record"])]
+        return rows
 
     def where(self, files: Sequence[DataFile], test: Callable[[np.ndarray], Mask]) -> Records:
         """The records that give a row that passes."""
@@ -117,25 +118,17 @@ class Looker:
         return Records(files).only(np.concatenate([np.empty(0, np.int64), *found]))
 
 
-def _may_have_moved_on(table: Table, commit: Commit, version: int, dropped: int, added: int) -> bool:
-    """A table of the latest labels is emptied, or overwritten with others. A mended one drops few for those it adds."""
-    if not commit.added:
-        return not table.files_at(version)
-    return commit.overwrites and 0 < added <= _ADDED_PER_DROPPED * dropped
-
-
 def label_steps(looker: Looker, commit: Commit, version: int, reader: Reader) -> tuple[list[Step], int]:
     """An update corrects its id's label. A delete withdraws it, and any other rows of that id are then read again.
 
-    Also gives the number of dropped labels that are kept on a guess.
+    Also gives the number of dropped labels that are kept for want of a word: a table may hold only the latest ones.
     """
     gone, come = looker.difference(commit)
     old, new = (rows[is_usable(rows)] for rows in (looker.rows(gone), looker.rows(come)))
     deleted, guessed = old["record"][~np.isin(old["id"], new["id"])], 0
-    if len(deleted) and not (reader.keeps_dropped_labels or reader.withdraws_dropped_labels):
-        added = int(np.sum(~np.isin(new["id"], old["id"])))
-        if _may_have_moved_on(looker.table, commit, version, len(deleted), added):
-            guessed = len(deleted)
+    is_unsaid = not (reader.keeps_dropped_labels or reader.withdraws_dropped_labels)
+    if len(deleted) and is_unsaid and (commit.overwrites or not looker.table.files_at(version)):
+        guessed = len(deleted)
     if guessed or reader.keeps_dropped_labels:
         deleted = deleted[:0]
     withdrawn = old["id"][np.isin(old["record"], deleted)]

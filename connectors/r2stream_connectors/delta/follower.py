@@ -12,20 +12,41 @@ import numpy as np
 from msgspec.structs import replace
 
 from r2stream.errors import InputError, log
-from r2stream.io import Batch, Piece, Positions, Prepared, Reader, Replaced, Spelling
+from r2stream.io import Batch, Ints, Piece, Positions, Prepared, Reader, Replaced, Spelling
 from r2stream.text.times import NO_TIME
+from r2stream_connectors.delta.account import Account, Change, enter
 from r2stream_connectors.delta.changes import Looker, Records, Step, is_usable, label_steps
-from r2stream_connectors.delta.doubts import Doubt, Raised, as_troubles, with_more
-from r2stream_connectors.delta.restatements import Removed, Verdict, judge, judge_merge
+from r2stream_connectors.delta.prints import Prints, combined, of_values, total
 from r2stream_connectors.delta.storage import Missing, Unborn
 from r2stream_connectors.delta.table import Commit, Slice, Table
 from r2stream_connectors.files.layouts import Part
 from r2stream_connectors.files.opened import map_after_first
 
-_POSITION, _REMOVED = "delta:", "delta-removed:"
-_REPEAT_S = 3600.0
+_POSITION, _ACCOUNT = "delta:", "delta-account:"
+# Deleted rows have so long to be written again.
+RERUN_S = 3600.0
+_START_AGAIN = "To score the table as it is now, start a new state file"
 # A table that cannot be read is tried again ever more rarely, since that may take a scan of it.
 _RETRY_S, _MAX_RETRY_S = 1.0, 900.0
+
+
+class Tally(NamedTuple):
+    """Of the table's rows that were read, and are still in it. It can show that none changed during a gap."""
+
+    rows: int = 0
+    prints: int = 0
+    latest_us: int = NO_TIME
+
+    @classmethod
+    def of(cls, times_us: Ints | None, values: Prints) -> Tally:
+        if times_us is None:
+            return cls(len(values))
+        prints = combined(len(values), [values ^ times_us.view(np.uint64)])
+        return cls(len(values), total(prints), int(times_us.max(initial=NO_TIME)))
+
+    def plus(self, other: Tally, sign: int = 1) -> Tally:
+        prints = (self.prints + sign * other.prints) % 2**64
+        return Tally(self.rows + sign * other.rows, prints, max(self.latest_us, other.latest_us))
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -38,50 +59,53 @@ class Position(msgspec.Struct, frozen=True):
     after_us: int | None = None
     # The next step of that version's plan, and the next row of its file. None once all are done.
     next: tuple[int, int] | None = None
-    # Of the table's rows that were read, and are still in it: how many, and the latest time.
-    rows: int = 0
-    latest_us: int = NO_TIME
+    read: Tally = Tally()
     settled: dict[str, str] = {}
     # Of labels: the `source` of their batches since the last snapshot, and those that this one is to replace.
     source: int = 0
     old_sources: tuple[int, ...] = ()
-    # Stored, since their commits are not read again after a crash.
-    doubts: dict[Doubt, Raised] = {}
+    # Since when the account has had a balance.
+    lost_s: float = 0.0
 
     @property
     def has_begun(self) -> bool:
-        return self.rows > 0 or (self.version >= 0 and self.next != (0, 0)) or not self.is_snapshot
+        return self.read.rows > 0 or (self.version >= 0 and self.next != (0, 0)) or not self.is_snapshot
 
 
 class _Plan(NamedTuple):
     steps: list[Step]
-    # What it does to the position's `rows` and `latest_us`, beside the rows that it hands over.
-    rows: int = 0
-    latest_us: int = NO_TIME
-    removed: Removed | None = None
-    deleted: int = 0
-    doubts: Mapping[Doubt, int] = {}
+    # What it adds to the tally, beside the rows that it hands over.
+    read: Tally = Tally()
+    account: Account | None = None
+    written_s: float = 0.0
+    doubts: Mapping[str, str] = {}
 
 
 class TableFollower:
     def __init__(
-        self, table: Table, reader: Reader, stored: Positions, counted: Callable[[str], int], *, goes_on: bool
+        self,
+        table: Table,
+        reader: Reader,
+        stored: Positions,
+        counted: Callable[[str], int],
+        *,
+        goes_on: bool,
+        rolls: bool,
     ) -> None:
         """`counted` gives the first rows of a file that were counted before it was in a table."""
         self._table, self._reader, self._counted, self._goes_on = table, reader, counted, goes_on
-        self._stored, self._root = stored, table.storage.root
+        self._stored, self._root, self._rolls = stored, table.storage.root, rolls
         self._unsaved: dict[str, Any] = {}
         self._load(self._root)
         # Of the last version's file in the log, when it was last found to be the one that was read.
         self._stamp: object = None
-        self._deleted = 0
-        self._said_s = -_REPEAT_S
+        self._doubts: dict[str, str] = {}
         self._troubles: dict[str, str] = {}
         self._retry_s = self._retry_at_s = 0.0
 
     def _load(self, root: str) -> None:
         self._at = msgspec.convert(self._stored.get(_POSITION + root, {}), Position)
-        self._removed = msgspec.convert(self._stored.get(_REMOVED + root, []), Removed)
+        self._account = msgspec.convert(self._stored.get(_ACCOUNT + root, {}), Account)
         self._spelling = Spelling(settled=dict(self._at.settled))
         self._looker = Looker(self._table, self._reader, self._spelling)
 
@@ -90,7 +114,7 @@ class TableFollower:
         for key, value in self._stored.items():
             if key.startswith(_POSITION) and value["table_id"] == self._table.id:
                 self._load(root := key.removeprefix(_POSITION))
-                self._unsaved = {key: None, _REMOVED + root: None, _REMOVED + self._root: self._removed}
+                self._unsaved = {key: None, _ACCOUNT + root: None, _ACCOUNT + self._root: self._account}
                 self._move()
                 return
 
@@ -101,10 +125,40 @@ class TableFollower:
     def _piece(self, unread: int | None, **more: Any) -> Piece:
         positions, self._unsaved = self._unsaved, {}
         backlog = {} if unread is None else {self._table.name: unread}
-        troubles = as_troubles(self._at.doubts, self._table.name, time.time())
-        if not unread:
-            troubles |= self._troubles
-        return Piece(positions=positions, backlog=backlog, troubles=troubles, **more)
+        doubts, self._doubts = self._doubts, {}
+        troubles, notices = {} if unread else self._troubles, self._notices()
+        return Piece(
+            positions=positions, backlog=backlog, troubles=troubles, doubts=doubts, notices=notices, **more
+        )
+
+    def _notices(self) -> dict[str, str]:
+        name, counts = self._table.name, {"old": self._account.retired_rows, "recent": self._account.missing}
+        return {
+            f"{name} ({age} rows)": f"{name} has had {count:,} {age} rows deleted, which still count"
+            for age, count in counts.items()
+            if count > 0
+        }
+
+    def _doubt(self, name: str, why: str) -> None:
+        table = self._table.name
+        self._doubts[f"{table} ({name})"] = f"{table}, up to version {self._at.version}: {why}"
+
+    def _keep(self, account: Account) -> None:
+        if account != self._account:
+            self._account = self._unsaved[_ACCOUNT + self._root] = account
+
+    def _settle_account(self) -> None:
+        """Between commits, since a plan that is taken up again must find the account as it was."""
+        account = self._account
+        is_waiting = account.may_be_made_good and time.time() < self._at.lost_s + RERUN_S
+        if account.balance and not (is_waiting or self._at.next):
+            self._doubt(
+                "changed rows",
+                "rows that were counted have been changed, deleted or written again, and only labels can be taken "
+                f"back. {_START_AGAIN}. If its true values get corrected, give it as --labels too, with --id. "
+                "If it holds only its latest rows, use --rolling-table",
+            )
+            self._keep(account.written_off())
 
     def _batches(self, step: Step, rows: Slice) -> list[Batch]:
         batch = self._table.batch(step.file, rows, self._spelling)
@@ -145,7 +199,8 @@ class TableFollower:
             self._retry_at_s = time.monotonic() + self._retry_s
         else:
             self._troubles = {}
-        self._say_what_stays(is_last=stop.is_set() or not self._goes_on)
+        if not stop.is_set():
+            self._settle_account()
         yield self._piece(0 if self._troubles or stop.is_set() else None)
 
     def _catch_up(self, stop: threading.Event) -> Iterator[Piece]:
@@ -192,15 +247,20 @@ class TableFollower:
         if self._reader.takes_corrections:
             log.warning("%s. So all its labels are read again", lost)
             self._move(old_sources=(*at.old_sources, at.source))
-        elif at.rows:
-            parts = self._looker.rows_in_parts(Records(table.files_at(table.version)))
-            earlier = sum(int(np.count_nonzero(rows["time"] <= at.latest_us)) for rows in parts)
-            if at.latest_us == NO_TIME or earlier not in (0, at.rows):
+        elif at.read.rows:
+            earlier = Tally()
+            for rows in self._looker.rows_in_parts(Records(table.files_at(table.version))):
+                earlier = earlier.plus(_tally(rows[rows["time"] <= at.read.latest_us]))
+            if at.read.latest_us == NO_TIME or earlier.rows not in (0, at.read.rows):
                 raise InputError(
                     f"{lost}, so new rows cannot be told from counted ones. Start a new state file"
                 )
-            self._move(rows=earlier)
-        self._start_snapshot(at.latest_us if at.rows and not self._reader.takes_corrections else None)
+            if earlier.prints != at.read.prints and not (self._rolls and not earlier.rows):
+                why = f"{missing.what} has gone, and the rows that were counted have changed or gone too"
+                self._doubt("lost history", f"{why}. Later rows count. {_START_AGAIN}")
+            self._move(read=earlier._replace(latest_us=at.read.latest_us))
+        is_bridged = at.read.rows and not self._reader.takes_corrections
+        self._start_snapshot(at.read.latest_us if is_bridged else None)
 
     def _read_on(self, stop: threading.Event) -> Iterator[Piece]:
         table = self._table
@@ -225,49 +285,42 @@ class TableFollower:
         return _Plan(self._looker.where(files, lambda rows: rows["time"] > after_us).steps())
 
     def _plan_commit(self, commit: Commit, version: int) -> _Plan:
-        looker, reader = self._looker, self._reader
-        if not (commit.removed or (commit.added and self._removed != Removed())):
+        if not (commit.removed or (commit.added and self._account != Account())):
             return _Plan(Records(commit.added).steps())
-        if reader.takes_corrections:
-            steps, dropped = label_steps(looker, commit, version, reader)
-            return _Plan(steps, doubts={Doubt.DROPPED: dropped})
+        if self._reader.takes_corrections:
+            steps, dropped = label_steps(self._looker, commit, version, self._reader)
+            why = (
+                f"{dropped:,} labels were dropped, as from a table that holds only the latest, so they still count. "
+                "If that is right, use --label-rewrites add. If not, use --label-rewrites replace and a new state file"
+            )
+            return _Plan(steps, doubts={"dropped labels": why} if dropped else {})
         try:
-            gone, come = looker.difference(commit)
+            gone, come = self._looker.difference(commit)
         except Missing:
             if not commit.only_deletes:
                 raise
-            return _Plan([], doubts={Doubt.VACUUMED: len(commit.removed)})
-        old, new = looker.rows(gone), looker.rows(come)
-        verdict = self._judge(commit, gone, come, old, new)
-        times_us = new["time"][np.isin(new["record"], verdict.restated)]
-        return _Plan(
-            come.without(verdict.restated).steps(),
-            len(times_us) - len(old),
-            int(times_us.max(initial=NO_TIME)),
-            verdict.removed,
-            verdict.deleted,
-            verdict.doubts,
-        )
+            why = f"deleted rows were vacuumed unseen. They still count, and twice if written again. {_START_AGAIN}"
+            return _Plan([], doubts={"lost history": why})
+        change = self._change(commit, version, gone, come)
+        account, left_out = enter(self._account, change, rolls=self._rolls)
+        read = _tally(change.come[np.isin(change.come["record"], left_out)]).plus(_tally(change.gone), -1)
+        return _Plan(come.without(left_out).steps(), read, account, commit.written_s)
 
-    def _judge(
-        self, commit: Commit, gone: Records, come: Records, old: np.ndarray, new: np.ndarray
-    ) -> Verdict:
-        counted = old[is_usable(old)]
+    def _change(self, commit: Commit, version: int, gone: Records, come: Records) -> Change:
+        def scan() -> Iterator[np.ndarray]:
+            return self._looker.rows_in_parts(Records(self._table.files_at(version)))
+
+        old, new = (self._looker.rows(records, commit.key) for records in (gone, come))
         if commit.inserted is None:
-            return judge(self._removed, counted, new, None)
-        assert gone.keys is not None
-        if commit.key and len(counted) and len(new):
-            keys = self._looker.keys_of(gone, old, commit.key), self._looker.keys_of(come, new, commit.key)
-            # A record that gave no row has no key here, so its update looks like an insert.
-            unseen = len(gone.keys) - len(np.unique(old["record"]))
-            if verdict := judge_merge(self._removed, old, new, keys, commit.inserted + unseen):
-                return verdict
-        # An update may complete a row that could not be counted before.
-        uncounted = len(gone.keys) - len(np.unique(counted["record"]))
-        return judge(self._removed, counted, new, commit.inserted + uncounted)
+            return Change(old, new, scan, None, deletes=True)
+        assert gone.keys is not None and come.keys is not None
+        uncounted = len(gone.keys) - len(np.unique(old["record"][is_usable(old)]))
+        deletes = len(gone.keys) + commit.inserted > len(come.keys)
+        return Change(old, new, scan, commit.inserted + uncounted, deletes)
 
-    def _prepared(self, part: Part) -> tuple[Part, list[Prepared]]:
-        return part, list(map(self._reader.prepare, part.decode()))
+    def _prepared(self, part: Part) -> tuple[Part, Prepared, Tally]:
+        (prepared,) = map(self._reader.prepare, part.decode())
+        return part, prepared, Tally.of(prepared.rows.times, of_values(prepared.rows))
 
     def _carry_out(self, plan: _Plan) -> Iterator[Piece]:
         assert self._at.next
@@ -279,32 +332,23 @@ class TableFollower:
                 skip = max(
                     start if index == first else 0, self._counted(step.file.place) * self._at.is_snapshot
                 )
-                for part, prepared in map_after_first(self._prepared, self._parts(step, skip)):
-                    (rows,) = (each.rows for each in prepared)
-                    latest_us = int(rows.times.max(initial=NO_TIME)) if rows.times is not None else NO_TIME
-                    self._note_read(rows.values.size, latest_us, (index, part.line))
-                    yield self._piece(max(unread - int(part.done * step.file.size), 1), prepared=prepared)
+                for part, prepared, read in map_after_first(self._prepared, self._parts(step, skip)):
+                    self._move(read=self._at.read.plus(read), next=(index, part.line))
+                    yield self._piece(max(unread - int(part.done * step.file.size), 1), prepared=[prepared])
                 unread -= step.file.size
-        self._note_read(plan.rows, plan.latest_us, None)
-        if plan.removed is not None and plan.removed != self._removed:
-            self._removed = self._unsaved[_REMOVED + self._root] = plan.removed
-        self._move(doubts=with_more(self._at.doubts, plan.doubts, self._at.version, time.time()))
-        self._deleted += plan.deleted
+        self._move(read=self._at.read.plus(plan.read), next=None)
+        if plan.account is not None:
+            if plan.account.balance and not self._account.balance:
+                self._move(lost_s=min(plan.written_s, time.time()))
+            self._keep(plan.account)
+        for name, why in plan.doubts.items():
+            self._doubt(name, why)
         self._table.storage.release()
         if old := self._at.old_sources:
             self._move(old_sources=())
             is_whole = not self._reader.keeps_dropped_labels
             yield self._piece(1, replaced=Replaced(self._table.name, old, (self._at.source,), is_whole))
 
-    def _note_read(self, rows: int, latest_us: int, next_: tuple[int, int] | None) -> None:
-        self._move(rows=self._at.rows + rows, latest_us=max(self._at.latest_us, latest_us), next=next_)
 
-    def _say_what_stays(self, *, is_last: bool) -> None:
-        if self._deleted and (is_last or time.monotonic() > self._said_s + _REPEAT_S):
-            log.warning(
-                "%s no longer has %s rows that were counted. Only labels can be taken back, so these still count. "
-                "To score the table as it is now, start a new state file",
-                *(self._table.name, f"{self._deleted:,}"),
-            )
-            self._deleted = 0
-            self._said_s = time.monotonic()
+def _tally(rows: np.ndarray) -> Tally:
+    return Tally.of(rows["time"], rows["values"])

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from r2stream.io import Rows
 from r2stream.text.buffers import Mask, is_text, valid_of, values_of
 from r2stream.text.fingerprints import fingerprints
 
@@ -24,6 +25,17 @@ def combined(size: int, columns: Sequence[NDArray[Any]]) -> Prints:
             prints ^= prints >> np.uint64(32)
             prints *= odd
     return prints
+
+
+def total(prints: Prints) -> int:
+    """The same for the same rows in any order. It wraps at 64 bits."""
+    return int(prints.sum())
+
+
+def of_values(rows: Rows) -> Prints:
+    """Of each row's numbers: its true value, predictions, weight and baseline."""
+    columns = [each for each in (*rows.values, *rows.later) if len(each) and each.dtype == np.float64]
+    return combined(rows.values.size, [each + 0.0 for each in columns])
 
 
 def _of_lists(column: pa.Array) -> Prints:

@@ -1,6 +1,7 @@
 """One table: its snapshots, through `deltalake`; its commits, straight from the log; and its files' rows."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
@@ -49,6 +50,8 @@ class DataFile(NamedTuple):
 
 class Commit(NamedTuple):
     digest: int
+    # By its writer's clock, if it said.
+    written_s: float
     # Without the files whose rows only moved, as in a compaction.
     added: list[DataFile]
     removed: list[DataFile]
@@ -188,9 +191,10 @@ class Table:
         added = [self._file(each, version) for each in adds]
         only_deletes = not added or info.get("operation") == "DELETE"
         inserted = _inserted(info)
-        overwrites = inserted is None and info.get("operation") != "RESTORE"
+        overwrites = bool(added) and inserted is None and info.get("operation") != "RESTORE"
         key = _merge_key(info, self._columns.names)
-        return Commit(xxhash.xxh3_64_intdigest(text), added, removed, inserted, only_deletes, overwrites, key)
+        digest, written_s = xxhash.xxh3_64_intdigest(text), (info.get("timestamp") or math.inf) / 1000
+        return Commit(digest, written_s, added, removed, inserted, only_deletes, overwrites, key)
 
     def _file(self, action: _FileAction, version: int) -> DataFile:
         place, masked_at = self.storage.place_of(action.path), version if action.deletion_vector else None

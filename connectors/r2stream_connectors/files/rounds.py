@@ -29,6 +29,7 @@ class _Lanes:
         self._listing, self._goes_on = listing, goes_on
         self._last: dict[str, Piece] = {}
         self._unsent: dict[str, Any] = {}
+        self._unsent_doubts: dict[str, str] = {}
         self._failing_since_s: dict[str, float] = {}
 
     def completed(self, piece: Piece) -> Piece:
@@ -37,9 +38,12 @@ class _Lanes:
         floors_us = [each.floor_us for each in every if each.floor_us is not None]
         is_unknown = any(each.backlog and each.floor_us is None for each in every)
         positions, self._unsent = self._unsent, {}
+        doubts, self._unsent_doubts = self._unsent_doubts, {}
         return replace(
             piece,
             positions=positions,
+            doubts=doubts,
+            notices={name: text for each in every for name, text in each.notices.items()},
             backlog={lane: unread for each in every for lane, unread in each.backlog.items()},
             troubles={what: why for each in every for what, why in each.troubles.items()},
             floor_us=NO_TIME if is_unknown and floors_us else min(floors_us, default=None),
@@ -56,8 +60,12 @@ class _Lanes:
         try:
             for piece in pieces:
                 self._unsent |= piece.positions
+                self._unsent_doubts |= piece.doubts
                 self._last[lane] = Piece(
-                    backlog=piece.backlog, troubles=piece.troubles, floor_us=piece.floor_us
+                    backlog=piece.backlog,
+                    troubles=piece.troubles,
+                    notices=piece.notices,
+                    floor_us=piece.floor_us,
                 )
                 if any(piece.backlog.values()):
                     yield self.completed(piece)
@@ -77,6 +85,7 @@ def _open_table(
     reader: Reader,
     stored: Positions,
     counted: Callable[[str], int],
+    options: FileOptions,
     goes_on: bool,
 ) -> TableFollower:
     need_library(url)
@@ -85,7 +94,7 @@ def _open_table(
     from r2stream_connectors.delta.table import Table
 
     table = Table(storage_of(url, listing.volume), reader.wanted)
-    return TableFollower(table, reader, stored, counted, goes_on=goes_on)
+    return TableFollower(table, reader, stored, counted, goes_on=goes_on, rolls=options.rolling_table)
 
 
 def read_listed(
@@ -102,7 +111,7 @@ def read_listed(
         yield from lanes.through(LANE, read_once(listing, reader, options.encoding, stop))
         for url in listing.tables:
             yield from lanes.through(
-                url, _open_table(url, listing, reader, {}, lambda _: 0, False).read_once()
+                url, _open_table(url, listing, reader, {}, lambda _: 0, options, False).read_once()
             )
         yield lanes.completed(Piece())
         return
@@ -112,7 +121,9 @@ def read_listed(
         yield from lanes.through(LANE, tracker.round(stop))
         for url in listing.tables:  # One may have been made since the run began.
             if url not in tables:
-                tables[url] = _open_table(url, listing, reader, stored, tracker.rows_counted, goes_on)
+                tables[url] = _open_table(
+                    url, listing, reader, stored, tracker.rows_counted, options, goes_on
+                )
             yield from lanes.through(url, tables[url].round(stop))
         yield lanes.completed(Piece())
         if not goes_on or stop.wait(max(tracker.pause_s, lanes.backoff_s)):

@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 import tarfile
+from contextlib import suppress
 from datetime import UTC, date, datetime
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pytest
 from deltalake import DeltaTable, convert_to_deltalake, write_deltalake
 
 from r2stream import InputError, Monitor
-from r2stream_connectors.delta import doubts, prints, restatements
+from r2stream_connectors.delta import account, prints
 from r2stream_connectors.delta import follower as following
 from r2stream_connectors.delta.table import _merge_key
 from tests.support.command import ROOT, r2stream
@@ -98,7 +99,7 @@ def test_a_table_with_no_commit_yet_is_waited_for(path, monkeypatch):
     assert follower.look() == upto(5) and not follower.troubles
 
 
-def test_rows_that_cannot_be_taken_back_count_once_and_the_run_says_so(path, caplog):
+def test_rows_that_cannot_be_taken_back_count_once_and_the_run_says_so(path):
     append(path, table(range(20)))
     follower = Follower(path, follow=False)
     follower.look()
@@ -107,8 +108,10 @@ def test_rows_that_cannot_be_taken_back_count_once_and_the_run_says_so(path, cap
     merge(path, pa.Table.from_pylist([record(5) | {"y_true": 505, "y_pred": 2.0}, record(20)]), "ts")
     DeltaTable(path).delete("y_true BETWEEN 10 AND 14")
     assert follower.look() == upto(21)
-    assert "no longer has 5 rows that were counted" in caplog.text
-    assert "up to version 3: 5 rows were left out" in follower.troubles[f"{path} (changed rows)"]
+    assert (
+        "up to version 4: rows that were counted have been changed"
+        in follower.doubts[f"{path} (changed rows)"]
+    )
     # A backfill, a restore, and a nightly batch that overlaps the last.
     append(path, [record(number) | {"y_pred": 3.0} for number in (10, 11, 21)])
     DeltaTable(path).restore(0)
@@ -117,16 +120,18 @@ def test_rows_that_cannot_be_taken_back_count_once_and_the_run_says_so(path, cap
     assert 0 not in follower.predicted and 3.0 in follower.predicted
 
 
-def test_a_mass_delete_is_remembered_by_its_times(path, monkeypatch):
-    monkeypatch.setattr(restatements, "MAX_REMOVED_ROWS", 10)
+@pytest.mark.parametrize("first", [0, 6])
+def test_a_mass_delete_is_remembered_by_its_times_and_its_sum(path, monkeypatch, first):
+    monkeypatch.setattr(account, "MAX_REMOVED_ROWS", 10)
     append(path, table(range(5, 1000)))
     follower = Follower(path)
     follower.look()
     DeltaTable(path).delete()
-    append(path, table(range(1005)))
-    assert follower.look() == upto(1005)
+    follower.look()
+    append(path, table(range(first, 1005)))
+    assert follower.look() == list(range(min(first, 5), 1005))
     assert sum(map(len, follower.positions.values())) < 2000
-    assert "985 rows were left out that may be new" in follower.troubles[f"{path} (rows among deleted ones)"]
+    assert bool(follower.doubts) == (first > 5)
 
 
 def batch(numbers, **fields):
@@ -139,35 +144,37 @@ def delete_and_append(path, predicate, rows):
     append(path, rows)
 
 
-@pytest.mark.parametrize(
-    ("change", "doubt"),
-    [
-        (lambda path: append(path, batch(range(10, 20)), mode="overwrite"), "changed rows"),
-        (lambda path: DeltaTable(path).update({"y_true": "y_true + 50"}), "changed rows"),
-        (lambda path: delete_and_append(path, "id = 1", batch(range(10, 20), y_true=1.0)), "changed rows"),
-        (
-            lambda path: delete_and_append(path, "id < 3", batch(range(10, 20))),
-            "rows in the place of deleted ones",
-        ),
-        (lambda path: delete_and_append(path, "id < 3", batch(range(15))[:3]), None),
-        (lambda path: delete_and_append(path, "id < 3", batch(range(10, 20), ts=START_S + 1)), None),
-        (lambda path: append(path, batch(range(15)), mode="overwrite"), None),
-        (lambda path: merge(path, pa.Table.from_pylist(batch(range(5, 15))), "id"), None),
-    ],
-)
-def test_a_commit_that_cannot_be_told_is_a_trouble_for_a_while(path, monkeypatch, change, doubt):
-    append(path, batch(range(10)))
+def test_deleted_rows_may_come_back_within_the_hour_and_old_ones_need_not(path, monkeypatch):
+    append(path, table(range(20)))
     follower = Follower(path)
     follower.look()
-    change(path)
-    for _ in range(2):
-        follower.look()
-        assert list(follower.troubles) == ([f"{path} ({doubt})"] if doubt else [])
-        assert not follower.last.backlog
-        follower.restart()
-    monkeypatch.setattr(doubts, "LASTS_S", 0)
+    DeltaTable(path).delete("y_true < 3 OR y_true > 17")
     follower.look()
-    assert not follower.troubles
+    assert not follower.doubts
+    assert [text.removeprefix(str(path)) for text in follower.last.notices.values()] == [
+        " has had 3 old rows deleted, which still count",
+        " has had 2 recent rows deleted, which still count",
+    ]
+    monkeypatch.setattr(following, "RERUN_S", 0)
+    follower.restart()
+    follower.look()
+    assert follower.doubts.pop(f"{path} (changed rows)")
+    append(path, table([20]))
+    assert follower.look() == upto(21) and not follower.doubts
+    # It may be a new row that happens to equal the deleted one.
+    append(path, table([19]))
+    assert follower.look() == upto(21) and follower.doubts
+
+
+def test_a_finite_run_fails_once_with_a_doubt_after_its_results(path, state):
+    append(path, table(range(10)))
+    score(state, path, time="ts")
+    DeltaTable(path).update({"y_pred": "0", "ts": "ts + 60"}, predicate="y_true = 0")
+    append(path, table([10]))
+    done = r2stream("run", path, "--time", "ts", "--state", state, status=2)
+    assert "start a new state file" in done.stderr.splitlines()[-1]
+    assert [row["n"] for row in done.results] == [11]
+    assert score(state, path, time="ts")[0][None][0] == 11
 
 
 @pytest.mark.parametrize("id_of", [int, lambda number: bytes([255, number])])
@@ -184,7 +191,7 @@ def test_a_merges_key_tells_its_inserts_from_its_updates(path, id_of):
     merger.when_not_matched_by_source_delete().execute()
     follower.look()
     assert sorted(y for y in follower.counted if y == y) == upto(15)
-    assert "3 rows were left out" in follower.troubles[f"{path} (changed rows)"]
+    assert follower.doubts
 
 
 @pytest.mark.parametrize(
@@ -201,13 +208,15 @@ def test_the_key_of_a_merge_in_the_log(predicate, key):
     assert _merge_key(info, ["id", "day", "ts"]) == key
 
 
-def test_an_upsert_with_a_new_time_and_prediction_is_a_new_row(path):
+@pytest.mark.parametrize("rolls", [False, True])
+def test_an_upsert_of_the_newest_forecasts_counts_if_the_table_is_said_to_roll(path, rolls):
     append(path, batch(range(10)))
-    follower = Follower(path)
+    follower = Follower(path, rolling_table=rolls)
     follower.look()
     rows = [row | {"id": row["id"] - 10} for row in batch(range(10, 25), ts=START_S + 1)]
     merge(path, pa.Table.from_pylist(rows), "id")
-    assert follower.look() == upto(25) and not follower.troubles
+    assert follower.look() == (upto(25) if rolls else upto(10) + list(range(20, 25)))
+    assert bool(follower.doubts) != rolls
 
 
 def test_a_rerun_with_other_values_or_other_times_counts_once(path):
@@ -220,24 +229,23 @@ def test_a_rerun_with_other_values_or_other_times_counts_once(path):
         path, None, [{"ts": START_S + 3600 + n, "y_true": n + 50, "y_pred": 0.5} for n in range(10)]
     )
     assert follower.look() == upto(10)
-    assert "20 rows were left out" in follower.troubles[f"{path} (changed rows)"]
+    assert follower.doubts
 
 
 @pytest.mark.parametrize("is_emptied", [False, True])
-@pytest.mark.parametrize(("rewrites", "pairs"), [(None, 10), ("add", 10), ("replace", 5)])
-def test_a_table_of_only_the_latest_labels_loses_none(
-    path, tmp_path, state, caplog, is_emptied, rewrites, pairs
-):
-    append(tmp_path / "p", batch(range(10)))
+@pytest.mark.parametrize(("rewrites", "pairs"), [(None, 30), ("add", 30), ("replace", 25)])
+def test_a_table_of_only_the_latest_labels_loses_none(path, tmp_path, state, is_emptied, rewrites, pairs):
+    append(tmp_path / "p", batch(range(30)))
     append(path, batch(range(5)))
     settings = {"labels": [path], "id": "id", "label_rewrites": rewrites}
     score(state, tmp_path / "p", **settings)
     if is_emptied:
         DeltaTable(path).delete()
-    append(path, batch(range(5, 10)), mode="overwrite")
-    found, _ = score(state, tmp_path / "p", **settings)
-    assert found[None][0] == pairs
-    assert ("5 labels were dropped" in caplog.text) == (rewrites is None)
+    append(path, batch(range(5, 30)), mode="overwrite")
+    if rewrites is None:
+        with pytest.raises(InputError, match="5 labels were dropped"):
+            score(state, tmp_path / "p", **settings)
+    assert score(state, tmp_path / "p", **settings)[0][None][0] == pairs
 
 
 def test_a_true_value_that_is_filled_in_later_counts_then(path):
@@ -268,9 +276,19 @@ def test_history_that_has_gone_is_bridged_only_on_evidence(path, loses, monkeypa
     follower.look()
     write_unseen(range(20, 30))
     assert follower.look() == list(range(10, 30)) and not follower.troubles
+    assert bool(follower.doubts) == (loses == "table")
     write_unseen([30, 5])
     assert follower.look() == list(range(10, 30)) and follower.last.backlog
     assert "new rows cannot be told from counted ones" in follower.troubles[str(path)]
+
+
+def test_an_update_that_was_vacuumed_unseen_is_a_doubt(path):
+    append(path, table(range(10)))
+    follower = Follower(path)
+    follower.look()
+    append(path, table([10])).update({"y_pred": "0"}, predicate="y_true = 4")
+    vacuum(path)
+    assert follower.look() == upto(11) and list(follower.doubts) == [f"{path} (lost history)"]
 
 
 def test_deletes_that_were_vacuumed_unseen(path, state):
@@ -282,7 +300,9 @@ def test_deletes_that_were_vacuumed_unseen(path, state):
     DeltaTable(path).delete("id < 3")
     vacuum(path)
     append(path, rows[20:])
-    assert follower.look() == upto(30) and list(follower.troubles) == [f"{path} (vacuumed files)"]
+    assert follower.look() == upto(30) and list(follower.doubts) == [f"{path} (lost history)"]
+    with pytest.raises(InputError, match="vacuumed unseen"):
+        score(state, path, **settings)
     found, _ = score(state, path, **settings)
     assert_score(found[None], [(row["y_true"], row["y_pred"]) for row in rows[3:]])
 
@@ -333,7 +353,7 @@ def test_labels_follow_the_table_through_any_changes(path, tmp_path, state, seed
         assert_score(found[None], [(y, predicted[id_]) for id_, y in standing.items()])
 
 
-@pytest.mark.parametrize(("rewrites", "pairs"), [(None, 3), ("add", 6)])
+@pytest.mark.parametrize(("rewrites", "pairs"), [("replace", 3), ("add", 6)])
 def test_only_what_changed_is_a_correction(path, tmp_path, state, rewrites, pairs):
     append(tmp_path / "p", [{"id": number, "y_pred": [1.0, 2.0]} for number in range(3)])
     append(path, [{"id": number, "y_true": [3.0, number], "note": ""} for number in range(3)])
@@ -357,6 +377,8 @@ def test_sparks_deletion_vectors_and_mapped_columns(tmp_path, state, first):
     settings = {"y_true": "outcome.paid", "time": "ts", "by": "model", "timezone": "Asia/Tokyo"}
     for version, (commit, text) in list(enumerate(commits.items()))[first + 1 :]:
         commit.write_bytes(text)
+        with suppress(InputError):  # The predictions change too.
+            score(state, path, labels=[path], id="id", **settings)
         joined, _ = score(state, path, labels=[path], id="id", **settings)
         for model, found in joined.items():
             assert_score(found, [(y, p) for _, own, y, p in versions[version] if own == model])

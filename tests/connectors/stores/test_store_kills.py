@@ -28,7 +28,7 @@ cli.main()
 """
 
 
-def crash_after_each(prefix, write, command, state, is_done):
+def crash_after_each(prefix, write, command, state, is_done, status=0):
     """`write` gets a share of the records. The first is read whole, and some later lives end with work left."""
     rng, interrupted, prefix.link.delay_s = random.Random(0), 0, 0.02
     write(RECORDS[:SHARE], rng)
@@ -41,7 +41,7 @@ def crash_after_each(prefix, write, command, state, is_done):
             time.sleep(rng.uniform(0, 0.6))
         interrupted += not is_done(counts(state), start // SHARE + 1)
     assert interrupted
-    return r2stream(*command).results
+    return r2stream(*command, status=status).results
 
 
 def test_objects_that_land_in_any_order(prefix, state, s3):
@@ -89,6 +89,7 @@ def test_tables_that_are_merged_compacted_and_corrected(prefix, state):
         [*command, "--time", "ts", "--by", "model", "--window", "5m"],
         state,
         lambda tally, n: tally.get("labels.withdrawals") == 5 * (n - 1),
+        status=2,  # The doubt about the updated predictions outlasts the kills.
     )
     labelled = [each | {"y_true": standing[each["id"]]} for each in RECORDS if each["id"] in standing]
     assert_windows(results, windows_of(labelled, 300, 300))
