@@ -9,7 +9,7 @@ from r2stream.io import Ints, Reader, Spelling
 from r2stream.text.buffers import Mask
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.delta import prints
-from r2stream_connectors.delta.table import Commit, DataFile, Slice, Table
+from r2stream_connectors.delta.table import Commit, DataFile, Slice, Step, Table
 
 # What the run would make of a record. One that holds a list gives several.
 ROW = np.dtype(
@@ -17,20 +17,6 @@ ROW = np.dtype(
     + [(name, "u8") for name in ("id", "segment", "values", "key")]
 )
 _ROW_BITS = 40
-
-
-class Step(NamedTuple):
-    """Rows to hand over, in turn."""
-
-    file: DataFile
-    # Their numbers in the file; None for all.
-    chosen: Ints | None = None
-    are_changes: bool = False
-    are_deleted: bool = False
-
-    @property
-    def has_rows(self) -> bool:
-        return self.chosen is None or len(self.chosen) > 0
 
 
 class Records(NamedTuple):
@@ -69,11 +55,9 @@ class Looker:
         self.table, self._reader, self._spelling = table, reader, spelling
 
     def _each(self, records: Records) -> Iterator[tuple[DataFile, Slice, Ints]]:
-        steps = [(index, step) for index, step in enumerate(records.steps()) if step.has_rows]
-        with self.table.reading([step.file for _, step in steps]):
-            for index, step in steps:
-                for rows in self.table.slices(step.file, step.chosen):
-                    yield step.file, rows, rows.numbers + (index << _ROW_BITS)
+        with self.table.reading(steps := records.steps()) as slices:
+            for index, rows in slices:
+                yield steps[index].file, rows, rows.numbers + (index << _ROW_BITS)
 
     def _prints(self, records: Records) -> tuple[Ints, prints.Prints]:
         keys, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]

@@ -35,8 +35,13 @@ class Columns:
         names = [field.name for field in picked_fields(self._schema, wanted).values()] or self.names[:1]
         return {name: self._in_files(self._fields[name]) for name in names}
 
+    def repetitive(self, wanted: Wanted) -> set[str]:
+        """The names in the files of those that are best left as a dictionary of texts."""
+        picked = self.picked(Wanted(wanted.repetitive)) if wanted.repetitive else {}
+        return {stored for name, stored in picked.items() if self._fields[name]["type"] == "string"}
+
     def _logical(self, column: pa.Array, kind: Any) -> pa.Array:
-        if kind == "timestamp":  # Spark's INT96 does not say that it is in UTC.
+        if kind == "timestamp" and column.type != _INSTANT:  # Spark's INT96 does not say that it is in UTC.
             return column.cast(_INSTANT, safe=False)
         if column.type in _FOR_VIEWS:
             return column.cast(_FOR_VIEWS[column.type])

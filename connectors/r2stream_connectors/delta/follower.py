@@ -3,8 +3,10 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,15 +14,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from r2stream.errors import InputError, log
-from r2stream.io import Batch, Ints, Piece, Positions, Prepared, Reader, Replaced, Spelling
+from r2stream.io import Batch, Ints, Piece, Positions, Prepared, Reader, Replaced, Spelling, map_in_order
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.delta.account import Account, Change, enter
-from r2stream_connectors.delta.changes import Looker, Records, Step, is_usable, label_steps
+from r2stream_connectors.delta.changes import Looker, Records, is_usable, label_steps
 from r2stream_connectors.delta.prints import Prints, combined, of_values, total
 from r2stream_connectors.delta.storage import Missing, Unborn
-from r2stream_connectors.delta.table import Commit, Slice, Table
-from r2stream_connectors.files.layouts import Part
-from r2stream_connectors.files.opened import map_after_first
+from r2stream_connectors.delta.table import Commit, Slice, Step, Table
 
 _POSITION, _ACCOUNT = "delta:", "delta-account:"
 # Deleted rows have so long to be written again.
@@ -79,6 +79,13 @@ class _Plan(NamedTuple):
     account: Account | None = None
     written_s: float = 0.0
     doubts: Mapping[str, str] = {}
+
+
+class _Part(NamedTuple):
+    decode: Callable[[], list[Batch]]
+    # The position's `next` after it, and the plan's bytes that are then left.
+    next: tuple[int, int]
+    unread: int
 
 
 class TableFollower:
@@ -166,22 +173,22 @@ class TableFollower:
         batch.source, batch.is_new_version = self._at.source, bool(self._at.old_sources)
         return [batch]
 
-    def _parts(self, step: Step, start: int = 0) -> Iterator[Part]:
-        for rows in self._table.slices(step.file, step.chosen, start):
-            yield Part(partial(self._batches, step, rows), rows.end, rows.end / rows.total)
+    def _parts(self, steps: list[Step], first: int = 0) -> Generator[_Part]:
+        sizes = [step.file.size for step in steps]
+        unread = np.cumsum(sizes[::-1])[::-1]
+        with self._table.reading(steps[first:]) as slices:
+            for offset, rows in slices:
+                index = first + offset
+                left = int(unread[index] - sizes[index] * rows.end / rows.total)
+                yield _Part(partial(self._batches, steps[index], rows), (index, rows.end), max(left, 1))
 
     def read_once(self) -> Iterator[Piece]:
         """The present snapshot, for a run that keeps no positions."""
         self._table.refresh()
-        files = self._table.files_at(self._table.version)
-        unread, leads = sum(file.size for file in files), True
-        with self._table.reading(files):
-            for file in files:
-                for part in self._parts(Step(file)):
-                    yield self._piece(max(unread, 1), decode=part.decode, leads=leads)
-                    leads = False
-                unread -= file.size
-                self._table.storage.release()
+        steps = Records(self._table.files_at(self._table.version)).steps()
+        for number, part in enumerate(self._parts(steps)):
+            yield self._piece(part.unread, decode=part.decode, leads=number == 0)
+            self._table.storage.release()
         yield Piece()
 
     def round(self, stop: threading.Event) -> Iterator[Piece]:
@@ -318,24 +325,25 @@ class TableFollower:
         deletes = len(gone.keys) + commit.inserted > len(come.keys)
         return Change(old, new, scan, commit.inserted + uncounted, deletes)
 
-    def _prepared(self, part: Part) -> tuple[Part, Prepared, Tally]:
+    def _prepared(self, part: _Part) -> tuple[_Part, Prepared, Tally]:
         (prepared,) = map(self._reader.prepare, part.decode())
         return part, prepared, Tally.of(prepared.rows.times, of_values(prepared.rows))
 
     def _carry_out(self, plan: _Plan) -> Iterator[Piece]:
         assert self._at.next
         first, start = self._at.next
-        steps = [(index, step) for index, step in enumerate(plan.steps) if index >= first and step.has_rows]
-        unread = sum(step.file.size for _, step in steps)
-        with self._table.reading([step.file for _, step in steps]):
-            for index, step in steps:
-                skip = max(
-                    start if index == first else 0, self._counted(step.file.place) * self._at.is_snapshot
-                )
-                for part, prepared, read in map_after_first(self._prepared, self._parts(step, skip)):
-                    self._move(read=self._at.read.plus(read), next=(index, part.line))
-                    yield self._piece(max(unread - int(part.done * step.file.size), 1), prepared=[prepared])
-                unread -= step.file.size
+        steps = [
+            step._replace(
+                start=max(start * (index == first), self._counted(step.file.place) * self._at.is_snapshot)
+            )
+            for index, step in enumerate(plan.steps)
+        ]
+        with closing(self._parts(steps, first)) as parts:
+            # The first rows go alone, since they settle the table's spelling.
+            work = self._prepared
+            for part, prepared, read in chain(map(work, islice(parts, 1)), map_in_order(work, parts)):
+                self._move(read=self._at.read.plus(read), next=part.next)
+                yield self._piece(part.unread, prepared=[prepared])
         self._move(read=self._at.read.plus(plan.read), next=None)
         if plan.account is not None:
             if plan.account.balance and not self._account.balance:

@@ -18,7 +18,7 @@ from r2stream_connectors.stores.store import Entry
 from r2stream_connectors.stores.volume import Objects
 
 # Of a larger object, only the wanted columns are fetched.
-_WHOLE_BYTES = 4 << 20
+WHOLE_BYTES = 4 << 20
 _HELD_BYTES = 64 << 20
 _STORE_FAULT = re.compile(r"object.?store|error performing|credential", re.IGNORECASE)
 
@@ -134,7 +134,7 @@ class Prefix(Folder):
 
     def open(self, place: str, size: int) -> Any:
         try:
-            if size > _WHOLE_BYTES:
+            if size > WHOLE_BYTES:
                 return self._store.open(place)
             data = self._held.get(place) or self._volume.open(self._found(place, size)).read()
         except Changed, FileNotFoundError:
@@ -144,13 +144,13 @@ class Prefix(Folder):
         return pa.BufferReader(data)
 
     def parse[T](self, place: str, size: int, call: Callable[[], T]) -> T:
-        if size > _WHOLE_BYTES:
+        if size > WHOLE_BYTES:
             return self._store.ask("read", place, lambda *_: call())
         return super().parse(place, size, call)
 
     @contextmanager
     def reading(self, files: Sequence[tuple[str, int]]) -> Iterator[None]:
-        small = {place: size for place, size in files if size <= _WHOLE_BYTES and place not in self._held}
+        small = {place: size for place, size in files if size <= WHOLE_BYTES and place not in self._held}
         with self._volume.reading([self._found(*each) for each in small.items()]):
             yield
 

@@ -4,8 +4,10 @@ import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -18,9 +20,11 @@ from r2stream.errors import InputError
 from r2stream.io import BATCH_ROWS, Batch, Ints, Numbered, Spelling, Wanted, batch_of
 from r2stream.text.buffers import Mask, to_arrow, true_of, valid_of
 from r2stream_connectors.delta.columns import Columns
-from r2stream_connectors.delta.storage import Folder
+from r2stream_connectors.delta.storage import WHOLE_BYTES, Folder
 from r2stream_connectors.files.listing import DELTA_LOG
 
+# Each holds a row group in memory.
+_AHEAD = 4
 _KNOWN_FEATURES = {
     "columnMapping",
     "deletionVectors",
@@ -62,6 +66,18 @@ class Commit(NamedTuple):
     overwrites: bool
     # The columns by which a MERGE matched rows, as far as its log tells.
     key: tuple[str, ...]
+
+
+class Step(NamedTuple):
+    """Rows to hand over, in turn."""
+
+    file: DataFile
+    # Their numbers in the file; None for all.
+    chosen: Ints | None = None
+    are_changes: bool = False
+    are_deleted: bool = False
+    # Those before this number have been read.
+    start: int = 0
 
 
 class Slice(NamedTuple):
@@ -112,12 +128,17 @@ class Table:
         self.storage, self.name, self._wanted = storage, storage.name, wanted
         self.id, self.version = "", -1
         self._columns: Columns
+        self._newest: Any = None
         self._masks: dict[int, dict[str, pa.Array]] = {}
 
     def _at(self, version: int | None, ask: Any) -> Any:
         from deltalake import DeltaTable
 
-        return self.storage.library(lambda uri, options: ask(DeltaTable(uri, version, options)))
+        def request(uri: str, options: dict[str, str]) -> Any:
+            is_at_hand = version == self.version
+            return ask(self._newest if is_at_hand else DeltaTable(uri, version, options))
+
+        return self.storage.library(request)
 
     def of_columns(self, names: tuple[str, ...]) -> Table:
         view = copy.copy(self)
@@ -133,7 +154,7 @@ class Table:
 
         def ask(table: Any) -> None:
             self._check_features(table.protocol().reader_features)
-            about = table.metadata()
+            self._newest, about = table, table.metadata()
             self._columns = Columns(table.schema().to_json(), about.configuration)
             self.id, self.version, self._masks = str(about.id), table.version(), {}
 
@@ -141,16 +162,14 @@ class Table:
 
     def files_at(self, version: int) -> list[DataFile]:
         """In the order in which they were written."""
-        actions = self._at(version, lambda table: pa.table(table.get_add_actions()))
+        actions = self._at(version, lambda table: _whole(table.get_add_actions()))
         if not actions.num_rows:
             return []
-        actions = actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
-        columns = dict(
-            zip(actions.column_names, actions.combine_chunks().to_batches()[0].columns, strict=True)
-        )
+        columns = {name: actions[name].combine_chunks() for name in actions.column_names}
         vectors, partitions = columns.get("deletion_vector"), columns.get("partition")
         are_masked = [False] * len(actions) if vectors is None else valid_of(vectors).tolist()
-        each = zip(columns["path"].to_pylist(), columns["size_bytes"].to_pylist(), are_masked, strict=True)
+        listed = (columns[name].to_pylist() for name in ("modification_time", "path", "size_bytes"))
+        each = sorted(zip(*listed, are_masked, range(len(actions)), strict=True))
         return [
             DataFile(
                 self.storage.place_of(path),
@@ -158,7 +177,7 @@ class Table:
                 {} if partitions is None else partitions[row],
                 version if is_masked else None,
             )
-            for row, (path, size, is_masked) in enumerate(each)
+            for _, path, size, is_masked, row in each
         ]
 
     def log_place(self, version: int) -> str:
@@ -204,7 +223,7 @@ class Table:
         live = np.ones(total, np.bool_)
         if (version := file.masked_at) is not None:
             if version not in self._masks:
-                found = self._at(version, lambda table: pa.table(table.deletion_vectors()))
+                found = self._at(version, lambda table: _whole(table.deletion_vectors()))
                 each = zip(found["filepath"].to_pylist(), found["selection_vector"], strict=True)
                 self._masks = {at: masks for at, masks in self._masks.items() if abs(at - version) == 1}
                 self._masks[version] = {_last_names(unquote(uri)): mask.values for uri, mask in each}
@@ -212,18 +231,43 @@ class Table:
             live[: len(mask)] = mask
         return live
 
-    def reading(self, files: Sequence[DataFile]) -> AbstractContextManager[None]:
-        return self.storage.reading([(file.place, file.size) for file in files])
+    @contextmanager
+    def reading(self, steps: Sequence[Step]) -> Iterator[Iterator[tuple[int, Slice]]]:
+        """Their rows, each slice with its step's index. Large files are begun ahead of their turn."""
+        due = [(index, step) for index, step in enumerate(steps) if step.chosen is None or len(step.chosen)]
+        # Small files and deletion vectors pass through caches that only one thread may use.
+        large = (step for _, step in due if step.file.size > WHOLE_BYTES and step.file.masked_at is None)
+        begun: dict[int, Future[Iterator[Slice]]] = {}
 
-    def slices(self, file: DataFile, chosen: Ints | None = None, start: int = 0) -> Iterator[Slice]:
-        """Its rows that are not deleted, from the number `start` on; or only those `chosen`."""
+        def begin(step: Step) -> Iterator[Slice]:
+            slices = self._slices(step)
+            return chain(list(islice(slices, 1)), slices)
+
+        def in_turn() -> Iterator[tuple[int, Slice]]:
+            for index, step in due:
+                begun.update(
+                    (id(each), pool.submit(begin, each)) for each in islice(large, _AHEAD - len(begun))
+                )
+                for rows in begun.pop(id(step)).result() if id(step) in begun else self._slices(step):
+                    yield index, rows
+
+        files = [(step.file.place, step.file.size) for _, step in due]
+        with self.storage.reading(files), ThreadPoolExecutor(_AHEAD, "r2stream-delta") as pool:
+            yield in_turn()
+
+    def _slices(self, step: Step) -> Iterator[Slice]:
+        """Without the rows that a deletion vector hides."""
         import pyarrow.parquet as pq
 
+        file, chosen, start = step.file, step.chosen, step.start
         parse = partial(self.storage.parse, file.place, file.size)
         with closing(self.storage.open(file.place, file.size)) as raw:
-            parquet = parse(partial(pq.ParquetFile, raw, pre_buffer=True, coerce_int96_timestamp_unit="us"))
-            total, stored = parquet.metadata.num_rows, set(parquet.schema_arrow.names)
+            opened = partial(pq.ParquetFile, raw, pre_buffer=True, coerce_int96_timestamp_unit="us")
+            whole = parse(opened)
+            total, stored = whole.metadata.num_rows, set(whole.schema_arrow.names)
             names = [name for name in self._columns.picked(self._wanted).values() if name in stored]
+            repetitive = stored & self._columns.repetitive(self._wanted)
+            parquet = opened(metadata=whole.metadata, read_dictionary=repetitive)
             keep = self._live_rows(file, total)
             if chosen is not None:
                 keep &= np.bincount(chosen, minlength=total) > 0
@@ -246,6 +290,11 @@ class Table:
         name = file.place.replace(self.storage.root, self.name.rstrip("/"), 1)
         batch.place = Numbered([f"{name} row "], lambda records: (0, rows.numbers[records] + 1))
         return batch
+
+
+def _whole(stream: Any) -> pa.Table:
+    """`pa.table` would import pandas."""
+    return pa.RecordBatchReader.from_stream(stream).read_all()
 
 
 def _last_names(place: str) -> str:

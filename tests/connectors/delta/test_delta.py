@@ -458,7 +458,8 @@ def test_a_missing_extra_is_one_line(path):
 
 def test_in_a_store_a_poll_is_two_requests_and_an_outage_loses_nothing(prefix, s3, monkeypatch):
     monkeypatch.setattr("r2stream_connectors.files.rounds.SETTLE_S", -1)
-    monkeypatch.setattr("r2stream_connectors.delta.storage._WHOLE_BYTES", 10_000)
+    for module in ("storage", "table"):
+        monkeypatch.setattr(f"r2stream_connectors.delta.{module}.WHOLE_BYTES", 10_000)
     url, options = f"{prefix.url}/t", {"storage_options": prefix.direct}
     follower = Follower(url)
     assert follower.look() == []
