@@ -19,7 +19,7 @@ from r2stream_connectors.stores.store import Entry, Store
 type _Copy = bytes | BinaryIO
 
 _AHEAD_BYTES = 64 << 20
-_AHEAD_OBJECTS = 4 * CONNECTIONS
+_AHEAD_OBJECTS = 8 * CONNECTIONS
 
 
 class _Stamp(Signature):
@@ -70,6 +70,9 @@ class Objects(Volume):
         return self.store.download(found.path, found.signature.size)
 
     def _fetch_ahead(self) -> None:
+        """In bursts, since a thread that is woken for each object takes the GIL from the one that decodes."""
+        if len(self._fetches) > _AHEAD_OBJECTS // 2:
+            return
         while self._coming and len(self._fetches) < _AHEAD_OBJECTS and self._fetching_bytes < _AHEAD_BYTES:
             found = self._coming.popleft()
             self._fetches[found.path] = found, self._pool.submit(self._download, found)
