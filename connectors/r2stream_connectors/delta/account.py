@@ -50,7 +50,7 @@ class Retirement(NamedTuple):
 
     earlier: Span = Span()
     whole: int = 0
-    # 0 if the rows that stayed have the same values, which then tell nothing.
+    # 0 if values repeat among the rows that stayed, so that equal ones may be chance.
     untimed: int = 0
 
 
@@ -156,7 +156,7 @@ class _Entry:
             alike += by_values
         if len(old := left[stay[:-1] < _OLD_SHARE * stay[-1]]):
             notes, account = self._old[old], self.account
-            untimed = 0 if alike[: len(old)].all() else total(notes["untimed"])
+            untimed = 0 if alike[: len(old)].any() else total(notes["untimed"])
             self.account = replace(
                 account,
                 retired_rows=account.retired_rows + len(old),
