@@ -166,6 +166,7 @@ def test_deleted_rows_may_come_back_within_the_hour_and_old_ones_need_not(path, 
     assert follower.look() == upto(21) and follower.doubts
 
 
+@slow
 def test_a_finite_run_fails_once_with_a_doubt_after_its_results(path, state):
     append(path, table(range(10)))
     score(state, path, time="ts")
