@@ -52,6 +52,7 @@ def health(history: History) -> dict[str, Any]:
         "lag_records": run and run.lag_records,
         "unread_sources": run and run.unread_sources,
         "warnings": warnings_of(history),
+        "notices": list(run.notices.values()) if run else [],
         "failing_couriers": len(alerts.troubles),
         "counts": counts.named(),
         "unmatched_ids": {side: ids[:: -(-len(ids) // _SHOWN_IDS) or 1] for side, ids in unmatched.items()},

@@ -38,7 +38,10 @@ export function showHealth({ health, about, standing }) {
   ];
   fill("vitals", vitals, () => facts(vitals));
   fill("sides", [health.counts, health.unmatched_ids], () => (about.joined ? ["predictions", "labels"] : ["rows"]).map((side) => sideOf(side, health)));
-  fill("warnings", health.warnings, () => health.warnings.map((text) => element("p", { className: "banner warn" }, text)));
+  fill("warnings", [health.warnings, health.notices], () => [
+    ...health.warnings.map((text) => element("p", { className: "banner warn" }, text)),
+    ...health.notices.map((text) => note(text)),
+  ]);
   fill("rejects", health.rejects, () => (health.rejects.length ? health.rejects.map(rejectOf) : [note("None.")]));
 }
 
