@@ -23,6 +23,11 @@ def max_score_age_us(history: History) -> int:
     return wait_us + step_us + max(history.length * step_us, _MIN_SLACK_US)
 
 
+def period_age_s(scope: Scope) -> float | None:
+    axis = scope.history.axis
+    return max(now_us() - axis.start_of(scope.period.high), 0) / 1e6 if axis.is_time else None
+
+
 class Freshness:
     """Of a scope's segments, whatever its period."""
 
@@ -55,7 +60,7 @@ class Freshness:
         patience_us = min(max(self._history.window_us or MIN_SILENCE_US, MINUTE_US), MIN_SILENCE_US)
         return self.now_us - arrivals.last_us > max(patience_us, 3 * arrivals.usual_pause_us // 2)
 
-    def age_of(self, end: int) -> int:
+    def _age_of(self, end: int) -> int:
         return max(self.now_us - self._history.axis.start_of(end), 0)
 
     def _age_of_rows(self, end: int) -> int:
@@ -63,7 +68,7 @@ class Freshness:
         reading, start_us = self._history.checkpoint.reading, self._history.axis.start_of(end - 1)
         sides = (own for side, own in (reading.lanes if reading else {}).items() if side != LABELS)
         reached_us = max((lane.furthest_us for own in sides for lane in own.values()), default=start_us - 1)
-        return max(self.age_of(end), self.now_us - reached_us if reached_us >= start_us else 0)
+        return max(self._age_of(end), self.now_us - reached_us if reached_us >= start_us else 0)
 
     def _is_too_old(self, end: int) -> bool:
         history = self._history
@@ -73,7 +78,7 @@ class Freshness:
         late_us = history.join and history.join.late_delay_us
         for delay_us in filter(None, (history.settings.duration_us("max_delay"), 2 * (late_us or 0))):
             limit_us = min(limit_us, delay_us + max(2 * history.window_us, _MIN_SLACK_US))
-        return history.axis.is_time and self.age_of(end) > limit_us + pause_us
+        return history.axis.is_time and self._age_of(end) > limit_us + pause_us
 
     def doubts(self) -> Iterator[str]:
         """Why the score is not current."""
@@ -81,10 +86,10 @@ class Freshness:
         if self.is_stale:
             yield f"The newest row is {roughly(self.age_us or 0)} old, so this score is not current."
         if self._is_too_old(end):
-            yield f"The newest score is {roughly(self.age_of(end))} old."
+            yield f"The newest score is {roughly(self._age_of(end))} old."
         labels = self._arrivals.get(LABELS)
         if labels and checkpoint.counts[PREDICTIONS].waiting and self._is_late(labels):
             yield f"No label has come for {roughly(self.now_us - labels.last_us)}."
         for origin in checkpoint.origins.values():
             if origin.end is not None and self._is_too_old(origin.end):
-                yield f"One of the states in this merge has had no row for {roughly(self.age_of(origin.end))}."
+                yield f"One of the states in this merge has had no row for {roughly(self._age_of(origin.end))}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from r2stream.page.freshness import Freshness
+from r2stream.page.freshness import Freshness, period_age_s
 from r2stream.page.health import warnings_of
 from r2stream.page.question import Question
 from r2stream.page.scope import Scope
@@ -69,7 +69,7 @@ def glance(history: History) -> dict[str, Any]:
         "score": now["r2"],
         "reference_score": before["r2"],
         "n": now["n"],
-        "score_age": Freshness(scope).age_of(period.high) / 1e6 if history.axis.is_time else None,
+        "score_age": period_age_s(scope),
         "provisional": period.high > history.provisional_from,
         "coverage": settled["coverage"] if history.join else None,
         "trend": scope.grid(_TREND_POINTS, chosen).line(chosen)["r2"].tolist() if history.axis.step else [],

@@ -6,7 +6,7 @@ import numpy as np
 
 from r2stream.page.charts import BAD, COLORS, GOOD, Chart, chart, plain
 from r2stream.page.choosing import is_worse
-from r2stream.page.freshness import Freshness
+from r2stream.page.freshness import period_age_s
 from r2stream.page.scope import Line, Scope
 from r2stream.page.words import shown
 from r2stream.query.causes import PARTS
@@ -80,7 +80,7 @@ def score(scope: Scope) -> dict[str, Any]:
     return {
         "figure": scope.question.figure,
         "is_newest": scope.is_newest,
-        "age": Freshness(scope).age_of(scope.period.high) / 1e6 if scope.history.axis.is_time else None,
+        "age": period_age_s(scope),
         "lines": [
             _scored(scope, line) | {"color": own} for line, own in zip(scope.lines, COLORS, strict=False)
         ],
