@@ -1,13 +1,12 @@
 """The label join: from arriving rows to changes in panes, counters, expiry and maturity."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from r2stream.io.batch import Batch
 from r2stream.io.connectors import Replaced, Source
-from r2stream.jit import Codes, Floats, Ints
+from r2stream.jit import Ints
 from r2stream.join import index
 from r2stream.join.baselines import Baselines
 from r2stream.join.expiry import Expiry
@@ -18,14 +17,15 @@ from r2stream.join.kept import Kept
 from r2stream.join.lists import with_whole_lists
 from r2stream.join.maturity import Maturity
 from r2stream.join.notes import UNBOUNDED_US, JoinNotes
+from r2stream.join.pairs import Pairs, count_matches
 from r2stream.join.revisions import Revisions
 from r2stream.join.rewrites import Rewrites
 from r2stream.join.row import ERASES, LABEL, OTHER_KEY, SAME_TIME, SUPERSEDES, TOMBSTONE, UNTIMED
-from r2stream.join.samples import Found, KeptSampler, keep_features, pack_features
+from r2stream.join.samples import KeptSampler, keep_features, pack_features
 from r2stream.join.shelf import Shelf
 from r2stream.join.sources import Sources
-from r2stream.join.stale import Stale, pair_panes
-from r2stream.join.table import Arrival, Predictions
+from r2stream.join.stale import Stale
+from r2stream.join.table import Arrival
 from r2stream.rows import withdrawals
 from r2stream.rows.counts import LABELS, PREDICTIONS, Counts
 from r2stream.rows.delta import Delta
@@ -37,16 +37,12 @@ from r2stream.rows.sample import Kind
 from r2stream.rows.segments import Segments
 from r2stream.settings import Settings
 from r2stream.stats.arrivals import prediction_panes
-from r2stream.stats.keys import pane_of, segment_of
-from r2stream.stats.values import NO_VALUES
-from r2stream.text.fingerprints import Prints
+from r2stream.stats.keys import pane_of
 from r2stream.text.ids import Ids
 from r2stream.text.times import MAX_TIME_US, NO_TIME
 
 # Rows outlive --max-delay by this share of it, which is how far out of order a source may be.
 _DISORDER = 0.1
-# Late labels are spread thinly over many panes, and it takes many to share their states.
-_PAIRS_AT_ONCE, _BATCHES_AT_ONCE = 250_000, 64
 # What a commit may read of the runs, to rebuild panes and again to sweep, since reading waits for it.
 _CHORE_ROWS, _CHORE_ROWS_BESIDE_A_SPILL = 2_000_000, 100_000
 # No source has this lane, so any backlog of untimed labels is of unknown age, and holds expiry back.
@@ -54,18 +50,6 @@ _UNTIMED_LANE = "(untimed)"
 # By kind of withdrawal.
 _TAGS = np.zeros(withdrawals.TOMBSTONE + 1, np.int32)
 _TAGS[[withdrawals.ERASING, withdrawals.TOMBSTONE]] = ERASES, ERASES | TOMBSTONE
-
-
-def _places(rows: Rows, causes: Ints) -> Callable[[Ints], pa.Array]:
-    return lambda chosen: rows.places(causes[chosen])
-
-
-def _count_matches(delta: Delta, predictions: int, labels: int) -> None:
-    """Of rows that were waiting."""
-    delta.counts[PREDICTIONS].waiting -= predictions
-    delta.counts[PREDICTIONS].paired += predictions
-    delta.counts[LABELS].waiting -= labels
-    delta.counts[LABELS].matched += labels
 
 
 class Join(Reducer):
@@ -93,10 +77,12 @@ class Join(Reducer):
         self.kept = Kept(shelf, notes, self._delay_us, Baselines(settings, segments), is_mirrored=is_durable)
         self._table, self._expiry = self.kept.table, Expiry(self.kept, notes)
         self._findings = Findings(self.kept, notes.findings)
-        self._kept_sampler = KeptSampler(self._sampler, self.axis) if self._sampler else None
-        self._stale = Stale(self.kept, self.axis, notes.stale, self._kept_sampler)
+        sampler = KeptSampler(self._sampler, self.axis) if self._sampler else None
+        self._stale = Stale(self.kept, self.axis, notes.stale, sampler)
         self._maturity = Maturity(settings, notes)
-        self._pairs: list[Predictions] = []
+        self._pairs = Pairs(
+            self._table, self.axis, notes, self._stale, self._maturity, sampler, self._note_compared
+        )
         self.sources = Sources(self.kept)
         self.revisions = Revisions(self.kept, notes, self._stale, self._maturity, self.sources)
         self._rewrites = Rewrites(self.kept, notes, self.sources, self.revisions, settings.label_rewrites)
@@ -198,13 +184,13 @@ class Join(Reducer):
         times = rows.times_or_zero
         assert rows.ids
         self._fetch(rows.ids, delta)
-        first_place, compared = self._table.count, self._compared(rows.ids.prints, rows.segments)
+        first_place, compared = self._table.count, self._pairs.compared(rows.ids.prints, rows.segments)
         arrival = self._table.add_predictions(
             rows.ids.prints, times, rows.values, features, rows.segments, rows.batch.source
         )
         if len(features):
             places = self._table.predictions_among(np.arange(first_place, self._table.count))
-            self._sample(Kind.PREDICTIONS, self._table.predictions(places), places, delta)
+            self._pairs.sample(Kind.PREDICTIONS, self._table.predictions(places), places, delta)
         self.sources.see(rows, arrival, times[arrival.outcomes > index.CROWDED])
         self._tally(PREDICTIONS, rows, arrival, delta)
         outdated, are_all_updates = self._outdated(rows, arrival, first_place)
@@ -218,12 +204,12 @@ class Join(Reducer):
         usable_us = np.delete(fresh.times_or_zero, bad) if len(bad) else fresh.times_or_zero
         self._maturity.see(usable_us, are_labelled=False)
         used, users = arrival.of_kind(index.LABEL_USED)
-        _count_matches(delta, 0, len(used))
+        count_matches(delta, 0, len(used))
         self._note_answered(times[users[self._table.have(used, UNTIMED)]])
-        self._pair(rows, arrival, delta)
+        self._pairs.add(rows, arrival, delta, self.progress[PREDICTIONS].furthest_us)
         if self.notes.has_label_files:
             self.sources.note_labels_of(arrival.of_kind(index.PAIRED)[0])
-        self._recount(compared)
+        self._pairs.recount(compared)
         if len(outdated):  # Last, since it moves the rows.
             self.revisions.remove(outdated, delta)
 
@@ -234,30 +220,6 @@ class Join(Reducer):
         found = self.revisions.outdated(clashing, first_place)
         outdated = np.unique(found[found != index.END])
         return outdated, len(outdated) == len(clashing)
-
-    def _compared(self, ids: Prints, segments: Codes | None) -> tuple[Ints, Floats]:
-        """The pairs whose baselines may change as rows of these ids arrive, and those baselines."""
-        table, baselines = self._table, self._table.baselines
-        if not baselines.has_own_labels:
-            ids = ids[
-                baselines.are_references(segments)
-                if segments is not None and baselines.has_peers
-                else slice(0)
-            ]
-        if not len(ids):
-            return np.empty(0, np.int64), NO_VALUES
-        places = table.predictions_among(table.find(ids)[0])
-        places = places[~baselines.are_references(segment_of(table.rows["tag"][places]))]
-        places = places[~np.isnan(table.labels_of(places)[0])]
-        return places, table.peers_of(places)
-
-    def _recount(self, compared: tuple[Ints, Floats]) -> None:
-        places, before = compared
-        if len(places):
-            now = self._table.peers_of(places)
-            self._table.mark_changed(places := places[(now != before) & ~(np.isnan(now) & np.isnan(before))])
-            self._stale.add(found := self._table.predictions(places))
-            self._note_compared(found.values)
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
         if rows.values.size:
@@ -287,9 +249,9 @@ class Join(Reducer):
         y, tags = rows.values.y, np.full(len(times), tag | flags, np.int32)
         if rows.withdrawals is not None:
             y, tags = np.where(rows.withdrawals, np.nan, y), tags | _TAGS[rows.withdrawals]
-        compared = self._compared(rows.ids.prints, None)
+        compared = self._pairs.compared(rows.ids.prints, None)
         arrival = self._table.add_labels(rows.ids.prints, times, y, tags, rows.batch.source)
-        self._recount(compared)
+        self._pairs.recount(compared)
         if rows.batch.source:
             changed = arrival.events[
                 np.isin(arrival.events[:, 0], (index.PAIRED, index.RELABELLED, index.UNPAIRED)), 1
@@ -303,7 +265,7 @@ class Join(Reducer):
         implied = len(arrival.of_kind(index.IMPLIED)[0]) if rows.are_changes else 0
         delta.counts[LABELS].read += implied
         delta.counts[LABELS].withdrawals += outcomes[index.WITHDRAWAL] + implied
-        paired = self._pair(rows, arrival, delta)
+        paired = self._pairs.add(rows, arrival, delta, self.progress[PREDICTIONS].furthest_us)
         if rows.times is None:
             self._note_answered(paired.times)
 
@@ -313,61 +275,6 @@ class Join(Reducer):
         if len(times_us) and furthest_us != NO_TIME:
             witnesses = np.full(min(len(times_us), WITNESSES), min(times_us.min(), furthest_us))
             self.progress[LABELS].observe(_UNTIMED_LANE, witnesses, furthest_us)
-
-    def _pair(self, rows: Rows, arrival: Arrival, delta: Delta) -> Predictions:
-        places, causes = arrival.of_kind(index.PAIRED)
-        paired = self._table.predictions(places)
-        _count_matches(delta, len(places), 0)
-        self._note_compared(paired.values)
-        self._maturity.see(paired.times, are_labelled=True)
-        since_us = self.progress[PREDICTIONS].furthest_us - paired.times
-        self._maturity.hear(
-            paired.times, np.minimum(paired.waits_us, since_us) if self.notes.is_untimed else paired.waits_us
-        )
-        is_withdrawn = np.isnan(paired.values.y)  # Later in the same batch.
-        self._pairs.append(paired.take(~is_withdrawn) if is_withdrawn.any() else paired)
-        if (
-            sum(len(each.times) for each in self._pairs) >= _PAIRS_AT_ONCE
-            or len(self._pairs) > _BATCHES_AT_ONCE
-        ):
-            self._reduce_pairs(delta)
-        self._sample(Kind.LARGEST, paired, places, delta, _places(rows, causes))
-        if self._kept_sampler:
-            self._sample(self._kept_sampler.pairs, paired, places, delta)
-        for kind in (
-            (index.RELABELLED, index.RECOUNT, index.UNPAIRED) if len(places) < len(arrival.events) else ()
-        ):
-            places, causes = arrival.of_kind(kind)
-            changed = self._table.predictions(places)
-            self._stale.add(changed)
-            if kind == index.RELABELLED:
-                self._sample(
-                    Kind.LARGEST,
-                    changed,
-                    places,
-                    delta,
-                    _places(rows, causes),
-                )
-            if kind == index.UNPAIRED:
-                _count_matches(delta, -len(places), 0)
-                self._maturity.see(changed.times, are_labelled=True, sign=-1)
-        return paired
-
-    def _reduce_pairs(self, delta: Delta) -> None:
-        if self._pairs:
-            pairs, self._pairs = Predictions.joined(self._pairs), []
-            delta.panes.append(pair_panes(self.axis.panes_of(pairs.times), pairs))
-
-    def _sample(
-        self,
-        kind: Kind,
-        found: Predictions,
-        places: Ints,
-        delta: Delta,
-        describe: Callable[[Ints], pa.Array] | None = None,
-    ) -> None:
-        if self._kept_sampler:
-            delta.samples += self._kept_sampler.pick(kind, Found(found, self._table.rows, places), describe)
 
     def _mature(self) -> range:
         labels = self.progress[LABELS]
@@ -398,7 +305,7 @@ class Join(Reducer):
         return self._with_kept(super().settle())
 
     def _with_kept(self, delta: Delta) -> Delta:
-        self._reduce_pairs(delta)
+        self._pairs.reduce(delta)
         self.sources.save()
         delta.kept = self.kept.save()
         self.notes.stale = self._stale.keys.astype("<i8").tobytes()
