@@ -112,9 +112,12 @@ class Batch:
     # Whether that file has taken the place of another.
     is_new_version: bool = False
     # Whether they are a table's rows as they now stand. An id's last one then holds, even if its value is null.
+    # Predictions that also have a `source` replace all that it gave under their ids.
     are_changes: bool = False
     # Of such changes: whether they are rows that the table no longer has.
     are_deleted: bool = False
+    # Of deleted labels, in place of columns: their ids' fingerprints, two words each.
+    id_prints: Ints | None = None
 
     def places(self, records: Ints) -> pa.Array:
         """As binary."""
@@ -122,6 +125,13 @@ class Batch:
             return self.place.of(records)
         texts = [self.place(record).encode(errors="replace") for record in records.tolist()]
         return binary_array(texts)
+
+
+def deleted_labels(id_prints: Ints, origin: str) -> Batch:
+    """For a source that has kept nothing of them but the ids that `Reader.rows` gave."""
+    place = f"a deleted row of {origin}"
+    batch = Batch(len(id_prints), {}, origin, lambda _: place, lambda _: "", list)
+    return replace(batch, are_changes=True, are_deleted=True, id_prints=id_prints)
 
 
 @lru_cache(64)

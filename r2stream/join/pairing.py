@@ -7,7 +7,7 @@ import numpy as np
 from r2stream.io.batch import Batch
 from r2stream.io.connectors import Replaced, Source
 from r2stream.jit import Ints
-from r2stream.join import index
+from r2stream.join import index, updates
 from r2stream.join.baselines import Baselines
 from r2stream.join.expiry import Expiry
 from r2stream.join.findings import Findings
@@ -106,6 +106,10 @@ class Join(Reducer):
     def prepare(
         self, fields: Fields, batch: Batch, *, is_typed: bool = False, may_overflow: bool = True
     ) -> Prepared:
+        if batch.id_prints is not None:
+            prints = batch.id_prints.view(np.uint64)
+            rows = updates.withdrawals_of(batch, prints, are_timed=bool(self.settings.label_time))
+            return Prepared(fields, rows, self.segments.epoch, is_typed, NO_TIME)
         prepared = super().prepare(fields, batch, is_typed=is_typed, may_overflow=may_overflow)
         if self._features and fields.side == PREDICTIONS and prepared.rows.values.size:
             prepared.waiting = pack_features(self._features, fields, batch, prepared.rows)
@@ -147,10 +151,19 @@ class Join(Reducer):
             self._add_labels(prepared.rows, delta, now_us)
         else:
             features = keep_features(prepared, self.notes, delta)
-            for rows in prepared.rows.by_predictor(self.segments):
+            by_predictor = prepared.rows.by_predictor(self.segments)
+            if prepared.rows.batch.are_changes and prepared.rows.batch.source:
+                self._remove_moved(by_predictor, delta)
+            for rows in by_predictor:
                 rows.values = rows.values._replace(y=rows.values.p)
                 self._add_predictions(rows, features, delta)
         self._answer_refused(prepared)
+
+    def _remove_moved(self, by_predictor: list[Rows], delta: Delta) -> None:
+        assert by_predictor[0].ids
+        self._fetch(by_predictor[0].ids, delta)
+        if len(moved := updates.moved(self._table, by_predictor)):
+            self.revisions.remove(moved, delta)
 
     def _answer_refused(self, prepared: Prepared) -> None:
         """Predictions that found no room are not kept to be answered, and room is only made as the labels move on."""
@@ -193,7 +206,7 @@ class Join(Reducer):
             self._pairs.sample(Kind.PREDICTIONS, self._table.predictions(places), places, delta)
         self.sources.see(rows, arrival, times[arrival.outcomes > index.CROWDED])
         self._tally(PREDICTIONS, rows, arrival, delta)
-        outdated, are_all_updates = self._outdated(rows, arrival, first_place)
+        outdated, are_all_updates = updates.outdated(self._table, rows, arrival, first_place)
         self._findings.see(rows.ids, times, 0, arrival, may_differ=are_all_updates)
         fresh = rows.only(arrival.outcomes > index.CROWDED)
         panes = self.axis.panes_of(fresh.times_or_zero)
@@ -212,14 +225,6 @@ class Join(Reducer):
         self._pairs.recount(compared)
         if len(outdated):  # Last, since it moves the rows.
             self.revisions.remove(outdated, delta)
-
-    def _outdated(self, rows: Rows, arrival: Arrival, first_place: int) -> tuple[Ints, bool]:
-        """The predictions that these have updated in their table, and whether that explains every clash."""
-        if not rows.batch.are_changes or not len(clashing := arrival.of_kind(index.CLASH)[0]):
-            return np.empty(0, np.int64), False
-        found = self.revisions.outdated(clashing, first_place)
-        outdated = np.unique(found[found != index.END])
-        return outdated, len(outdated) == len(clashing)
 
     def _add_labels(self, rows: Rows, delta: Delta, now_us: int) -> None:
         if rows.values.size:

@@ -145,12 +145,6 @@ class Revisions:
     def _from(self, sources: Sequence[int], places: Ints) -> Ints:
         return places[np.isin(self._table.rows["source"][places], sources)]
 
-    def outdated(self, newer: Ints, first_new: int) -> Ints:
-        """For each of these predictions of a table, its earlier version: its only twin before `first_new`, or `END`."""
-        found = np.empty(len(newer), np.int64)
-        self._table.apply(repairs.find_only_twins, newer, first_new, found)
-        return found
-
     def remove(self, places: Ints, delta: Delta) -> None:
         """`places` rise."""
         self._remove_among_kin(places, lambda _kin: places, delta)
