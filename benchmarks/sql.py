@@ -43,7 +43,7 @@ CASES = {
 
 def ours(url, cursor):
     with tempfile.TemporaryDirectory() as folder:
-        lasting = ["--cursor", cursor, "--fixed-cursor", "--state", f"{folder}/state.db"] if cursor else []
+        lasting = ["--cursor", cursor, "--state", f"{folder}/state.db"] if cursor else []
         job = ["--time", "ts", "--by", "model", "--window", "1h", *lasting]
         return process(COMMAND, "run", url, "--query", "SELECT * FROM scored", *job)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 from r2stream.io.batch import Batch, Wanted
-from r2stream.jit import Floats, Ints
+from r2stream.jit import Bytes, Floats, Ints
 from r2stream.stats.values import Values
 from r2stream.text.ids import Ids
 
@@ -15,6 +15,8 @@ class Rows(Protocol):
     values: Values
     times: Ints | None
     ids: Ids | None
+    # Of labels: not 0 for each that takes one back.
+    withdrawals: Bytes | None
 
     @property
     def later(self) -> Sequence[Floats]:
@@ -41,8 +43,9 @@ class Reader(Protocol):
     wanted: Wanted
     # All that it takes to tell rows' times.
     wanted_for_times: Wanted
-    # The fields that a row's time is read from.
-    time_names: tuple[str, ...]
+    # Of a join: the paths of --id, and --max-delay if it has one.
+    id_names: tuple[str, ...]
+    max_delay_us: int | None
     # Of labels with no time, or the same time, the last to be read wins.
     wants_written_order: bool
     last_row_wins: bool
@@ -82,7 +85,8 @@ class PlainReader:
     wants_written_order = last_row_wins = expires_rows = prunes_panes = False
     keeps_rows = takes_corrections = keeps_dropped_labels = withdraws_dropped_labels = False
     reached_us = 0
-    time_names: tuple[str, ...] = ()
+    id_names: tuple[str, ...] = ()
+    max_delay_us: int | None = None
     home: str | None = None
 
     def __init__(self, wanted: Wanted) -> None:

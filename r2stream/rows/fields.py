@@ -146,7 +146,6 @@ class Fields:
         paths = [*self.settings_by_path, *(self._withdrawals.paths if self._withdrawals else ())]
         names = dict.fromkeys(name for path in paths for name in self.top_level_names(path))
         self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT))
-        self.time_names = tuple(self.top_level_names(time)) if time else ()
         self._lists = Lists([self._p, self._y], self._ids, len(self._outputs), peers)
         time_format = None if time == RECORD_TIME else settings.time_format
         self._time_reader = TimeReader(settings.timezone, time_format)

@@ -15,7 +15,8 @@ class SideReader:
         self._unsegmented = reducer.unsegmented_fields(side, is_timed=is_timed)
         self._timed = reducer.unsegmented_fields(side, is_timed=is_timed, with_ids=False)
         self.wanted, self.wanted_for_times = self.fields.wanted, self._timed.wanted
-        self.time_names = self.fields.time_names
+        self.id_names = settings.label_id if side == LABELS else settings.id
+        self.max_delay_us = settings.duration_us("max_delay")
         self.wants_written_order = self.takes_corrections = side == LABELS
         self.keeps_dropped_labels = settings.label_rewrites == "add"
         self.withdraws_dropped_labels = settings.label_rewrites == "replace"

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from r2stream.errors import InputError
 from r2stream.io import Is, Options, option
 from r2stream.text.durations import parse_duration
 
@@ -10,12 +9,6 @@ from r2stream.text.durations import parse_duration
 def _duration(length: str, flag: str) -> str:
     parse_duration(length, flag)
     return length
-
-
-def _verdict(word: str, flag: str) -> str:
-    if word not in ("new", "old"):
-        raise InputError(f'{flag} is "new" or "old", not "{word}"')
-    return word
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +22,4 @@ class SqlOptions(Options):
     cursor_slack: str = option(
         "5m", "How long a row may trail a higher cursor, beside its transaction.", "LENGTH", parse=_duration
     )
-    fixed_cursor: bool = option(False, "State that an update never changes a row's --cursor.")
-    doubtful_rows: str | None = option(
-        None, "Count the rows that a trouble is about, or take them as read.", "new|old", parse=_verdict
-    )
+    accept_changes: bool = option(False, "For one run: go on although rows of a table have changed or gone.")

@@ -1,41 +1,50 @@
-"""How many rows were read below the tail, by ranges of the cursor, so that rows which turn up there are noticed.
-
-Each range is checked apart, so that deleting old rows does not hide a backfill of others.
-"""
+"""A count and a checksum for each range of the cursor, which show whether its rows are as they were read."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from r2stream.io import Ints
+from r2stream_connectors.sql.tail import Prints
 
+# So that no sum of hashes overflows.
+CHECKSUM_SHIFT = 32
 _MAX_RANGES = 64
 _RANGES_AT_ONCE = 16
 
 
+class Range(NamedTuple):
+    # It reaches from the end of the one before to just below this.
+    end: int
+    rows: int
+    checksum: int
+
+    @classmethod
+    def of(cls, end: int, rows: Prints) -> Range:
+        return cls(end, len(rows.hashes), int((rows.hashes >> CHECKSUM_SHIFT).sum()))
+
+    def merge(self, later: Range) -> Range:
+        return Range(later.end, self.rows + later.rows, self.checksum + later.checksum)
+
+
 class Ledger(msgspec.Struct):
-    # Each range reaches from the end of the one before to just below its own.
-    ends: list[int] = []
-    counts: list[int] = []
-    # What the last audit found beyond those, and when the next is due by the server's clock.
-    surplus: int = 0
-    due_us: int = 0
+    ranges: list[Range] = []
 
-    def add(self, cursors: Ints, end: int) -> None:
+    @property
+    def end(self) -> int | None:
+        return self.ranges[-1].end if self.ranges else None
+
+    def add(self, rows: Prints, end: int) -> None:
         """All the rows from the last end to this one."""
-        cursors = np.sort(cursors, kind="stable")  # They are nearly in order, which this kind is quick for.
-        step = len(cursors) // _RANGES_AT_ONCE + 1
-        ends = [*np.unique(cursors[step::step]).tolist(), end]
-        self.ends += ends
-        self.counts += np.diff(cursors.searchsorted(ends), prepend=0).tolist()
-        while len(self.ends) > _MAX_RANGES:
-            sums = list(map(sum, pairwise(self.counts)))
-            least = sums.index(min(sums))
-            self.counts[least : least + 2] = [sums[least]]
-            del self.ends[least]
-
-    def audit(self, found: list[int], *, accept: bool) -> None:
-        """Deleted rows are written off, so that they leave no room for others to hide in."""
-        self.counts = found if accept else list(map(min, self.counts, found, strict=True))
-        self.surplus = sum(found) - sum(self.counts)
+        rows = rows.where(rows.cursors.argsort(kind="stable"))  # This kind is quick for rows nearly in order.
+        step = len(rows.cursors) // _RANGES_AT_ONCE + 1
+        ends = [*np.unique(rows.cursors[step::step]).tolist(), end]
+        spans = pairwise([0, *rows.cursors.searchsorted(ends)])
+        self.ranges += [
+            Range.of(end, rows.where(slice(*span))) for end, span in zip(ends, spans, strict=True)
+        ]
+        while len(self.ranges) > _MAX_RANGES:
+            merged = [one.merge(later) for one, later in pairwise(self.ranges)]
+            least = min(range(len(merged)), key=lambda index: merged[index].rows)
+            self.ranges[least : least + 2] = [merged[least]]

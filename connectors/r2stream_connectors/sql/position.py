@@ -3,12 +3,11 @@
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from r2stream.io import Ints, Positions
+from r2stream.io import Positions
 from r2stream_connectors.sql.ledger import Ledger
 from r2stream_connectors.sql.settling import Mark
-from r2stream_connectors.sql.tail import Tail
+from r2stream_connectors.sql.tail import Prints, Tail
 
 _PREFIX = "postgresql://"
 
@@ -17,13 +16,21 @@ class Head(msgspec.Struct):
     query_digest: str
     cursor: str
     kind: str
-    # Every row below this has been read. Those from it on that have been read are in the tail.
+    # The columns that a row's hash is of, and those that PostgreSQL holds unique, if any are known.
+    columns: list[str]
+    key: list[str]
+    # The number by which a join knows this table's predictions.
+    source: int
+    # Every row below this has been read, so only an audit looks there.
     start: int | None = None
     mark: Mark | None = None
+    # Of the rows below the tail.
     ledger: Ledger = msgspec.field(default_factory=Ledger)
-    # Signs that rows below `start` are not those that were read. They stand until the user has answered them.
-    is_replaced: bool = False
-    has_moved: bool = False
+    # The highest cursor at the last audit, and when the next is due by the server's clock.
+    audited: int | None = None
+    audit_due_us: int = 0
+    # Why the counted rows may be wrong. It stands until the user has accepted it.
+    doubt: str | None = None
 
 
 def addresses_in(stored: Positions) -> set[str]:
@@ -50,15 +57,21 @@ class Position:
         self._obsolete += _keys_of(name, stored)
         self.tail.mark_unsaved()
 
-    def settle_below(self, value: int, *passed: Ints) -> None:
-        """`passed` are the cursors of rows below it that have been read, and were never in the tail."""
+    def settle_below(self, value: int) -> None:
         if self.head.start is None or value > self.head.start:
             self.head.start = value
-            self.head.ledger.add(np.concatenate([self.tail.drop_below(value), *passed]), value)
 
-    def unsettle(self) -> None:
-        self.head.start = None
-        self.head.ledger = Ledger(due_us=self.head.ledger.due_us)
+    def sum_up_below(self, value: int, *passed: Prints) -> None:
+        """Move settled rows to the ledger. `passed` have been read, and were never in the tail."""
+        if (end := self.head.ledger.end) is None or value > end:
+            self.head.ledger.add(Prints.joined([self.tail.drop_below(value).present, *passed]), value)
+
+    def shorten_tail(self, settled_rows: int) -> None:
+        """Not for every few rows, since a part is then written again."""
+        if (start := self.head.start) is not None and self.tail.size() - self.tail.size(
+            start
+        ) > 1.1 * settled_rows:
+            self.sum_up_below(self.tail.highest(start - 1, skip=settled_rows) or 0)
 
     def take_unsaved(self) -> dict[str, Any]:
         parts = self.tail.take_unsaved()

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import Ints, Wanted, numbers_key, pick_columns, pick_named
+from r2stream.io import Reader, numbers_key, pick_columns, pick_named
 from r2stream.text.buffers import to_arrow, values_of
 from r2stream.text.names import match_name
 from r2stream_connectors.sql.connection import Connection, QueryFailed
 from r2stream_connectors.sql.cursors import KINDS, CursorKind, cursor_values
-from r2stream_connectors.sql.edits import traits_of
-from r2stream_connectors.sql.tail import row_hashes
+from r2stream_connectors.sql.ledger import CHECKSUM_SHIFT, Range
+from r2stream_connectors.sql.position import Head
+from r2stream_connectors.sql.tail import FLAGS, Prints, zeros
 
-_START, _END, _ENDS = "r2stream.start", "r2stream.stop", "r2stream.ends"
+_START, _END, _ENDS, _TABLE = "r2stream.start", "r2stream.stop", "r2stream.ends", "r2stream.relation"
 _COMMENT = r"--[^\n]*+|(?>/\*.*?\*/)"
 # Quoted text and comments are matched so as to pass over the semicolons in them.
 _ENDING = re.compile(
@@ -30,6 +31,13 @@ _AS_THEY_ARE = {
     *("date", "timestamp", "timestamptz"),
 }
 _EXACT_NUMBERS = ("numeric", "money")
+_UNIQUE_COLUMNS = f"""
+    SELECT array_agg(quote_ident(attname) ORDER BY attnum) FROM pg_catalog.pg_index
+    JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
+    WHERE indrelid = to_regclass(current_setting('{_TABLE}'))
+        AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+    GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, 1
+"""
 
 
 class Request(NamedTuple):
@@ -39,8 +47,7 @@ class Request(NamedTuple):
     cursor: str | None
     # The flag that names the cursor, for messages.
     cursor_flag: str
-    wanted: Wanted
-    time_names: tuple[str, ...]
+    reader: Reader
     # Whether a row that is read again takes the place of its earlier version.
     are_changes: bool
     # Whether rows will be asked for again, by this run or a later one.
@@ -82,16 +89,28 @@ class Query:
             raise QueryFailed(f"the query for {connection.name} selects no column")
         self._from = f"FROM {inner} ({', '.join(f'c{index}' for index in range(len(self.names)))})"
         cursor = [self._find_cursor(request.cursor)] if request.cursor else []
-        wanted, names = request.wanted.names, tuple(self.names)
+        wanted, names = request.reader.wanted.names, tuple(self.names)
         self._picked = list(dict.fromkeys([*cursor, *pick_columns(wanted, names).values()])) or [0]
         self.named = {self.names[index] for index in (*cursor, *pick_named(wanted, names).values())}
         self._cursor = f"c{self._picked[0]}"
-        timing = pick_named(request.time_names, names).values()
-        segments = pick_named(request.wanted.repetitive, names).values()
-        others = dict.fromkeys(pick_named(wanted, names).values())
-        self._values = [names[index] for index in others if index not in (*cursor, *timing, *segments)]
-        # A column that holds the values too, as JSON does, changes with them.
-        self._times = [names[index] for index in timing] if self._values else []
+        self._hashes: list[str] = []
+
+    def _column(self, index: int) -> str:
+        return _readable(f"c{index}", self._schema.field(index))
+
+    def hash_by(self, head: Head) -> None:
+        """Rows that lack a field would be rejected for good, so they wait for it."""
+        for name in {*head.columns, *head.key} - {*self.names}:
+            raise QueryFailed(f'the query at {self._connection.name} no longer has the column "{name}"')
+        reader = self._request.reader
+        segments = [
+            self.names[index] for index in pick_named(reader.wanted.repetitive, tuple(self.names)).values()
+        ]
+        self._hashes = []
+        for names in filter(None, (head.columns, segments if self._request.are_changes else head.key)):
+            row = ", ".join(self._column(self.names.index(name)) for name in names)
+            # A record's hash is linear in its fields', so a sum would miss a swap if it were not mixed again.
+            self._hashes.append(f"hashint8extended(0, hash_record_extended(ROW({row}), 0))")
 
     def _find_cursor(self, name: str) -> int:
         flag, index = self._request.cursor_flag, match_name(name, self.names)
@@ -122,10 +141,9 @@ class Query:
         return f"{self._from} WHERE {' AND '.join(conditions)}"
 
     def _select(self, rest: str) -> Iterator[pa.RecordBatch]:
-        fields = [self._schema.field(index) for index in self._picked]
-        columns = (_readable(f"c{index}", field) for index, field in zip(self._picked, fields, strict=True))
-        for records in self._connection.stream(f"SELECT {', '.join(columns)} {rest}"):
-            yield records.rename_columns([field.name for field in fields])
+        names = [self.names[index] for index in self._picked] + [""] * len(self._hashes)
+        columns = ", ".join([*map(self._column, self._picked), *self._hashes])
+        return (each.rename_columns(names) for each in self._connection.stream(f"SELECT {columns} {rest}"))
 
     def all_rows(self) -> Iterator[pa.RecordBatch]:
         return self._select(self._from)
@@ -134,20 +152,15 @@ class Query:
         """In the order of the cursor, which is their first column."""
         return self._select(f"{self._between(start, end)} ORDER BY query.{self._cursor}")
 
-    def hashes(self, records: pa.RecordBatch) -> Ints:
-        """Not of the columns that only --explain-by '*' reads, whose changes make no new row."""
-        return row_hashes(records[name] for name in sorted(self.named))
+    def prints(self, records: pa.RecordBatch) -> Prints:
+        """In a join, their keys stand only for their segments."""
+        hashes, *keys = (values_of(each, np.int64) for each in records.columns[len(self._picked) :])
+        known = keys[0] & ~FLAGS if keys else zeros(len(hashes))
+        return Prints(cursor_values(records), hashes, known, zeros(len(hashes), 2))
 
-    @property
-    def has_time(self) -> bool:
-        return bool(self._times)
-
-    def traits(self, records: pa.RecordBatch) -> Ints:
-        times, values = ([records[name] for name in names] for names in (self._times, self._values))
-        return traits_of(records.num_rows, times, values)
-
-    def with_numbers_marked(self, records: pa.RecordBatch) -> pa.RecordBatch:
-        """So that --decimal, which is for files, is kept from the text of a NUMERIC."""
+    def for_reader(self, records: pa.RecordBatch) -> pa.RecordBatch:
+        """Without hashes, and marked so that --decimal, which is for files, is kept from the text of a NUMERIC."""
+        records = records.select(range(len(self._picked)))
         for field in map(self._schema.field, self._picked):
             if _type_of(field) in _EXACT_NUMBERS:
                 everywhere = to_arrow(np.ones(records.num_rows, np.bool_))
@@ -155,7 +168,7 @@ class Query:
         return records
 
     def _plan(self, rest: str) -> Any:
-        plan = self._connection.first(f"EXPLAIN (FORMAT JSON) SELECT {rest}", is_select=False)
+        plan = self._connection.first(f"EXPLAIN (VERBOSE, FORMAT JSON) SELECT {rest}", is_select=False)
         assert plan
         return json.loads(plan[0][0].as_py())[0]["Plan"]
 
@@ -171,17 +184,38 @@ class Query:
             steps = [each for each in below if each["Parent Relationship"] not in ("InitPlan", "SubPlan")]
         return len(steps) == 1
 
-    def counts_below(self, ends: list[int]) -> list[int]:
-        """How many rows lie below each of these rising cursors, and not below the one before."""
+    def unique_columns(self) -> Iterator[list[str]]:
+        """Each set that an index holds unique, if the query is a scan of one table."""
+        scan = plan = self._plan(f"* {self._from}")
+        if plan["Node Type"] == "Gather":
+            scan = plan["Plans"][-1]
+        if "Relation Name" not in scan:
+            return
+        table = ".".join('"' + scan[part].replace('"', '""') + '"' for part in ("Schema", "Relation Name"))
+        self._connection.bind(_TABLE, table)
+        outputs = (each.removeprefix(f"{scan['Alias']}.") for each in plan["Output"])
+        names = dict(zip(outputs, self.names, strict=False))
+        found = self._connection.first(_UNIQUE_COLUMNS)
+        for columns in found[0].to_pylist() if found else ():
+            if {*columns} <= names.keys():
+                yield [names[each] for each in columns]
+
+    def ranges(self, ends: list[int]) -> list[Range]:
+        """As the table has them now. `ends` rise."""
         self._connection.bind(_ENDS, ",".join(f"{end}{self.kind.unit}" for end in ends))
         texts = f"unnest(string_to_array(current_setting('{_ENDS}'), ',')) AS bound"
         bounds = f"ARRAY(SELECT {self.kind.from_text.format('bound')} FROM {texts} ORDER BY 1)"
         rest = self._between(None, ends[-1] - 1)
-        sql = f"SELECT width_bucket({self._cursor}, {bounds}), count(*) {rest} GROUP BY 1"
-        counts = np.zeros(len(ends), np.int64)
-        for records in self._connection.stream(sql):
-            counts[values_of(records[0], np.int32)] = values_of(records[1], np.int64)
-        return list(map(int, counts))
+        sums = f"count(*), sum({self._hashes[0]} >> {CHECKSUM_SHIFT})::bigint"
+        found = self._connection.first(
+            f"SELECT width_bucket({self._cursor}, {bounds}), {sums} {rest} GROUP BY 1"
+        )
+        ranges = [Range(end, 0, 0) for end in ends]
+        for index, *sum_up in (
+            zip(*(each.to_pylist() for each in found.columns), strict=True) if found else ()
+        ):
+            ranges[index] = Range(ends[index], *sum_up)
+        return ranges
 
     def highest(self, start: int | None = None, end: int | None = None, *, skip: int = 0) -> int | None:
         sql = f"SELECT {self._cursor} {self._between(start, end)} ORDER BY 1 DESC OFFSET {skip:d} LIMIT 1"

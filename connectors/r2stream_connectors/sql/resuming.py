@@ -10,8 +10,9 @@ from r2stream_connectors.sql.query import Query
 
 def _has_rows_of(query: Query, old: Position) -> bool:
     known = old.tail.hashes(old.head.start)
+    query.hash_by(old.head)
     found = query.rows_from(old.head.start, old.tail.highest())
-    return sum(int(known.count(query.hashes(records)).sum()) for records in found) > 0
+    return sum(int(known.count(query.prints(records).hashes).sum()) for records in found) > 0
 
 
 def resume(
@@ -25,13 +26,19 @@ def resume(
     for old_name in [name] if name in stored else sorted(addresses_in(stored) - {*named}):
         old = Position.load(old_name, stored)
         has_same_cursor = (old.head.cursor, old.head.kind) == (head.cursor, head.kind)
-        if has_same_cursor and (old_name, old.head.query_digest) == (name, head.query_digest):
+        if may_repeat:
+            is_comparable = has_same_cursor and (old.head.columns, old.head.key) == (head.columns, head.key)
+        else:
+            is_comparable = has_same_cursor and {*old.head.columns, *old.head.key} <= {*query.names}
+        if is_comparable and (old_name, old.head.query_digest) == (name, head.query_digest):
             return old
+        if old_name == name:
+            head.source = old.head.source
         if (top := old.tail.highest()) is None:
             continue
-        if has_same_cursor and _has_rows_of(query, old):
+        if is_comparable and _has_rows_of(query, old):
             old.head.query_digest = head.query_digest
-            old.head.ledger.due_us = 0
+            old.head.audit_due_us = 0
             moved = Position(name, old.head, old.tail)
             for each in (name, old_name):
                 moved.take_place_of(each, stored)

@@ -1,7 +1,6 @@
 """The source for PostgreSQL."""
 
 import queue
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from r2stream.io import (
     Spelling,
     TakenBack,
     batch_of,
+    deleted_labels,
     without_secrets,
 )
 from r2stream.text.durations import parse_duration
@@ -32,11 +32,6 @@ from r2stream_connectors.sql.worker import News, Worker
 
 _SPELLING = "postgresql spelling"
 _LOOK_S = 0.25
-# Names that say that a row keeps its cursor. Any other may move when the row is updated.
-_FIXED = re.compile(
-    r"id|seq|ts|time|timestamp|date|day|(?:created?|creation|insert(?:ed)?)_?(?:at|on|ts|time|date)?",
-    re.IGNORECASE,
-)
 
 
 def _request(options: SqlOptions, reader: Reader, *, is_lasting: bool) -> Request:
@@ -50,13 +45,8 @@ def _request(options: SqlOptions, reader: Reader, *, is_lasting: bool) -> Reques
         example = "updated_at" if reader.takes_corrections else "created_at"
         advice = f"the column that tells new rows from old, such as {example}"
         raise InputError(f"a database that is followed, or read into a state, needs {prefix}cursor: {advice}")
-    if is_lasting and cursor and not (reader.keeps_rows or options.fixed_cursor or _FIXED.fullmatch(cursor)):
-        raise InputError(
-            f'if an update changes "{cursor}", the row would count again. If it never does, add --fixed-cursor. '
-            "Otherwise make updates corrections: also give the address to --labels, with --id and --label-cursor"
-        )
     are_changes = bool(cursor) and reader.keeps_rows
-    return Request(sql, cursor, f"{prefix}cursor", reader.wanted, reader.time_names, are_changes, is_lasting)
+    return Request(sql, cursor, f"{prefix}cursor", reader, are_changes, is_lasting)
 
 
 class SqlSource(Source):
@@ -87,7 +77,7 @@ class SqlSource(Source):
         news = queue.Queue[News](1)
         for worker, connection in zip(self._workers, self._connections, strict=True):
             find = partial(resume, worker.name, stored=stored, named=self.names, may_repeat=reader.keeps_rows)
-            poller = Poller(connection, request, slack_us, find, self._options.doubtful_rows)
+            poller = Poller(connection, request, slack_us, find, accepts_changes=self._options.accept_changes)
             worker.start(request, poller if request.cursor else None, news, follow=self.continuous)
         pieces = _Pieces(request, stored.get(_SPELLING, {}))
         # One that has not spoken yet is behind.
@@ -129,6 +119,8 @@ class _Pieces:
         self._rows_read = 0
 
     def of(self, step: Step, origin: str) -> Piece:
+        if (ids := step.withdrawn) is not None:
+            return Piece(lambda: [deleted_labels(ids, origin)], step.positions)
         if step.records is None:
             return Piece(positions=step.positions)
         first_row, self._rows_read = self._rows_read, self._rows_read + step.records.num_rows
@@ -138,8 +130,8 @@ class _Pieces:
         return Piece(decode, step.positions, leads=not first_row)
 
     def _decode(self, step: Step, origin: str, first_row: int, spelling: Spelling) -> list[Batch]:
-        batch = batch_of(step.records, self._request.wanted, origin, first_row, spelling, step.names)
-        batch.are_changes = self._request.are_changes
+        batch = batch_of(step.records, self._request.reader.wanted, origin, first_row, spelling, step.names)
+        batch.are_changes, batch.source = self._request.are_changes, step.source
         if self._request.cursor:  # A row's number in this run would not help to find it.
             batch.place = places_by_cursor(step.records, origin)
         return [batch]

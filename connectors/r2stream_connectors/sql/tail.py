@@ -1,43 +1,19 @@
-"""The rows that have been read and may be read again, as hashes. They tell a late row from a known one."""
+"""The newest rows that have been read, as hashes. They tell a late row from a known one, and show which have gone."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from r2stream.io import Ints
 from r2stream.text.buffers import Mask
-from r2stream.text.fingerprints import cheap_prints
 
+# The lowest bits of a key: the table no longer has the row; it gave nothing to count; it gave a list.
+GONE, BLANK, LISTED = 1, 2, 4
+FLAGS = GONE | BLANK | LISTED
 _LARGE_PART_ROWS = 1 << 15
 _NOTHING = np.empty(0, np.int64)
-# Past so many rows, as in a bulk load under one cursor, only hashes are kept.
-_ROWS_WITH_TRAITS = 500_000
-_ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
-
-
-def mixed(columns: Iterable[np.ndarray]) -> Ints:
-    """One hash for each row of these unsigned words."""
-    hashes = np.zeros(1, np.uint64)
-    for words in columns:
-        hashes = (hashes ^ words) * _ODD
-        hashes ^= hashes >> np.uint64(29)
-        hashes *= _ODD
-        hashes ^= hashes >> np.uint64(32)
-    return hashes.view(np.int64)
-
-
-def _words_of(column: pa.Array) -> Iterator[np.ndarray]:
-    is_plain = pa.types.is_primitive(column.type) and column.type != pa.bool_()
-    as_integers = column.view(f"int{column.type.bit_width}") if is_plain else column
-    yield from cheap_prints([as_integers], ["a column"])[1].T
-
-
-def row_hashes(columns: Iterable[pa.Array]) -> Ints:
-    """They are stored. If they change, a join reads its tail again, and any other run takes it for edited."""
-    return mixed(words for column in columns for words in _words_of(column))
 
 
 def _starts_of_runs(ordered: Ints) -> Mask:
@@ -89,22 +65,28 @@ class Prints(NamedTuple):
 
     cursors: Ints
     hashes: Ints
-    # Two words a row, by which `edits` knows it after a change. Zeros if they are not known.
-    traits: Ints
+    # What each keeps through an update, or zeros if that is not known.
+    keys: Ints
+    # Two words a row: its id as a join has it, or zeros.
+    ids: Ints
 
     @classmethod
     def joined(cls, parts: Iterable[Prints]) -> Prints:
         return cls(*map(np.concatenate, zip(_NO_ROWS, *parts, strict=True)))
 
     def where(self, rows: Mask | Ints | slice) -> Prints:
-        return Prints(self.cursors[rows], self.hashes[rows], self.traits[rows])
+        return Prints(*(each[rows] for each in self))
+
+    @property
+    def present(self) -> Prints:
+        return self.where(self.keys & GONE == 0) if (self.keys & GONE).any() else self
 
 
-def no_traits(rows: int) -> Ints:
-    return np.broadcast_to(np.int64(0), (rows, 2))
+def zeros(*shape: int) -> Ints:
+    return np.broadcast_to(np.int64(0), shape)
 
 
-_NO_ROWS = Prints(_NOTHING, _NOTHING, no_traits(0))
+_NO_ROWS = Prints(_NOTHING, _NOTHING, _NOTHING, zeros(0, 2))
 
 
 @dataclass(frozen=True)
@@ -115,27 +97,29 @@ class _Part:
     # For each value: the index past its last row.
     ends: Ints
     hashes: Ints
-    # Flat, and empty if none is known.
-    traits: Ints = field(default_factory=_NOTHING.copy)
+    # Flat, and empty if all are zero.
+    keys: Ints
+    ids: Ints
 
     @classmethod
     def of(cls, rows: Prints) -> _Part:
         order = rows.cursors.argsort(kind="stable")
         starts = _starts_of_runs(cursors := rows.cursors[order]).nonzero()[0]
-        traits = rows.traits[order].ravel() if rows.traits.any() else _NOTHING
-        return cls(cursors[starts], np.append(starts[1:], len(cursors)), rows.hashes[order], traits)
+        keys, ids = (each[order].ravel() if each.any() else _NOTHING for each in (rows.keys, rows.ids))
+        return cls(cursors[starts], np.append(starts[1:], len(cursors)), rows.hashes[order], keys, ids)
 
     @property
     def rows(self) -> Prints:
-        traits = self.traits.reshape(-1, 2) if len(self.traits) else no_traits(len(self.hashes))
-        return Prints(self.values.repeat(np.diff(self.ends, prepend=0)), self.hashes, traits)
+        keys = self.keys if len(self.keys) else zeros(len(self.hashes))
+        ids = self.ids.reshape(-1, 2) if len(self.ids) else zeros(len(self.hashes), 2)
+        return Prints(self.values.repeat(np.diff(self.ends, prepend=0)), self.hashes, keys, ids)
 
     def first_row_from(self, start: int | None) -> int:
         below = 0 if start is None else self.values.searchsorted(start)
         return int(self.ends[below - 1]) if below else 0
 
     def stored(self) -> list[memoryview]:
-        columns = (self.values, self.ends, self.hashes, self.traits)
+        columns = (self.values, self.ends, self.hashes, self.keys, self.ids)
         return [each.astype("<i8", copy=False).view(np.uint8).data for each in columns]
 
 
@@ -149,12 +133,8 @@ class Tail:
         }
         self._unsaved: set[int] = set()
 
-    def __len__(self) -> int:
-        return sum(len(part.hashes) for part in self._parts.values())
-
-    @property
-    def keeps_traits(self) -> bool:
-        return len(self) < _ROWS_WITH_TRAITS
+    def size(self, start: int | None = None) -> int:
+        return sum(len(part.hashes) - part.first_row_from(start) for part in self._parts.values())
 
     def _put(self, number: int, rows: Prints = _NO_ROWS) -> None:
         self._unsaved.add(number)
@@ -162,9 +142,6 @@ class Tail:
             self._parts[number] = _Part.of(rows)
         else:
             del self._parts[number]
-
-    def _reaching(self, start: int | None) -> Iterator[_Part]:
-        return (part for part in self._parts.values() if start is None or part.values[-1] >= start)
 
     def take_unsaved(self) -> dict[int, list[memoryview] | None]:
         """None for a part that has gone."""
@@ -185,27 +162,39 @@ class Tail:
         if len(rows.cursors):
             self._put(next(reversed(self._parts), 0) + 1, rows)
 
-    def drop_below(self, start: int) -> Ints:
-        """Returns their cursors."""
-        dropped = [_NOTHING]
+    def drop_below(self, start: int) -> Prints:
+        dropped = []
         for number, part in list(self._parts.items()):
-            if part.values[0] < start:
-                first, rows = part.first_row_from(start), part.rows
-                dropped.append(rows.cursors[:first])
+            if first := part.first_row_from(start):
+                dropped.append((rows := part.rows).where(slice(first)))
                 self._put(number, rows.where(slice(first, None)))
-        return np.concatenate(dropped)
+        return Prints.joined(dropped)
 
-    def remove(self, hashes: Bag) -> None:
-        if hashes.counts.any():
-            for number, part in list(self._parts.items()):
-                if not (stays := ~hashes.take(part.hashes)).all():
-                    self._put(number, part.rows.where(stays))
+    def strike(self, start: int | None, missing: Bag, *, forget: bool) -> Prints:
+        """From `start` on, the table has all rows but those with these hashes. Returns those that have newly gone."""
+        struck, has_missing = [], missing.counts.any()
+        for number, part in list(self._parts.items()):
+            if (first := part.first_row_from(start)) == len(part.hashes):
+                continue
+            if not (has_missing or (part.keys & GONE).any()):
+                continue
+            rows = part.rows
+            is_gone, was_gone = rows.keys & GONE != 0, rows.keys & GONE != 0
+            is_gone[first:] = missing.take(rows.hashes[first:])
+            if (is_gone != was_gone).any():
+                struck.append(rows.where(is_gone & ~was_gone))
+                rows = rows._replace(keys=rows.keys & ~GONE | is_gone)
+                self._put(number, rows.present if forget else rows)
+        return Prints.joined(struck)
 
     def hashes(self, start: int | None) -> Bag:
-        return Bag.of(part.hashes[part.first_row_from(start) :] for part in self._reaching(start))
+        return Bag.of(part.hashes[part.first_row_from(start) :] for part in self._parts.values())
 
-    def rows(self) -> Iterator[Prints]:
-        return (part.rows for part in self._parts.values())
+    def keys(self, start: int | None = None) -> Bag:
+        return Bag.of(part.keys[part.first_row_from(start) :] & ~FLAGS for part in self._parts.values())
+
+    def present_below(self, end: int) -> Iterator[Prints]:
+        return (part.rows.where(slice(part.first_row_from(end))).present for part in self._parts.values())
 
     def highest(self, end: int | None = None, *, skip: int = 0) -> int | None:
         """The highest cursor up to `end`, but for so many rows."""

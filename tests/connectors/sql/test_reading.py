@@ -48,7 +48,7 @@ def test_types_are_read_as_postgresql_shows_them(db, tmp_path):
         with Monitor(
             y_true="small", y_pred=field, by=list(by), decimal=",", state=tmp_path / field
         ) as monitor:
-            list(monitor.consume(db.url, query="SELECT * FROM odd", cursor="n", fixed_cursor=True))
+            list(monitor.consume(db.url, query="SELECT * FROM odd", cursor="n"))
             (found,) = monitor.query().to_pylist()
         assert (found["n"], found["mae"]) == (3, bias), field
         assert {name: str(found[name]).lower() for name in by} == {k: str(v).lower() for k, v in by.items()}
@@ -78,7 +78,6 @@ def test_a_skipped_row_is_placed_by_its_cursor(scored):
         (EVERY_ROW, 'id" > 0; --', "no column"),
         ("SELECT model AS id FROM scored", "id", "is of type text"),
         ("SELECT id, ts, model, y_pred FROM scored", "id", 'no field "y_true"'),
-        ("SELECT *, created_at AS last_seen FROM scored", "last_seen", "would count again.*fixed_cursor"),
         (f"{EVERY_ROW} ORDER BY id LIMIT 5000", "id", "has a LIMIT"),
         (
             f"WITH few AS ({EVERY_ROW} FETCH FIRST 9 ROWS ONLY) SELECT * FROM few ORDER BY ts",
@@ -92,7 +91,7 @@ def test_a_skipped_row_is_placed_by_its_cursor(scored):
 )
 def test_what_cannot_be_read_is_named(scored, state, query, cursor, said):
     with pytest.raises(InputError, match=said):
-        read(scored.url, state, cursor, query, fixed_cursor=cursor != "last_seen")
+        read(scored.url, state, cursor, query)
 
 
 @pytest.mark.parametrize(
