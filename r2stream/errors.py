@@ -8,26 +8,36 @@ from contextlib import contextmanager
 # For what the user should know and need not stop for.
 log = logging.getLogger("r2stream")
 
-# A login in an address, which has one slash once it has been taken for a path; and libpq's keyword.
-# A password may hold anything, so it reaches to the line's last @. A port is no password.
-_LOGIN = re.compile(r"(?<=\w:/)(/?)[^\s:/\[]*:(?!\s|\d+(?:[/,?][^\s@]*)?:?\s).*@")
-_PASSWORD = re.compile(r"(password(?:=|\s+=\s*))(?:'(?:\\.|[^'\\])*'|(?:\\.|\S)+)")
+# Each with what takes its place. An address has one slash once it has been taken for a path.
+_SECRETS = (
+    # A password in an address may hold anything, so as a setting it reaches to the end.
+    (r"(?s)(\w:/.*?)[?&]\w*password=.*", r"\1"),
+    # libpq's keyword.
+    (r"(password(?:=|\s+=\s*))(?:'(?:\\.|[^'\\])*'|(?:\\.|\S)+)", r"\1***"),
+    # A login reaches to the last @, unless that is in a setting. Among other words, a port is no password.
+    (r"\A(\w+://)(?![^@]*[?&]user=)[^/]*:[^/]*@(?=\S*\Z)", r"\1"),
+    (r"(?<=\w:/)(/?)(?![^@\s]*[?&]user=)[^\s:/\[]*:(?!\s|\d+(?:[/,?][^\s@]*)?:?\s).*@", r"\1"),
+    # Any other setting may be a token, but for those that say which database it is.
+    (r"(://\S*?)\?(?!(?:(?:host|hostaddr|port|dbname|service)=[^&\s]*&?)+(?!\S))\w+=\S*", r"\1"),
+)
 
 
-def without_passwords(message: str) -> str:
-    """A message may quote an address that was given in the wrong place.
+def without_secrets(text: str) -> str:
+    """For showing an address, or a message that may quote one.
 
-    >>> without_passwords("no file postgresql:/ann:s3cret@db:5432/shop, or host=db password='a b'")
+    >>> without_secrets("no file postgresql:/ann:s3cret@db:5432/shop, or host=db password='a b'")
     'no file postgresql:/db:5432/shop, or host=db password=***'
     """
-    return _LOGIN.sub(r"\1", _PASSWORD.sub(r"\1***", message))
+    for pattern, replacement in _SECRETS:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 class R2StreamError(Exception):
     """The base of every error that r2stream raises on purpose."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
 
 
 class InputError(R2StreamError, ValueError):

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from r2stream.errors import GateFailed, InputError, R2StreamError, without_passwords
+from r2stream.errors import GateFailed, InputError, R2StreamError, without_secrets
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
         status = 2 if isinstance(error, InputError) else 1
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        say(f"error: {without_passwords(cause)}")
+        say(f"error: {without_secrets(cause)}")
         status = 1
     try:
         sys.stdout.flush()

@@ -9,8 +9,7 @@ from r2stream.cli import flags
 from r2stream.cli.config import Config
 from r2stream.cli.flags import flag
 from r2stream.cli.request import Request
-from r2stream.errors import InputError, log
-from r2stream.io import without_secrets
+from r2stream.errors import InputError, log, without_secrets
 from r2stream.text.options import Is
 
 _SERVING = [flags.named("serve", default="8080", show_default=True), flags.named("no_token")]

@@ -11,7 +11,7 @@ from r2stream.cli.console import speaker
 from r2stream.cli.host import Host
 from r2stream.cli.request import Request
 from r2stream.cli.run import run_monitor
-from r2stream.errors import GateFailed, R2StreamError, log, without_passwords
+from r2stream.errors import GateFailed, R2StreamError, log, without_secrets
 from r2stream.io import load_connector
 from r2stream.run.feeds import Feeds
 from r2stream.run.job import Job
@@ -117,7 +117,7 @@ class Member(Host):
 
     def _fail(self, error: Exception) -> bool:
         request = self._request
-        why = without_passwords(str(error) if isinstance(error, R2StreamError | OSError) else repr(error))
+        why = without_secrets(str(error) if isinstance(error, R2StreamError | OSError) else repr(error))
         if why != self.served.failure:
             log.error("error: %s", why)
         self.error, self.served.failure = error, why

@@ -11,8 +11,8 @@ import numpy as np
 
 from r2stream.cli.console import say, show_rows
 from r2stream.cli.request import Request
-from r2stream.errors import ConnectorError, InputError
-from r2stream.io import Batch, Piece, PlainReader, open_sides, without_secrets
+from r2stream.errors import ConnectorError, InputError, without_secrets
+from r2stream.io import Batch, Piece, PlainReader, open_sides
 from r2stream.rows.counts import PREDICTIONS, ROWS
 from r2stream.rows.fields import Fields, Rows, unusable
 from r2stream.rows.first_look import FirstLook

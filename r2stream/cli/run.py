@@ -10,8 +10,8 @@ from r2stream.cli.console import say
 from r2stream.cli.host import Host
 from r2stream.cli.reporting import summary
 from r2stream.cli.request import Request
-from r2stream.errors import InputError, R2StreamError
-from r2stream.io import Sink, open_sides, open_sink, without_secrets
+from r2stream.errors import InputError, R2StreamError, without_secrets
+from r2stream.io import Sink, open_sides, open_sink
 from r2stream.join.health import IDS_RECUR, NOTHING_TO_DELETE
 from r2stream.rows.counts import PREDICTIONS, Counts
 from r2stream.run.clock import Clock

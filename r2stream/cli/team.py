@@ -12,8 +12,7 @@ from r2stream.cli.console import say
 from r2stream.cli.host import wait_for_stop_signal
 from r2stream.cli.member import Member
 from r2stream.cli.request import Request
-from r2stream.errors import GateFailed, InputError, R2StreamError
-from r2stream.io import without_secrets
+from r2stream.errors import GateFailed, InputError, R2StreamError, without_secrets
 from r2stream.jit.allocator import return_free_memory, return_large_blocks
 
 _TICKS_PER_TRIM = 50

@@ -14,22 +14,11 @@ from r2stream.io.connectors import Options, Sink, Source
 from r2stream.text.options import Option, check_names, declared, parsed
 
 _entry_points = cache(entry_points)
-# A login, unless its @ is in a setting; the place; and the settings.
-_SECRETS = re.compile(r"://(?:(?![^@]*[?&](?:user|\w*password)=)[^/]*:[^/]*@)?(.*?)(?:\?\w+=.*)?$", re.DOTALL)
 
 
 def scheme_of(url: str) -> str:
     match = re.match(r"([A-Za-z][A-Za-z0-9+]+)://", url)
     return match[1].lower() if match else "file"
-
-
-def without_secrets(url: str) -> str:
-    """For showing an address.
-
-    >>> without_secrets("postgresql://ann:s3cret@db/shop?sslpassword=key"), without_secrets("logs/day?.csv")
-    ('postgresql://db/shop', 'logs/day?.csv')
-    """
-    return _SECRETS.sub(r"://\1", url, count=1)
 
 
 @cache

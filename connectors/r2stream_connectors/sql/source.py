@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from r2stream.errors import InputError
+from r2stream.errors import InputError, without_secrets
 from r2stream.io import (
     Batch,
     Piece,
@@ -18,7 +18,6 @@ from r2stream.io import (
     TakenBack,
     batch_of,
     deleted_labels,
-    without_secrets,
 )
 from r2stream.text.durations import parse_duration
 from r2stream_connectors.sql import SqlOptions

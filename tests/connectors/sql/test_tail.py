@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from r2stream import InputError
-from r2stream.io import without_secrets
+from r2stream.errors import without_secrets
 from r2stream_connectors.sql.address import parse_address
 from r2stream_connectors.sql.tail import Bag, Prints, Tail, zeros
 
