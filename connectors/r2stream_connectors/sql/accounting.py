@@ -6,6 +6,7 @@ import pyarrow as pa
 from r2stream.io import Ints, Reader, Spelling, batch_of, pick_named
 from r2stream.text.durations import HOUR_US
 from r2stream_connectors.sql.cursors import KIND_NAMED
+from r2stream_connectors.sql.ledger import Range
 from r2stream_connectors.sql.position import Position
 from r2stream_connectors.sql.query import Query
 from r2stream_connectors.sql.tail import BLANK, FLAGS, LISTED, Bag, Prints
@@ -59,9 +60,9 @@ def with_ids(rows: Prints, records: pa.RecordBatch, reader: Reader) -> Prints:
     return rows._replace(keys=keys ^ rows.keys, ids=ids)
 
 
-def retention_end(position: Position, reader: Reader, now_us: int) -> int:
-    """Rows below this cursor are old."""
-    head, kind, ranges = position.head, KIND_NAMED[position.head.kind], position.head.ledger.ranges
+def retention_end(position: Position, reader: Reader, now_us: int, ranges: list[Range]) -> int:
+    """Rows below this cursor are old. `ranges` are what the table has left below the tail."""
+    head, kind = position.head, KIND_NAMED[position.head.kind]
     cursors = np.concatenate([[_HIGHEST], *(rows.cursors for rows in position.tail.present_below(_HIGHEST))])
     summed = np.cumsum([0, *(each.rows for each in ranges)])
     lowest = _LOWEST if summed[-1] else int(cursors.min())
@@ -90,7 +91,7 @@ def account_for(gone: Prints, position: Position, reader: Reader, now_us: int) -
     ):  # Most new versions are among the open rows.
         if not len((gone := gone.where(tail.keys(start).count(gone.keys & ~FLAGS) == 0)).keys):
             return gone.ids
-    gone = gone.where(gone.cursors >= retention_end(position, reader, now_us))
+    gone = gone.where(gone.cursors >= retention_end(position, reader, now_us, head.ledger.ranges))
     if reader.takes_corrections:
         head.doubt = _LIST_GONE if (gone.keys & LISTED).any() else head.doubt
         return gone.where(gone.keys & LISTED == 0).ids

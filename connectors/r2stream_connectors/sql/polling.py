@@ -247,20 +247,18 @@ class Poller:
 
     def _reconcile(self, query: Query, position: Position, found: list[Range], now_us: int) -> Iterator[Step]:
         """Of the rows below the tail. A join knows those that it has met, so it can read a range again."""
-        head, start, shrunk_end = position.head, None, None
+        head, start, is_join = position.head, None, self._request.are_changes
+        old_end = cache(lambda: accounting.retention_end(position, self._reader, now_us, found))
+        may_skip_old = self._reader.max_delay_us or not is_join
         for read, now in zip(head.ledger.ranges, found, strict=True):
-            if now.rows < read.rows:
-                shrunk_end = now.end
-            elif now != read and self._request.are_changes:
+            is_explained = now == read or (now.rows < read.rows and may_skip_old and now.end <= old_end())
+            if is_join and not is_explained:
                 for records in query.rows_from(start, now.end - 1):
                     yield self._step(query, position, records, 1)
-            elif now != read:
-                head.doubt = accounting.CHANGED if now.rows == read.rows else accounting.BACKFILLED
+            elif not is_explained:
+                head.doubt = accounting.BACKFILLED if now.rows > read.rows else accounting.CHANGED
             start = now.end
         head.ledger.ranges = found
-        if shrunk_end is not None and not self._request.are_changes:
-            is_retention = shrunk_end <= accounting.retention_end(position, self._reader, now_us)
-            head.doubt = head.doubt if is_retention else accounting.CHANGED
 
     def _review(self, query: Query, position: Position, start: int | None, now_us: int) -> Iterator[Step]:
         missing = position.tail.hashes(start)
@@ -274,13 +272,11 @@ class Poller:
         head, known_keys = position.head, cache(position.tail.keys)
         for records, unread in _with_unread(unknown, self._estimate):
             rows = query.prints(records)
-            if self._request.are_changes and not head.key:
-                rows = accounting.with_ids(rows, query.for_reader(records), self._reader)
-            elif (
-                not self._request.are_changes
-                and head.key
-                and (is_edit := known_keys().count(rows.keys) > 0).any()
-            ):
+            if self._request.are_changes:
+                rows = (
+                    rows if head.key else accounting.with_ids(rows, query.for_reader(records), self._reader)
+                )
+            elif head.key and (is_edit := known_keys().count(rows.keys) > 0).any():
                 head.doubt, records = accounting.CHANGED, records.filter(to_arrow(~is_edit))
             self._keep(position, rows)
             if records.num_rows:

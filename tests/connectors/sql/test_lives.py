@@ -4,7 +4,6 @@ After each run the state is right, or the run has failed with a trouble. An ordi
 """
 
 import random
-from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -141,7 +140,6 @@ def test_a_state_is_right_or_in_trouble(db, tmp_path, monkeypatch, is_join, has_
     monkeypatch.setattr(polling, "WILD_ROWS", 2)
     for name in ("TAIL_ROWS", "JOIN_TAIL_ROWS") if has_ledger else ():
         monkeypatch.setattr(polling, name, SHORT_TAIL)
-    outcomes = Counter()
     for seed in SEEDS:
         cursor, cursor_moves = [("stamp", True), ("id", False), ("stamp", False)][(seed + has_key) % 3]
         state = tmp_path / f"{seed}.db"
@@ -168,8 +166,5 @@ def test_a_state_is_right_or_in_trouble(db, tmp_path, monkeypatch, is_join, has_
                     run(db, state, cursor, is_join=is_join)
                 except ConnectorError:
                     assert is_disturbed and not (is_join and has_key), f"seed {seed}"
-                    outcomes["trouble"] += 1
                     break
                 life.check(state)
-                outcomes["right"] += is_disturbed
-    print(outcomes)
