@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from r2stream.io import Ints, Reader, Spelling, batch_of, pick_named
 from r2stream.text.durations import HOUR_US
-from r2stream_connectors.sql.cursors import KIND_NAMED
+from r2stream_connectors.sql.cursors import KINDS
 from r2stream_connectors.sql.ledger import Range
 from r2stream_connectors.sql.position import Position
 from r2stream_connectors.sql.query import Query
@@ -62,7 +62,7 @@ def with_ids(rows: Prints, records: pa.RecordBatch, reader: Reader) -> Prints:
 
 def retention_end(position: Position, reader: Reader, now_us: int, ranges: list[Range]) -> int:
     """Rows below this cursor are old. `ranges` are what the table has left below the tail."""
-    head, kind = position.head, KIND_NAMED[position.head.kind]
+    head, kind = position.head, next(each for each in KINDS.values() if each.name == position.head.kind)
     cursors = np.concatenate([[_HIGHEST], *(rows.cursors for rows in position.tail.present_below(_HIGHEST))])
     summed = np.cumsum([0, *(each.rows for each in ranges)])
     lowest = _LOWEST if summed[-1] else int(cursors.min())

@@ -53,7 +53,6 @@ KINDS = {
     ),
     "timestamptz": CursorKind("a timestamptz", "timestamptz 'epoch' + {}::interval", " us", 1),
 }
-KIND_NAMED = {kind.name: kind for kind in KINDS.values()}
 
 
 def cursor_values(records: pa.RecordBatch) -> Ints:

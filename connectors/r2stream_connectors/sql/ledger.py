@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from r2stream.io import Ints
 from r2stream_connectors.sql.tail import Prints
 
 # So that no sum of hashes overflows.
@@ -21,8 +22,8 @@ class Range(NamedTuple):
     checksum: int
 
     @classmethod
-    def of(cls, end: int, rows: Prints) -> Range:
-        return cls(end, len(rows.hashes), int((rows.hashes >> CHECKSUM_SHIFT).sum()))
+    def of(cls, end: int, hashes: Ints) -> Range:
+        return cls(end, len(hashes), int((hashes >> CHECKSUM_SHIFT).sum()))
 
     def merge(self, later: Range) -> Range:
         return Range(later.end, self.rows + later.rows, self.checksum + later.checksum)
@@ -35,16 +36,15 @@ class Ledger(msgspec.Struct):
     def end(self) -> int | None:
         return self.ranges[-1].end if self.ranges else None
 
-    def add(self, rows: Prints, end: int) -> None:
+    def add(self, parts: list[Prints], end: int) -> None:
         """All the rows from the last end to this one."""
-        rows = rows.where(rows.cursors.argsort(kind="stable"))  # This kind is quick for rows nearly in order.
-        step = len(rows.cursors) // _RANGES_AT_ONCE + 1
-        ends = [*np.unique(rows.cursors[step::step]).tolist(), end]
-        spans = pairwise([0, *rows.cursors.searchsorted(ends)])
-        self.ranges += [
-            Range.of(end, rows.where(slice(*span))) for end, span in zip(ends, spans, strict=True)
-        ]
+        cursors = np.concatenate([rows.cursors for rows in parts])
+        order = cursors.argsort(kind="stable")  # They are nearly in order, which this kind is quick for.
+        cursors, hashes = cursors[order], np.concatenate([rows.hashes for rows in parts])[order]
+        step = len(cursors) // _RANGES_AT_ONCE + 1
+        ends = [*np.unique(cursors[step::step]).tolist(), end]
+        self.ranges += map(Range.of, ends, np.split(hashes, cursors.searchsorted(ends[:-1])), strict=True)
         while len(self.ranges) > _MAX_RANGES:
-            merged = [one.merge(later) for one, later in pairwise(self.ranges)]
-            least = min(range(len(merged)), key=lambda index: merged[index].rows)
-            self.ranges[least : least + 2] = [merged[least]]
+            sums = [one.rows + later.rows for one, later in pairwise(self.ranges)]
+            least = sums.index(min(sums))
+            self.ranges[least] = self.ranges[least].merge(self.ranges.pop(least + 1))

@@ -232,7 +232,7 @@ class Poller:
         head, tail, start = position.head, position.tail, position.head.start
         before_s, cost_s = self._connection.busy_s, 0.0
         if start is not None:
-            own = (Range.of(start, rows) for rows in tail.present_below(start))
+            own = (Range.of(start, rows.hashes) for rows in tail.present_below(start))
             expected = reduce(Range.merge, own, Range(start, 0, 0))
             *below, found = query.ranges([*(each.end for each in head.ledger.ranges), start])
             yield from self._reconcile(query, position, below, now_us)

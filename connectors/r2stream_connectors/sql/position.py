@@ -64,7 +64,7 @@ class Position:
     def sum_up_below(self, value: int, *passed: Prints) -> None:
         """Move settled rows to the ledger. `passed` have been read, and were never in the tail."""
         if (end := self.head.ledger.end) is None or value > end:
-            self.head.ledger.add(Prints.joined([self.tail.drop_below(value).present, *passed]), value)
+            self.head.ledger.add([self.tail.drop_below(value).present, *passed], value)
 
     def shorten_tail(self, settled_rows: int) -> None:
         """Not for every few rows, since a part is then written again."""

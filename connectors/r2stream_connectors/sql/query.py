@@ -26,9 +26,13 @@ _ENDING = re.compile(
     rf"|(?P<ending>;(?:[;\s]|{_COMMENT})*+\Z)",
     re.DOTALL,
 )
-_AS_THEY_ARE = {
-    *("bool", "int2", "int4", "int8", "float4", "float8", "text", "varchar", "bytea"),
-    *("date", "timestamp", "timestamptz"),
+# The types that are read as they are, each with its hash. Hashing whole records would halve a first read's speed.
+_HASHES = {
+    **dict.fromkeys(("int2", "int4", "int8"), "hashint8extended({}, {})"),
+    **dict.fromkeys(("float4", "float8"), "hashfloat8extended({}, {})"),
+    **dict.fromkeys(("date", "timestamp"), "timestamp_hash_extended({}, {})"),
+    **dict.fromkeys(("bool", "text", "varchar", "bytea"), "hashtextextended({}::text, {})"),
+    "timestamptz": "timestamp_hash_extended({} AT TIME ZONE interval '0', {})",
 }
 _EXACT_NUMBERS = ("numeric", "money")
 _UNIQUE_COLUMNS = f"""
@@ -73,7 +77,7 @@ def _readable(column: str, field: pa.Field) -> str:
         return f"to_json({column})::text"
     if _type_of(field) in _EXACT_NUMBERS:
         return f"{column}::numeric::text"
-    return column if _type_of(field) in _AS_THEY_ARE else f"{column}::text"
+    return column if _type_of(field) in _HASHES else f"{column}::text"
 
 
 class Query:
@@ -98,6 +102,10 @@ class Query:
     def _column(self, index: int) -> str:
         return _readable(f"c{index}", self._schema.field(index))
 
+    def _hash(self, index: int, seed: int) -> str:
+        call = _HASHES.get(_type_of(self._schema.field(index)), _HASHES["text"])
+        return f"coalesce({call.format(self._column(index), seed)}, 0)"
+
     def hash_by(self, head: Head) -> None:
         """Rows that lack a field would be rejected for good, so they wait for it."""
         for name in {*head.columns, *head.key} - {*self.names}:
@@ -108,9 +116,11 @@ class Query:
         ]
         self._hashes = []
         for names in filter(None, (head.columns, segments if self._request.are_changes else head.key)):
-            row = ", ".join(self._column(self.names.index(name)) for name in names)
-            # A record's hash is linear in its fields', so a sum would miss a swap if it were not mixed again.
-            self._hashes.append(f"hashint8extended(0, hash_record_extended(ROW({row}), 0))")
+            fields = " # ".join(
+                self._hash(self.names.index(name), seed) for seed, name in enumerate(names, 1)
+            )
+            # Mixed again, so that a sum notices values that have changed rows.
+            self._hashes.append(f"hashint8extended(0, {fields})")
 
     def _find_cursor(self, name: str) -> int:
         flag, index = self._request.cursor_flag, match_name(name, self.names)
@@ -186,9 +196,8 @@ class Query:
 
     def unique_columns(self) -> Iterator[list[str]]:
         """Each set that an index holds unique, if the query is a scan of one table."""
-        scan = plan = self._plan(f"* {self._from}")
-        if plan["Node Type"] == "Gather":
-            scan = plan["Plans"][-1]
+        plan = self._plan(f"* {self._from}")
+        scan = plan["Plans"][-1] if plan["Node Type"] == "Gather" else plan
         if "Relation Name" not in scan:
             return
         table = ".".join('"' + scan[part].replace('"', '""') + '"' for part in ("Schema", "Relation Name"))
