@@ -32,8 +32,7 @@ def resume(
             is_comparable = has_same_cursor and {*old.head.columns, *old.head.key} <= {*query.names}
         if is_comparable and (old_name, old.head.query_digest) == (name, head.query_digest):
             return old
-        if old_name == name:
-            head.source = old.head.source
+        head.source = old.head.source if old_name == name else head.source
         if (top := old.tail.highest()) is None:
             continue
         if is_comparable and _has_rows_of(query, old):

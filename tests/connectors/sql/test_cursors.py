@@ -21,10 +21,14 @@ INSERT = "INSERT INTO scored (model, ts, y_true, y_pred) VALUES ('{model}', {ts}
 )
 
 
-@pytest.fixture
-def db(db, monkeypatch):
+@pytest.fixture(autouse=True)
+def short_tail(monkeypatch):
     monkeypatch.setattr(polling, "TAIL_ROWS", 20)
     monkeypatch.setattr(polling, "_FREE_AUDIT_S", 3600)
+
+
+@pytest.fixture
+def db(db):
     db.sql(SCORED)
     return db
 
