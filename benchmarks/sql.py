@@ -49,7 +49,7 @@ def ours(url, cursor):
 
 
 def measure(url, title, cursor):
-    """The driver is given the statement that r2stream sends, and the peer only what it needs."""
+    """The driver is given r2stream's statement without its hashes, and the peer only what it needs."""
     needed = ["ts", "model", "y_true", "y_pred"]
     sent = f"SELECT {', '.join(dict.fromkeys([cursor or 'ts', *needed]))} FROM scored"
     sent += f" ORDER BY {cursor}" if cursor else ""
