@@ -56,7 +56,8 @@ def test_a_commit_upgrades_it_and_changes_no_figure(name, state):
     assert contents(state)[0] == 1 and windows(state)
     upgrade(name, state)
     assert contents(state)[0] == 2 and figures(state) == before
-    for kept in ("identity", "horizon", "alerts", "spark"):
+    own = () if notes.origins else ("alerts",)  # A merge takes those of its inputs.
+    for kept in ("identity", "horizon", "spark", *own):
         assert repr(getattr(checkpoint(state), kept)) == repr(getattr(notes, kept))  # Events hold NaN.
     assert checkpoint(state).origins.keys() == notes.origins.keys()
     with closing(sqlite3.connect(state)) as sql:
