@@ -66,11 +66,17 @@ class Account(msgspec.Struct, frozen=True):
     # The missing rows, also those already told of, and the times of those that there was no room for.
     notes: bytes = b""
     unnoted: Span = Span()
+    # Of a table of labels: the ids that were dropped on no clear word, and have not come back.
+    dropped_ids: bytes = b""
 
     @property
     def may_be_made_good(self) -> bool:
         """A rerun may delete its rows in one commit, and write them in the next."""
         return self.missing > 0 and not self.has_moved_on
+
+    @property
+    def is_short(self) -> bool:
+        return bool(self.balance or self.dropped_ids)
 
     def written_off(self) -> Account:
         return replace(self, balance=0, missing=0, has_moved_on=False)
@@ -86,6 +92,8 @@ class Change(NamedTuple):
     # By the commit's own counts: at most so many records are inserts or could not count before; and if it deleted any.
     most_new: int | None
     deletes: bool
+    # Whether its writer deleted by age.
+    is_retention: bool
 
 
 def _noted(rows: np.ndarray) -> np.ndarray:
@@ -166,6 +174,12 @@ class _Entry:
             self._has_just_left[old] = False
             self._owe(notes, -1)
 
+    def _retire_the_rest(self) -> None:
+        """They are old by another clock than --time. So new rows may have their times, and they stay noted."""
+        notes = self._old[self._has_just_left.nonzero()[0]]
+        self._owe(notes, -1)
+        self.account = replace(self.account, retired_rows=self.account.retired_rows + len(notes))
+
     def _hold_back_retired_rows(self) -> None:
         account, last, new = self.account, self.account.last_retirement, self._new
         unusable = self._change.gone[~is_usable(self._change.gone)]
@@ -187,6 +201,8 @@ class _Entry:
             self._hold_to(change.most_new)
         if change.deletes and self._has_just_left.any():
             self._retire_old_rows()
+        if change.is_retention:
+            self._retire_the_rest()
         self._hold_back_retired_rows()
         self._is_new &= ~self.account.unnoted.holds(self._new["time"])
         if self._is_new.any():

@@ -100,30 +100,3 @@ class Looker:
         """The records that give a row that passes."""
         found = (rows["record"][test(rows)] for rows in self.rows_in_parts(Records(files)))
         return Records(files).only(np.concatenate([np.empty(0, np.int64), *found]))
-
-
-def label_steps(looker: Looker, commit: Commit, version: int, reader: Reader) -> tuple[list[Step], int]:
-    """An update corrects its id's label. A delete withdraws it, and any other rows of that id are then read again.
-
-    Also gives the number of dropped labels that are kept for want of a word: a table may hold only the latest ones.
-    """
-    gone, come = looker.difference(commit)
-    old, new = (rows[is_usable(rows)] for rows in (looker.rows(gone), looker.rows(come)))
-    deleted, guessed = old["record"][~np.isin(old["id"], new["id"])], 0
-    is_unsaid = not (reader.keeps_dropped_labels or reader.withdraws_dropped_labels)
-    if len(deleted) and is_unsaid and (commit.overwrites or not looker.table.files_at(version)):
-        guessed = len(deleted)
-    if guessed or reader.keeps_dropped_labels:
-        deleted = deleted[:0]
-    withdrawn = old["id"][np.isin(old["record"], deleted)]
-    again = new["record"][np.isin(new["id"], withdrawn)]
-    updated = np.setdiff1d(new["record"][np.isin(new["id"], old["id"])], again)
-    steps = [
-        *gone.only(deleted).steps(are_changes=True, are_deleted=True),
-        *come.only(updated).steps(are_changes=True),
-        *come.without(np.concatenate((updated, again))).steps(),
-    ]
-    if len(withdrawn):
-        files = looker.table.files_at(version)
-        steps += looker.where(files, lambda rows: np.isin(rows["id"], withdrawn) & is_usable(rows)).steps()
-    return steps, guessed

@@ -17,7 +17,8 @@ from r2stream.errors import InputError, log
 from r2stream.io import Batch, Ints, Piece, Positions, Prepared, Reader, Replaced, Spelling, map_in_order
 from r2stream.text.times import NO_TIME
 from r2stream_connectors.delta.account import Account, Change, enter
-from r2stream_connectors.delta.changes import Looker, Records, is_usable, label_steps
+from r2stream_connectors.delta.changes import Looker, Records, is_usable
+from r2stream_connectors.delta.labels import has_rival_labels, label_steps
 from r2stream_connectors.delta.prints import Prints, combined, of_values, total
 from r2stream_connectors.delta.storage import Missing, Unborn
 from r2stream_connectors.delta.table import Commit, Slice, Step, Table
@@ -64,7 +65,7 @@ class Position(msgspec.Struct, frozen=True):
     # Of labels: the `source` of their batches since the last snapshot, and those that this one is to replace.
     source: int = 0
     old_sources: tuple[int, ...] = ()
-    # Since when the account has had a balance.
+    # Since when the account has been short.
     lost_s: float = 0.0
 
     @property
@@ -157,8 +158,18 @@ class TableFollower:
     def _settle_account(self) -> None:
         """Between commits, since a plan that is taken up again must find the account as it was."""
         account = self._account
-        is_waiting = account.may_be_made_good and time.time() < self._at.lost_s + RERUN_S
-        if account.balance and not (is_waiting or self._at.next):
+        is_early = time.time() < self._at.lost_s + RERUN_S
+        if self._at.next:
+            return
+        if account.dropped_ids and not is_early:
+            self._doubt(
+                "dropped labels",
+                f"{len(account.dropped_ids) // 8:,} labels were dropped, as from a table that holds only the latest, "
+                "so they still count. If that is right, use --label-rewrites add. If not, use --label-rewrites "
+                "replace and a new state file",
+            )
+            self._keep(replace(account, dropped_ids=b""))
+        if account.balance and not (account.may_be_made_good and is_early):
             self._doubt(
                 "changed rows",
                 "rows that were counted have been changed, deleted or written again, and only labels can be taken "
@@ -254,6 +265,9 @@ class TableFollower:
         if self._reader.takes_corrections:
             log.warning("%s. So all its labels are read again", lost)
             self._move(old_sources=(*at.old_sources, at.source))
+            if self._reader.last_row_wins and has_rival_labels(self._looker, table.version):
+                why = f"{missing.what} has gone, and with it the order of an id's several labels"
+                self._doubt("lost history", f"{why}. Give --label-time, and a new state file")
         elif at.read.rows:
             earlier = Tally()
             for rows in self._looker.rows_in_parts(Records(table.files_at(table.version))):
@@ -291,16 +305,18 @@ class TableFollower:
             return _Plan(Records(files).steps())
         return _Plan(self._looker.where(files, lambda rows: rows["time"] > after_us).steps())
 
+    @property
+    def _awaits_rows(self) -> bool:
+        """Whether those that are appended may be deleted ones again."""
+        account = self._account
+        return bool(account.dropped_ids) if self._reader.takes_corrections else account != Account()
+
     def _plan_commit(self, commit: Commit, version: int) -> _Plan:
-        if not (commit.removed or (commit.added and self._account != Account())):
+        if not (commit.removed or (commit.added and self._awaits_rows)):
             return _Plan(Records(commit.added).steps())
         if self._reader.takes_corrections:
-            steps, dropped = label_steps(self._looker, commit, version, self._reader)
-            why = (
-                f"{dropped:,} labels were dropped, as from a table that holds only the latest, so they still count. "
-                "If that is right, use --label-rewrites add. If not, use --label-rewrites replace and a new state file"
-            )
-            return _Plan(steps, doubts={"dropped labels": why} if dropped else {})
+            steps, account = label_steps(self._looker, commit, version, self._reader, self._account)
+            return _Plan(steps, account=account, written_s=commit.written_s)
         try:
             gone, come = self._looker.difference(commit)
         except Missing:
@@ -310,6 +326,8 @@ class TableFollower:
             return _Plan([], doubts={"lost history": why})
         change = self._change(commit, version, gone, come)
         account, left_out = enter(self._account, change, rolls=self._rolls)
+        if commit.restores and account.balance:  # It is no half of a rerun.
+            account = replace(account, has_moved_on=True)
         read = _tally(change.come[np.isin(change.come["record"], left_out)]).plus(_tally(change.gone), -1)
         return _Plan(come.without(left_out).steps(), read, account, commit.written_s)
 
@@ -319,11 +337,11 @@ class TableFollower:
 
         old, new = (self._looker.rows(records, commit.key) for records in (gone, come))
         if commit.inserted is None:
-            return Change(old, new, scan, None, deletes=True)
+            return Change(old, new, scan, None, deletes=not commit.restores, is_retention=False)
         assert gone.keys is not None and come.keys is not None
         uncounted = len(gone.keys) - len(np.unique(old["record"][is_usable(old)]))
         deletes = len(gone.keys) + commit.inserted > len(come.keys)
-        return Change(old, new, scan, commit.inserted + uncounted, deletes)
+        return Change(old, new, scan, commit.inserted + uncounted, deletes, commit.is_retention)
 
     def _prepared(self, part: _Part) -> tuple[_Part, Prepared, Tally]:
         (prepared,) = map(self._reader.prepare, part.decode())
@@ -346,7 +364,7 @@ class TableFollower:
                 yield self._piece(part.unread, prepared=[prepared])
         self._move(read=self._at.read.plus(plan.read), next=None)
         if plan.account is not None:
-            if plan.account.balance and not self._account.balance:
+            if plan.account.is_short and not self._account.is_short:
                 self._move(lost_s=min(plan.written_s, time.time()))
             self._keep(plan.account)
         for name, why in plan.doubts.items():

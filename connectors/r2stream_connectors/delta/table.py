@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -20,6 +19,7 @@ from r2stream.errors import InputError
 from r2stream.io import BATCH_ROWS, Batch, Ints, Numbered, Spelling, Wanted, batch_of
 from r2stream.text.buffers import Mask, to_arrow, true_of, valid_of
 from r2stream_connectors.delta.columns import Columns
+from r2stream_connectors.delta.intent import inserted_by, is_retention, merge_key
 from r2stream_connectors.delta.storage import WHOLE_BYTES, Folder
 from r2stream_connectors.files.listing import DELTA_LOG
 
@@ -38,10 +38,6 @@ _KNOWN_FEATURES = {
     "variantShredding",
     "variantShredding-preview",
 }
-
-# As deltalake logs a column, t.id, and as Spark does, id#12L.
-_COLUMN = r"(?:\w+\.)?[`\"]?([^\W\d]\w*)[`\"]?(?:#\d+L?)?"
-_SAME_COLUMN = re.compile(rf"(?<![\w.#]){_COLUMN} (?:=|<=>) {_COLUMN}(?=\)|$| AND )")
 
 
 class DataFile(NamedTuple):
@@ -66,6 +62,8 @@ class Commit(NamedTuple):
     overwrites: bool
     # The columns by which a MERGE matched rows, as far as its log tells.
     key: tuple[str, ...]
+    restores: bool
+    is_retention: bool
 
 
 class Step(NamedTuple):
@@ -104,23 +102,6 @@ class _Action(msgspec.Struct, rename="camel"):
     meta_data: dict[str, Any] | None = None
     protocol: dict[str, Any] | None = None
     commit_info: dict[str, Any] | None = None
-
-
-def _inserted(info: Mapping[str, Any]) -> int | None:
-    if info.get("operation") in ("UPDATE", "DELETE"):
-        return 0
-    metrics = info.get("operationMetrics") or {}
-    count = metrics.get("numTargetRowsInserted", metrics.get("num_target_rows_inserted"))
-    return None if count is None else int(count)
-
-
-def _merge_key(info: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, ...]:
-    given = (info.get("operationParameters") or {}) if info.get("operation") == "MERGE" else {}
-    predicate = str(given.get("mergePredicate") or given.get("predicate"))
-    if " OR " in predicate:
-        return ()
-    named = ({one, other} & set(columns) for one, other in _SAME_COLUMN.findall(predicate))
-    return tuple(sorted({names.pop() for names in named if len(names) == 1}))
 
 
 class Table:
@@ -209,11 +190,22 @@ class Table:
         info = next((each.commit_info for each in actions if each.commit_info), {})
         added = [self._file(each, version) for each in adds]
         only_deletes = not added or info.get("operation") == "DELETE"
-        inserted = _inserted(info)
-        overwrites = bool(added) and inserted is None and info.get("operation") != "RESTORE"
-        key = _merge_key(info, self._columns.names)
+        inserted, restores = inserted_by(info), info.get("operation") == "RESTORE"
+        overwrites = bool(added) and inserted is None and not restores
+        key = merge_key(info, self._columns.names)
         digest, written_s = xxhash.xxh3_64_intdigest(text), (info.get("timestamp") or math.inf) / 1000
-        return Commit(digest, written_s, added, removed, inserted, only_deletes, overwrites, key)
+        return Commit(
+            digest,
+            written_s,
+            added,
+            removed,
+            inserted,
+            only_deletes,
+            overwrites,
+            key,
+            restores,
+            is_retention(info),
+        )
 
     def _file(self, action: _FileAction, version: int) -> DataFile:
         place, masked_at = self.storage.place_of(action.path), version if action.deletion_vector else None

@@ -7,6 +7,7 @@ import sys
 import tarfile
 from contextlib import suppress
 from datetime import UTC, date, datetime
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ from deltalake import DeltaTable, convert_to_deltalake, write_deltalake
 from r2stream import InputError, Monitor
 from r2stream_connectors.delta import account, prints
 from r2stream_connectors.delta import follower as following
-from r2stream_connectors.delta.table import _merge_key
+from r2stream_connectors.delta.intent import is_retention, merge_key
 from tests.support.command import ROOT, r2stream
 from tests.support.folders import Follower, csv, record, table
 from tests.support.oracle import START_S, assert_r2, exact_r2
@@ -206,7 +207,7 @@ def test_a_merges_key_tells_its_inserts_from_its_updates(path, id_of):
 )
 def test_the_key_of_a_merge_in_the_log(predicate, key):
     info = {"operation": "MERGE", "operationParameters": {"predicate": predicate}}
-    assert _merge_key(info, ["id", "day", "ts"]) == key
+    assert merge_key(info, ["id", "day", "ts"]) == key
 
 
 @pytest.mark.parametrize("rolls", [False, True])
@@ -235,7 +236,10 @@ def test_a_rerun_with_other_values_or_other_times_counts_once(path):
 
 @pytest.mark.parametrize("is_emptied", [False, True])
 @pytest.mark.parametrize(("rewrites", "pairs"), [(None, 30), ("add", 30), ("replace", 25)])
-def test_a_table_of_only_the_latest_labels_loses_none(path, tmp_path, state, is_emptied, rewrites, pairs):
+def test_a_table_of_only_the_latest_labels_loses_none(
+    path, tmp_path, state, monkeypatch, is_emptied, rewrites, pairs
+):
+    monkeypatch.setattr(following, "RERUN_S", 0)
     append(tmp_path / "p", batch(range(30)))
     append(path, batch(range(5)))
     settings = {"labels": [path], "id": "id", "label_rewrites": rewrites}
@@ -247,6 +251,76 @@ def test_a_table_of_only_the_latest_labels_loses_none(path, tmp_path, state, is_
         with pytest.raises(InputError, match="5 labels were dropped"):
             score(state, tmp_path / "p", **settings)
     assert score(state, tmp_path / "p", **settings)[0][None][0] == pairs
+
+
+@pytest.mark.parametrize(
+    ("predicate", "expected"),
+    [
+        ("day < '2026-12-01'", True),
+        ("ts <= CAST('2026-12-01T00:00:00' AS timestamp) AND city = 'a > b or c'", True),
+        ('["(ts#12 < 2026-12-01 00:00:00)"]', True),
+        ('["(day#3 < date_sub(current_date(), 30))"]', True),
+        ("day < 20261201", True),
+        ("ts < 1767225600000", True),
+        ("y_true < 0", False),
+        ("day = '2026-12-01'", False),
+        ("day >= '2026-11-30' AND day < '2026-12-01'", False),
+        ("day < '2026-12-01' OR id = 5", False),
+        ("note = '< 2026-12-01'", False),
+    ],
+)
+def test_retention_in_the_log(predicate, expected):
+    assert is_retention({"operation": "DELETE", "operationParameters": {"predicate": predicate}}) == expected
+
+
+def test_retention_of_part_of_a_table_takes_no_label_back_and_is_no_doubt(path, state):
+    append(path, batch(range(40)))
+    settings = {"labels": [path], "id": "id", "time": "ts"}
+    before = score(state, path, **settings)[0]
+    DeltaTable(path).delete(f"ts < {START_S + 30} AND id % 2 = 1")
+    append(path, batch([40], y_true=None))
+    assert len(pa.table(DeltaTable(path).scan())) < 41 and score(state, path, **settings)[0] == before
+
+
+def test_labels_that_are_loaded_again_in_two_commits_are_no_doubt(path, tmp_path, state, monkeypatch):
+    monkeypatch.setattr(following, "RERUN_S", 0)
+    append(tmp_path / "p", batch(range(30)))
+    append(path, batch(range(20)))
+    score(state, tmp_path / "p", labels=[path], id="id")
+    append(path, batch(range(5)), mode="overwrite")
+    append(path, batch(range(5, 30)))
+    assert score(state, tmp_path / "p", labels=[path], id="id")[0][None][0] == 30
+
+
+def test_an_edit_of_an_ids_older_label_leaves_its_newest_standing(path, tmp_path, state):
+    append(tmp_path / "p", [{"id": number, "y_pred": 1.0} for number in range(9)])
+    append(
+        path, [{"id": n, "at": START_S + late, "y_true": n * late + 0.0} for n in range(9) for late in (1, 2)]
+    )
+    run = partial(score, state, tmp_path / "p", labels=[path], id="id", label_time="at")
+    run()
+    DeltaTable(path).update({"y_true": "y_true + 50"}, predicate=f'"at" = {START_S + 1}')
+    assert_score(run()[0][None], [(2 * number, 1) for number in range(9)])
+
+
+def test_labels_whose_order_was_vacuumed_are_a_doubt(path, tmp_path, state):
+    append(tmp_path / "p", batch(range(9)))
+    append(path, batch(range(9)))
+    score(state, tmp_path / "p", labels=[path], id="id")
+    append(path, batch(range(9), y_true=5.0))
+    vacuum(path)
+    with pytest.raises(InputError, match="order of an id's several labels"):
+        score(state, tmp_path / "p", labels=[path], id="id")
+
+
+def test_undoing_a_backfill_is_no_retention(path):
+    append(path, table(range(10, 200)))
+    append(path, table(range(10)))
+    follower = Follower(path)
+    follower.look()
+    DeltaTable(path).restore(0)
+    follower.look()
+    assert follower.doubts
 
 
 def test_a_true_value_that_is_filled_in_later_counts_then(path):
