@@ -7,7 +7,8 @@ from typing import Any
 # As deltalake logs a column, t.id, and as Spark does, id#12L.
 _COLUMN = r"(?:\w+\.)?[`\"]?([^\W\d]\w*)[`\"]?(?:#\d+L?)?"
 _SAME_COLUMN = re.compile(rf"(?<![\w.#]){_COLUMN} (?:=|<=>) {_COLUMN}(?=\)|$| AND )")
-_QUOTED = re.compile(r"'(?!\d{4}-?\d\d)[^']*'")
+# Of quoted text, only dates are kept.
+_QUOTED = re.compile(r"('\d{4}-?\d\d[^']*')|'[^']*'")
 # Before a date, an epoch time, or one that is worked out from today's.
 _CUT_OFF = re.compile(
     r"<=? ?(?:\w*\(|\w+ )*'?(?:(?:19|20)\d\d-?\d\d-?\d\d|1\d{9}|current_(?:date|timestamp)|now\(\))",
@@ -36,5 +37,5 @@ def merge_key(info: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, ...
 def is_retention(info: Mapping[str, Any]) -> bool:
     """A DELETE of what lies before some time, in all of the table or in some part of it."""
     given = (info.get("operationParameters") or {}) if info.get("operation") == "DELETE" else {}
-    predicate = _QUOTED.sub("''", str(given.get("predicate")))
+    predicate = _QUOTED.sub(r"\1", str(given.get("predicate")))
     return bool(_CUT_OFF.search(predicate)) and not _MORE_THAN_A_CUT_OFF.search(predicate)
