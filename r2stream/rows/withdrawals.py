@@ -16,7 +16,17 @@ from r2stream.jit import Ints
 from r2stream.rows.paths import AS_WRITTEN, column_at, first_not_null, may_hold_lists
 from r2stream.rows.selection import Key, Selection
 from r2stream.settings import Settings
-from r2stream.text.buffers import is_text, raw_values, take, text_array, to_arrow, valid_of, values_of
+from r2stream.text.buffers import (
+    Mask,
+    is_text,
+    raw_values,
+    take,
+    text_array,
+    to_arrow,
+    true_of,
+    valid_of,
+    values_of,
+)
 from r2stream.text.conditions import Condition, by_field, matches
 from r2stream.text.ids import Ids, read_ids
 
@@ -31,6 +41,15 @@ _SAMPLE_KEYS = 8
 
 def _text(value: Any) -> str | None:
     return str(value) if isinstance(value, str | int | float) else None
+
+
+def _are_blank(values: pa.Array) -> Mask:
+    """A table that is written from pandas, or from text, has other ways to say null."""
+    import pyarrow.compute as pc
+
+    if is_text(values.type):
+        return ~valid_of(values) | true_of(pc.is_in(values, text_array(["", "NaN", "nan"]).cast(values.type)))
+    return true_of(pc.is_null(values, nan_is_null=True))
 
 
 class Withdrawals:
@@ -109,7 +128,7 @@ class Withdrawals:
         if ops is not None:
             is_deleted |= matches(ops, self._op[0], Condition(("d",)))
         if batch.are_changes and value.path in batch.columns:  # A mistyped path into JSON is null too.
-            is_deleted |= ~valid_of(chosen.columns[value])
+            is_deleted |= _are_blank(chosen.columns[value])
         is_deleted |= batch.are_deleted
         is_timed = self._settings.label_time and not are_changes
         kinds = is_deleted.astype(np.uint8) * np.uint8(TIMED if is_timed else ERASING)
