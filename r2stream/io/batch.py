@@ -112,8 +112,9 @@ class Batch:
     # Whether that file has taken the place of another.
     is_new_version: bool = False
     # Whether they are a table's rows as they now stand. An id's last one then holds, even if its value is null.
-    # Predictions that also have a `source` replace all that it gave under their ids.
     are_changes: bool = False
+    # Of such predictions: whether their ids are unique, so that they replace all that `source` gave under them.
+    are_keyed: bool = False
     # Of such changes: whether they are rows that the table no longer has.
     are_deleted: bool = False
     # Of deleted labels, in place of columns: their ids' fingerprints, two words each.

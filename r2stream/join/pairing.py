@@ -152,7 +152,7 @@ class Join(Reducer):
         else:
             features = keep_features(prepared, self.notes, delta)
             by_predictor = prepared.rows.by_predictor(self.segments)
-            if prepared.rows.batch.are_changes and prepared.rows.batch.source:
+            if prepared.rows.batch.are_keyed:
                 self._remove_moved(by_predictor, delta)
             for rows in by_predictor:
                 rows.values = rows.values._replace(y=rows.values.p)

@@ -9,12 +9,13 @@ from r2stream_connectors.sql.cursors import KINDS
 from r2stream_connectors.sql.ledger import Range
 from r2stream_connectors.sql.position import Position
 from r2stream_connectors.sql.query import Query
-from r2stream_connectors.sql.tail import BLANK, FLAGS, LISTED, Bag, Prints
+from r2stream_connectors.sql.tail import BLANK, FLAGS, LISTED, Prints
 
 # Retention seldom goes by the cursor itself, so it may leave this share of the rows behind it.
 _OLDEST_SHARE = 0.1
 _SHORTEST_RETENTION_US = HOUR_US
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_FLAG_BITS = FLAGS.bit_length()
 _ODD = 0x1E37_79B9_7F4A_7C15
 
 CHANGED = (
@@ -56,8 +57,17 @@ def with_ids(rows: Prints, records: pa.RecordBatch, reader: Reader) -> Prints:
             0 if given.times is None or reader.takes_corrections else given.times[firsts]
         )
         is_withdrawal = given.withdrawals is not None and given.withdrawals[firsts] != 0
-        keys[owners] = (words ^ words >> 32) << 3 | BLANK * is_withdrawal | LISTED * (counts > 1)
+        keys[owners] = (words ^ words >> 32) << _FLAG_BITS | BLANK * is_withdrawal | LISTED * (counts > 1)
     return rows._replace(keys=keys ^ rows.keys, ids=ids)
+
+
+def with_times(rows: Prints, records: pa.RecordBatch, reader: Reader) -> Prints:
+    """For rows with no key. Retention may go by their time, and an update that moves the cursor mostly keeps it."""
+    given = reader.rows(batch_of(records, reader.wanted, "", 0, Spelling(may_stop=False)))
+    times = np.zeros(len(rows.keys), np.int64)
+    if given.times is not None:
+        times[given.records_of(np.arange(given.values.size))] = given.times.clip(min=0)
+    return rows._replace(keys=times << _FLAG_BITS)
 
 
 def retention_end(position: Position, reader: Reader, now_us: int, ranges: list[Range]) -> int:
@@ -91,13 +101,26 @@ def account_for(gone: Prints, position: Position, reader: Reader, now_us: int) -
     ):  # Most new versions are among the open rows.
         if not len((gone := gone.where(tail.keys(start).count(gone.keys & ~FLAGS) == 0)).keys):
             return gone.ids
-    gone = gone.where(gone.cursors >= retention_end(position, reader, now_us, head.ledger.ranges))
+    if reader.takes_corrections and not reader.withdraws_dropped_labels:
+        head.lost_labels += len(gone.keys)  # A query cannot tell retention or archiving from a retraction.
+        return gone.ids[:0]
+    is_old = gone.cursors < retention_end(position, reader, now_us, head.ledger.ranges)
     if reader.takes_corrections:
+        gone = gone.where(~is_old)
         head.doubt = _LIST_GONE if (gone.keys & LISTED).any() else head.doubt
         return gone.where(gone.keys & LISTED == 0).ids
-    if len(gone.keys) and not reader.keeps_rows:
+    present = Prints.joined(tail.present_below(_HIGHEST))
+    is_new = present.cursors > (_LOWEST if head.audited is None else head.audited)
+    if reader.keeps_rows:
+        ids, others = _word_of(gone.ids), _word_of(present.ids)
+        has_rows, has_earlier_rows = (np.isin(ids, each) for each in (others, others[~is_new]))
+        head.doubt = _MOVED if (has_rows & ~(is_old & has_earlier_rows)).any() else head.doubt
+        return gone.ids[:0]
+    times, others = gone.keys >> _FLAG_BITS, present.keys >> _FLAG_BITS
+    if len(earlier := others[~is_new & (others != 0)]):
+        is_old |= (times != 0) & (times < earlier.min())
+    # A time that rows had all along, as they do a date, names none of them.
+    has_moved = (times != 0) & np.isin(times, np.setdiff1d(others[is_new], earlier))
+    if (has_moved | ~is_old).any():
         head.doubt = CHANGED
-    elif len(gone.keys):
-        ids = Bag.of(_word_of(rows.ids) for rows in tail.present_below(_HIGHEST))
-        head.doubt = _MOVED if ids.count(_word_of(gone.ids)).any() else head.doubt
     return gone.ids[:0]

@@ -1,5 +1,6 @@
 """One poll of a database: the rows that have not been read yet, each once."""
 
+import math
 import secrets
 import threading
 import time
@@ -46,8 +47,9 @@ class Step(NamedTuple):
     positions: Positions
     # An estimate, which is 0 only at the end.
     unread: int
-    # The table's number, if these rows replace all that it gave under their ids.
+    # For a join's predictions: the table's number, and whether they replace all that it gave under their ids.
     source: int = 0
+    is_keyed: bool = False
     # In place of rows: the ids whose labels the table has deleted.
     withdrawn: Ints | None = None
 
@@ -102,6 +104,13 @@ class Poller:
         self._fault: str | None = None
         # Why some rows cannot be read or may be miscounted, although the polls work.
         self.trouble: str | None = None
+
+    @property
+    def notice(self) -> str | None:
+        if not (self._position and (count := self._position.head.lost_labels)):
+            return None
+        advice = "To withdraw one, set its value to null; or for all that go, use --label-rewrites replace"
+        return f"{count:,} labels have gone from {self._connection.name}, and still count. {advice}"
 
     def poll(self, stop: threading.Event) -> Iterator[Step]:
         """After a failure at any point, it may be called again."""
@@ -278,13 +287,20 @@ class Poller:
                 )
             elif head.key and (is_edit := known_keys().count(rows.keys) > 0).any():
                 head.doubt, records = accounting.CHANGED, records.filter(to_arrow(~is_edit))
+            elif not (head.key or query.reads_cursor or rows.cursors[-1] < (self._backlog_end or -math.inf)):
+                rows = accounting.with_times(rows, query.for_reader(records), self._reader)
             self._keep(position, rows)
             if records.num_rows:
                 yield self._step(query, position, records, unread)
 
     def _step(self, query: Query, position: Position, records: pa.RecordBatch, unread: int) -> Step:
-        source = position.head.source if self._request.are_changes and position.head.key else 0
-        return Step(query.for_reader(records), query.names, position.take_unsaved(), unread, source)
+        # Also with no key, since the table may be given one.
+        head, are_predictions = (
+            position.head,
+            self._request.are_changes and not self._reader.takes_corrections,
+        )
+        source, is_keyed = head.source * are_predictions, are_predictions and bool(head.key)
+        return Step(query.for_reader(records), query.names, position.take_unsaved(), unread, source, is_keyed)
 
     def _keep(self, position: Position, rows: Prints) -> None:
         """Settle what has been passed, and put in the tail all that is not far below a backlog's end."""

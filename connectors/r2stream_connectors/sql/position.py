@@ -31,6 +31,8 @@ class Head(msgspec.Struct):
     audit_due_us: int = 0
     # Why the counted rows may be wrong. It stands until the user has accepted it.
     doubt: str | None = None
+    # How many labels have left the table, and still count.
+    lost_labels: int = 0
 
 
 def addresses_in(stored: Positions) -> set[str]:

@@ -18,7 +18,7 @@ from r2stream_connectors.sql.ledger import CHECKSUM_SHIFT, Range
 from r2stream_connectors.sql.position import Head
 from r2stream_connectors.sql.tail import FLAGS, Prints, zeros
 
-_START, _END, _ENDS, _TABLE = "r2stream.start", "r2stream.stop", "r2stream.ends", "r2stream.relation"
+_START, _END, _ENDS, _TABLES = "r2stream.start", "r2stream.stop", "r2stream.ends", "r2stream.relations"
 _COMMENT = r"--[^\n]*+|(?>/\*.*?\*/)"
 # Quoted text and comments are matched so as to pass over the semicolons in them.
 _ENDING = re.compile(
@@ -38,7 +38,11 @@ _EXACT_NUMBERS = ("numeric", "money")
 _UNIQUE_COLUMNS = f"""
     SELECT array_agg(quote_ident(attname) ORDER BY attnum) FROM pg_catalog.pg_index
     JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
-    WHERE indrelid = to_regclass(current_setting('{_TABLE}'))
+    WHERE indrelid = (
+            SELECT min(root) FROM json_array_elements_text(current_setting('{_TABLES}')::json) AS scanned,
+                to_regclass(scanned) AS own, LATERAL (SELECT coalesce(pg_partition_root(own), own)::oid AS root) AS it
+            HAVING count(DISTINCT root) = 1 AND count(DISTINCT scanned) = count(*)
+        )
         AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
     GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, 1
 """
@@ -80,6 +84,17 @@ def _readable(column: str, field: pa.Field) -> str:
     return column if _type_of(field) in _HASHES else f"{column}::text"
 
 
+def _steps_below_unions(plan: Any) -> Iterator[Any]:
+    """Each gives the result's own columns."""
+    below = [each for each in plan.get("Plans", ()) if each["Parent Relationship"] in ("Outer", "Member")]
+    only_gathers = plan["Node Type"] == "Gather" and plan["Output"] == below[0].get("Output", plan["Output"])
+    if plan["Node Type"] == "Append" or only_gathers:
+        for each in below:
+            yield from _steps_below_unions(each)
+    else:
+        yield plan
+
+
 class Query:
     """It holds for one snapshot, since a table's columns may change between two."""
 
@@ -96,6 +111,7 @@ class Query:
         wanted, names = request.reader.wanted.names, tuple(self.names)
         self._picked = list(dict.fromkeys([*cursor, *pick_columns(wanted, names).values()])) or [0]
         self.named = {self.names[index] for index in (*cursor, *pick_named(wanted, names).values())}
+        self.reads_cursor = bool({*cursor} & {*pick_named(wanted, names).values()})
         self._cursor = f"c{self._picked[0]}"
         self._hashes: list[str] = []
 
@@ -103,7 +119,9 @@ class Query:
         return _readable(f"c{index}", self._schema.field(index))
 
     def _hash(self, index: int, seed: int) -> str:
-        call = _HASHES.get(_type_of(self._schema.field(index)), _HASHES["text"])
+        if (kind := _type_of(self._schema.field(index))) in _EXACT_NUMBERS:  # By value, whatever its scale.
+            return f"coalesce(hash_numeric_extended(c{index}::numeric, {seed}), 0)"
+        call = _HASHES.get(kind, _HASHES["text"])
         return f"coalesce({call.format(self._column(index), seed)}, 0)"
 
     def hash_by(self, head: Head) -> None:
@@ -195,15 +213,16 @@ class Query:
         return len(steps) == 1
 
     def unique_columns(self) -> Iterator[list[str]]:
-        """Each set that an index holds unique, if the query is a scan of one table."""
-        plan = self._plan(f"* {self._from}")
-        scan = plan["Plans"][-1] if plan["Node Type"] == "Gather" else plan
-        if "Relation Name" not in scan:
+        """Each set that an index holds unique, if the query is a scan of one table, or of its partitions."""
+        scans = list(_steps_below_unions(self._plan(f"* {self._from}")))
+        if not all("Relation Name" in scan for scan in scans):
             return
-        table = ".".join('"' + scan[part].replace('"', '""') + '"' for part in ("Schema", "Relation Name"))
-        self._connection.bind(_TABLE, table)
-        outputs = (each.removeprefix(f"{scan['Alias']}.") for each in plan["Output"])
-        names = dict(zip(outputs, self.names, strict=False))
+        outputs = {tuple(each.removeprefix(f"{scan['Alias']}.") for each in scan["Output"]) for scan in scans}
+        if len(outputs) != 1:
+            return
+        parts = ((scan[part].replace('"', '""') for part in ("Schema", "Relation Name")) for scan in scans)
+        self._connection.bind(_TABLES, json.dumps(['"{}"."{}"'.format(*each) for each in parts]))
+        names = dict(zip(outputs.pop(), self.names, strict=False))
         found = self._connection.first(_UNIQUE_COLUMNS)
         for columns in found[0].to_pylist() if found else ():
             if {*columns} <= names.keys():

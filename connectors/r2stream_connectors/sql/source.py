@@ -98,6 +98,7 @@ class SqlSource(Source):
             standing = Piece(
                 backlog={worker.name: rows for worker, rows in unread.items() if rows or worker.is_in_doubt},
                 troubles={worker.name: trouble for worker in unread if (trouble := worker.trouble)},
+                notices={f"{each.name} (gone)": notice for each in self._workers if (notice := each.notice)},
             )
             moved = {} if positions is None else {**piece.positions, **pieces.take_spelling()}
             if piece.decode or moved or standing != last:
@@ -131,6 +132,7 @@ class _Pieces:
     def _decode(self, step: Step, origin: str, first_row: int, spelling: Spelling) -> list[Batch]:
         batch = batch_of(step.records, self._request.reader.wanted, origin, first_row, spelling, step.names)
         batch.are_changes, batch.source = self._request.are_changes, step.source
+        batch.are_keyed = step.is_keyed
         if self._request.cursor:  # A row's number in this run would not help to find it.
             batch.place = places_by_cursor(step.records, origin)
         return [batch]

@@ -114,6 +114,10 @@ class Worker:
             return f"{self.name} has not answered the query for {SILENCE_S:.0f} seconds. {advice}"
         return self._poller.trouble if self._poller else None
 
+    @property
+    def notice(self) -> str | None:
+        return self._poller.notice if self._poller else None
+
     def close(self) -> None:
         self._stop.set()
         if self._thread is None:

@@ -85,9 +85,33 @@ def test_a_column_is_no_key_for_its_name(db, state, query):
     assert counts(state)["rows.read"] == before
 
 
-def test_without_a_key_moving_every_row_is_not_retention(db, state):
+def test_a_partitioned_tables_key_is_known(db, state):
+    db.sql("""CREATE TABLE parts (LIKE scored, PRIMARY KEY (id, ts)) PARTITION BY HASH (ts);
+        CREATE TABLE "even ""one" PARTITION OF parts FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+        CREATE TABLE odd PARTITION OF parts FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+        INSERT INTO parts SELECT * FROM scored""")
+    settle(db, state, query="SELECT * FROM parts")
+    db.sql("DELETE FROM parts WHERE id % 3 = 0")
+    assert read(db.url, state, query="SELECT * FROM parts") == 1000
+    db.sql("UPDATE parts SET created_at = now() WHERE id < 100")
+    with pytest.raises(ConnectorError, match="counted have changed"):
+        read(db.url, state, query="SELECT * FROM parts")
+    assert counts(state)["rows.read"] == 1000
+
+
+def test_without_a_key_retention_by_time_may_take_a_late_row_and_a_column_may_widen(db, state):
+    db.sql(
+        "ALTER TABLE scored ALTER y_true TYPE numeric(10, 2); UPDATE scored SET ts = ts - 900 WHERE id = 1800"
+    )
     settle(db, state, query=KEYLESS)
-    db.sql("UPDATE scored SET created_at = created_at + interval '2001 days'")
+    db.sql("DELETE FROM scored WHERE ts < 1700000200; ALTER TABLE scored ALTER y_true TYPE numeric(12, 4)")
+    assert read(db.url, state, query=KEYLESS) == 1000
+
+
+@pytest.mark.parametrize("rows", ["true", "id < 100"])
+def test_without_a_key_moving_rows_is_not_retention(db, state, rows):
+    settle(db, state, query=KEYLESS)
+    db.sql(f"UPDATE scored SET created_at = created_at + interval '2001 days' WHERE {rows}")
     with pytest.raises(ConnectorError, match="have gone"):
         read(db.url, state, query=KEYLESS)
 

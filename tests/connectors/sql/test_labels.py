@@ -179,10 +179,11 @@ def test_each_predictor_moves_and_another_source_stays(db, state, tmp_path):
 
 
 @pytest.mark.parametrize("label_time", [None, "paid_at"])
-def test_a_label_that_goes_is_withdrawn_unless_it_is_old(db, log, state, label_time):
+def test_a_label_that_goes_may_be_withdrawn_unless_it_is_old(db, log, state, label_time):
     def run():
         options = {"label_query": "SELECT * FROM orders WHERE status IS NULL", "label_cursor": "updated_at"}
-        with Monitor(state=state, **SETTINGS, id="id", y_true="paid", label_time=label_time) as monitor:
+        labels = {"y_true": "paid", "label_time": label_time, "label_rewrites": "replace"}
+        with Monitor(state=state, **SETTINGS, id="id", **labels) as monitor:
             list(monitor.consume(str(log), db.url, **options))
         return windows_in(state)
 
@@ -205,10 +206,49 @@ def test_a_label_that_goes_is_withdrawn_unless_it_is_old(db, log, state, label_t
         assert_windows(run(), standing)
 
 
+def test_labels_that_are_archived_stay_and_the_run_says_so(db, state, caplog):
+    join_with_itself(db, state)
+    before = expected(db)
+    db.sql("DELETE FROM orders WHERE id % 3 = 0")
+    join_with_itself(db, state)
+    assert_windows(windows_in(state), before)
+    assert "200 labels have gone" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "blank"), [("float8", "NaN"), ("numeric", "NaN"), ("text", "")])
+def test_a_label_that_is_blanked_is_withdrawn(db, state, kind, blank):
+    db.sql(f"ALTER TABLE orders ALTER paid TYPE {kind}")
+    join_with_itself(db, state)
+    db.sql(f"UPDATE orders SET paid = '{blank}', status = 'void', updated_at = now() WHERE id % 5 = 0")
+    join_with_itself(db, state)
+    assert_windows(windows_in(state), expected(db))
+
+
+def test_once_a_table_gets_a_key_its_earlier_predictions_can_move(db, state):
+    db.sql("ALTER TABLE orders DROP CONSTRAINT orders_pkey")
+    join_with_itself(db, state)
+    db.sql("ALTER TABLE orders ADD PRIMARY KEY (id)")
+    join_with_itself(db, state)
+    db.sql("UPDATE orders SET model = 'z', updated_at = now() WHERE id BETWEEN 300 AND 399")
+    join_with_itself(db, state)
+    assert_windows(windows_in(state), expected(db))
+
+
+def test_without_a_key_moving_the_oldest_predictions_is_not_retention(db, state):
+    db.sql("ALTER TABLE orders DROP CONSTRAINT orders_pkey")
+    db.sql("UPDATE orders SET updated_at = now() - interval '2 days' + id * interval '1 second'")
+    join_with_itself(db, state)
+    db.sql("UPDATE orders SET ts = ts + 1, updated_at = now() WHERE id < 400")
+    with pytest.raises(ConnectorError, match="may count twice"):
+        join_with_itself(db, state)
+
+
 def test_a_list_of_labels_that_goes_is_told(db, state):
     query = """SELECT id, ts, model, updated_at, ARRAY[y_pred] || array_fill(1.0::float8, ARRAY[id % 2]) AS y_pred,
         ARRAY[paid] || array_fill(2.0, ARRAY[id % 2]) AS paid FROM orders"""
-    run = partial(join_with_itself, db, state, query=query, settings={"outputs": "rows"})
+    run = partial(
+        join_with_itself, db, state, query=query, settings={"outputs": "rows", "label_rewrites": "replace"}
+    )
     run()
     db.sql("DELETE FROM orders WHERE id = 300")
     run()
@@ -227,7 +267,7 @@ def test_a_prediction_that_moves_is_told_if_its_id_is_not_unique(db, state):
         UPDATE orders SET y_pred = 5, updated_at = now() WHERE id < 50""")
     join_with_itself(db, state)
     db.sql("DELETE FROM orders WHERE id = 300")
-    join_with_itself(db, state)
+    join_with_itself(db, state, settings={"label_rewrites": "replace"})
     assert_windows(windows_in(state), expected(db))
     db.sql("UPDATE orders SET ts = ts + 1, updated_at = now() WHERE id = 301 AND model = 'challenger'")
     with pytest.raises(ConnectorError, match="may count twice"):

@@ -126,7 +126,7 @@ class Life:
 
 
 def run(db, state, cursor, *, is_join):
-    join = {"id": "id"} if is_join else {}
+    join = {"id": "id", "label_rewrites": "replace"} if is_join else {}
     options = {"query": "SELECT * FROM life", "cursor": cursor, "label_cursor": cursor, "cursor_slack": "1ms"}
     with Monitor(state=state, **SETTINGS, **join) as monitor:
         list(monitor.consume(*[db.url] * (1 + is_join), **options))
