@@ -20,6 +20,7 @@ from r2stream_connectors.files.layouts import NEVER, NotYet
 from r2stream_connectors.files.ledger import HOME, Ledger
 from r2stream_connectors.files.listing import Listing, Neighbours, unrotated
 from r2stream_connectors.files.opened import UNREADABLE, OpenFile, explaining
+from r2stream_connectors.files.overlaps import Overlaps
 from r2stream_connectors.files.survey import Survey
 from r2stream_connectors.files.versions import Rewritten
 from r2stream_connectors.files.volumes import DISK, Changed, Found, Signature, Unavailable
@@ -171,12 +172,18 @@ class Tracker:
     ) -> Iterator[Piece]:
         unread, floors_us, each_size = sum(sizes), self._floors_us(), iter(sizes)
 
-        def piece(read_bytes: int, line: int, prepared: list[Prepared], replaced: Replaced | None) -> Piece:
+        # A join knows the rows that it has met.
+        overlaps = Overlaps(self._ledger, () if self._reader.keeps_rows else files, self._reached_us)
+
+        def piece(
+            paths: list[str], read_bytes: int, line: int, prepared: list[Prepared], replaced: Replaced | None
+        ) -> Piece:
             floor_us = survey.floor_us(line)
             return Piece(
                 positions=self._ledger.take_unsaved(),
                 backlog={LANE: max(unread - read_bytes, 1)},
                 troubles=self._troubles,
+                doubts=overlaps.doubts(paths, prepared),
                 prepared=prepared,
                 replaced=replaced,
                 floor_us=floor_us and min([floor_us, *floors_us]),
@@ -189,13 +196,15 @@ class Tracker:
                 self._files.note_bundle(found)
                 unread -= sum(islice(each_size, len(found.members)))
                 survey.next_file(len(found.members))
-                yield piece(0, 0, [found.prepared], None)
+                yield piece([each.found.path for each in found.members], 0, 0, [found.prepared], None)
             else:
                 size = next(each_size)
                 for counted in self._attempt(found, stop) if self._is_due(found) else ():
                     is_own = counted.path == found.path
                     read_bytes = int(min(counted.done, 1) * size * is_own)
-                    yield piece(read_bytes, counted.line * is_own, counted.prepared, counted.replaced)
+                    yield piece(
+                        [counted.path], read_bytes, counted.line * is_own, counted.prepared, counted.replaced
+                    )
                 if (held := self._held.get(found.path)) and _is_on_its_way(held):
                     floors_us = [min([held.floor_us, *floors_us])]
                 survey.next_file()

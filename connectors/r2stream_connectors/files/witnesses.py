@@ -1,6 +1,6 @@
 """Whether a file has rows of an earlier one, judged by value on a sample that was kept of the earlier."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import comb
 from typing import Any
 
@@ -83,6 +83,23 @@ def ends_of(witnesses: bytes) -> bytes:
     """A smaller sample: the first rows, and the last."""
     sample = np.frombuffer(witnesses, "<u8")
     return sample[:_EACH].tobytes() + sample[_EACH:][-1:].tobytes()
+
+
+class Samples:
+    """Those of many files."""
+
+    def __init__(self, witnesses: Sequence[bytes]) -> None:
+        prints = np.frombuffer(b"".join(witnesses), "<u8")
+        order = prints.argsort()
+        self._prints = prints[order]
+        self._owners: Ints = np.arange(len(witnesses)).repeat([len(each) // 8 for each in witnesses])[order]
+
+    def met_by(self, rows: Rows) -> Ints:
+        """For each of the rows that is in a sample, the index of one such."""
+        prints = _prints(rows, slice(None if len(self._prints) else 0))
+        slots = self._prints.searchsorted(prints).clip(max=len(self._prints) - 1)
+        owners: Ints = self._owners[slots[self._prints[slots] == prints]]
+        return owners
 
 
 def shares_rows(witnesses: bytes, batches: Iterable[Rows], *, is_one_of_many: bool = False) -> bool:
