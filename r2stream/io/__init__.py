@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from r2stream.io.reader import *
     from r2stream.io.registry import *
     from r2stream.io.results import *
-    from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, at, inline, kernel
+    from r2stream.jit import Bytes, BytesOut, IntGrid, Ints, IntsOut, array_type, at, helper, inline, kernel
     from r2stream.jit.threads import map_in_order
     from r2stream.text.options import Is, option
 else:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from r2stream.io import Bytes, IntGrid, Ints, at, inline, kernel
+from r2stream_connectors.formats.binary import read_zigzag
 
 # The columns of a table of batches. BODY to END holds the records, compressed or not.
 COLUMNS = 13
@@ -25,23 +26,9 @@ def _integer(data: Bytes, position: int, width: int) -> int:
 
 
 @inline
-def _varint(data: Bytes, position: int, stop: int) -> tuple[int, int]:
-    """The value, and the position after it. Past `stop`, or on a fault, that position is `stop` + 1."""
-    value = np.uint64(0)
-    for shift in range(0, 70, 7):
-        if position >= stop:
-            break
-        byte, position = at(data, position), position + 1
-        value |= np.uint64(byte & 127) << np.uint64(shift)
-        if byte < 128:
-            return int(np.int64(value >> np.uint64(1))) ^ -int(np.int64(value & np.uint64(1))), position
-    return 0, stop + 1
-
-
-@inline
 def _field(data: Bytes, position: int, stop: int) -> tuple[int, int, int]:
     """A length-prefixed field's start and stop, both -1 if it is null, and the position after it."""
-    length, position = _varint(data, position, stop)
+    length, position = read_zigzag(data, position, stop)
     if length < -1 or length > stop - position:
         return -1, -1, stop + 1
     return (-1, -1, position) if length < 0 else (position, position + length, position + length)
@@ -72,7 +59,7 @@ def _scan_batches(data: Bytes, out: IntGrid) -> int:
         batch[IS_ABORT] = 0
         if batch[ATTRIBUTES] & CONTROL:
             # Past the length, attributes, time and offset, the key holds a version and then the type.
-            after = _varint(data, _varint(data, _varint(data, body, end)[1] + 1, end)[1], end)[1]
+            after = read_zigzag(data, read_zigzag(data, read_zigzag(data, body, end)[1] + 1, end)[1], end)[1]
             key, key_stop, _ = _field(data, after, end)
             batch[IS_ABORT] = key_stop - key >= 4 and _integer(data, key + 2, 2) == 0
         count, position = count + 1, end
@@ -108,11 +95,11 @@ def _walk(
             start, stop, _ = _field(data, position, end)
             if start < 0:
                 return first, number
-            time_delta, position = _varint(data, start + 1, stop)
-            offset_delta, position = _varint(data, position, stop)
+            time_delta, position = read_zigzag(data, start + 1, stop)
+            offset_delta, position = read_zigzag(data, position, stop)
             out[KEY, count], out[KEY + 1, count], position = _field(data, position, stop)
             out[VALUE, count], out[VALUE + 1, count], position = _field(data, position, stop)
-            headers, position = _varint(data, position, stop)
+            headers, position = read_zigzag(data, position, stop)
             for row in range(HEADERS, len(out)):
                 out[row, count] = -1
             while headers > 0 and position <= stop:
