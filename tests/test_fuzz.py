@@ -11,6 +11,8 @@ from tests.support.command import ROOT
 
 pytestmark = pytest.mark.slow
 ROUNDS = {
+    "avro_messages": 5000,
+    "protobuf_messages": 3000,
     "record_batches": 5000,
     "field_paths": 4000,
     "durations": 20_000,

@@ -23,6 +23,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 from crc32c import crc32c
+from google.protobuf.message import DecodeError
 from kafka import TopicPartition
 from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatchBuilder
@@ -42,7 +43,9 @@ from r2stream_connectors.kafka import wire
 from r2stream_connectors.kafka.batches import _NOTE, Unpacker
 from r2stream_connectors.kafka.messages import batches_of
 from r2stream_connectors.kafka.seam import Fetched
+from tests.support.avro_cases import avro_case
 from tests.support.oracle import stream
+from tests.support.protobuf_cases import SCHEMAS, protobuf_case
 
 RECORDS = stream(12)
 TOKENS = [
@@ -254,9 +257,50 @@ def text_files(rng):
             yield outcome
 
 
+def _damaged(rng, case):
+    """Each body and our reading of it. The neighbours, which are whole, must not suffer."""
+    whole = [case.make() for _ in range(10)]
+    bodies = [mutated(rng, body, same_length=rng.random() < 0.7) for body in whole * 4]
+    bodies += [body[: rng.randrange(len(body) + 1)] for body in whole]
+    found = case.read([each for body in bodies for each in (whole[0], body)])
+    assert found[::2] == [case.oracle(whole[0])] * len(bodies)
+    return zip(bodies, found[1::2], strict=True)
+
+
+def avro_messages(rng):
+    """fastavro is not asked about what we refuse: it takes a negative index, and a hostile count keeps it for ever."""
+    while True:
+        for body, record in _damaged(rng, case := avro_case(rng)):
+            assert record is None or record == case.oracle(body), body
+            yield "refused" if record is None else "read"
+
+
+def protobuf_messages(rng):
+    while True:
+        for body, record in _damaged(rng, case := protobuf_case(rng, rng.choice(list(SCHEMAS)))):
+            try:
+                assert record == case.oracle(body), body
+            except DecodeError:
+                assert record is None, body
+            except (
+                UnicodeDecodeError
+            ):  # The runtime takes such a key of a proto2 map, but cannot give it back.
+                assert record is not None, body
+            yield "refused" if record is None else "read"
+
+
 FUZZERS = {
     each.__name__: each
-    for each in (record_batches, field_paths, durations, accumulators, state_files, text_files)
+    for each in (
+        record_batches,
+        field_paths,
+        durations,
+        accumulators,
+        state_files,
+        text_files,
+        avro_messages,
+        protobuf_messages,
+    )
 }
 
 if __name__ == "__main__":

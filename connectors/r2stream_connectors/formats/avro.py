@@ -1,34 +1,50 @@
-"""Avro values, through fastavro."""
+"""An Avro schema as nodes. fastavro resolves its names, and reads its rarer logical types."""
 
 import json
 from collections.abc import Callable
-from io import BytesIO
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
-from fastavro import parse_schema, schemaless_reader
+from fastavro import parse_schema
 from fastavro.read import LOGICAL_READERS
 
-from r2stream_connectors.formats.compiled import BadSchema, Schema, as_json
-
-_LENIENT = "r2stream-"
-
-
-def _or_null(convert: Callable[..., Any]) -> Callable[..., Any]:
-    """A value that Python's type cannot hold, such as the largest long for "never", costs only its own field."""
-
-    def read(value: Any, writer: Any, reader: Any) -> Any:
-        try:
-            return convert(value, writer, reader)
-        except ValueError, ArithmeticError, LookupError, TypeError:
-            return None
-
-    return read
-
-
-# Under names of our own, so that other users of fastavro in this process are left as they were.
-LOGICAL_READERS.update(
-    {name.replace("-", f"-{_LENIENT}", 1): _or_null(convert) for name, convert in LOGICAL_READERS.items()}
+from r2stream.io import EVERY_FIELD
+from r2stream.text.names import fold
+from r2stream_connectors.formats import avro_walk, nodes, spellers
+from r2stream_connectors.formats.avro_walk import (
+    BITS,
+    BLOCKS,
+    BOOLEAN,
+    ENUM,
+    FIXED,
+    LONG,
+    NULL,
+    RECORD,
+    SIZED,
+    UNION,
 )
+from r2stream_connectors.formats.compiled import BadSchema, Schema, ToJson, transcode
+from r2stream_connectors.formats.nodes import ALONE, ELEMENT, KEY, PARENT, SPELT, Node, Place
+from r2stream_connectors.formats.spellers import Found, Speller
+
+# Under its own key, fastavro would refuse a whole schema for one decimal's precision.
+_LOGICAL = "r2streamLogicalType"
+_WRAPPER = "R2streamValue"
+_PRIMITIVES = {
+    "boolean": Node(nodes.SYMBOL, encoding=BOOLEAN, children=nodes.BOOLEANS),
+    "int": Node(nodes.INTEGER, encoding=LONG),
+    "long": Node(nodes.INTEGER, encoding=LONG),
+    "float": Node(SPELT, encoding=BITS, number=4, speller=spellers.exact_singles),
+    "double": Node(SPELT, encoding=BITS, number=8, speller=spellers.doubles),
+    "string": Node(nodes.STRING, encoding=SIZED),
+    "bytes": Node(SPELT, encoding=SIZED, speller=Found.spans),
+}
+_TIMES = {
+    f"long-{zone}timestamp-{unit}": Node(form, encoding=LONG, number=ticks)
+    for zone, form in (("", nodes.UTC_TIME), ("local-", nodes.LOCAL_TIME))
+    for unit, ticks in (("millis", 10**3), ("micros", 10**6))
+}
 
 
 def _for_reading(schema: Any) -> Any:
@@ -38,8 +54,7 @@ def _for_reading(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     kept = {name: value for name, value in schema.items() if name != "default"}
-    if "logicalType" in kept:
-        kept["logicalType"] = f"{_LENIENT}{kept['logicalType']}"
+    kept[_LOGICAL] = kept.pop("logicalType", None)
     inner = kept.keys() & {"type", "fields", "items", "values"}
     return kept | {name: _for_reading(kept[name]) for name in inner}
 
@@ -51,25 +66,82 @@ def _field_names(kind: Any, named: dict[str, Any]) -> list[str]:
     return [field["name"] for field in definition.get("fields", ())]
 
 
-def compile_schema(text: str, imports: dict[str, str], *_: object) -> Schema:
+def _logical_speller(kind: dict[str, Any], read: Callable[..., Any]) -> Speller:
+    if kind["type"] in ("int", "long"):
+        return spellers.each_or_null(
+            lambda found: found.numbers().tolist(), lambda tick: read(tick, kind, None)
+        )
+    if kind["type"] == "string":
+        return spellers.each_or_null(Found.spans, lambda span: read(span.decode(), kind, None))
+    return spellers.each_or_null(Found.spans, lambda span: read(span, kind, None))
+
+
+def _scalar(kind: dict[str, Any]) -> Node:
+    logical = f"{kind['type']}-{kind.get(_LOGICAL)}"
+    if logical in _TIMES:
+        return _TIMES[logical]
+    if kind["type"] == "fixed":
+        node = replace(_PRIMITIVES["bytes"], encoding=FIXED, number=kind["size"])
+    else:
+        node = _PRIMITIVES[kind["type"]]
+    if logical in LOGICAL_READERS and (logical != "fixed-uuid" or kind["size"] == 16):
+        return replace(node, form=SPELT, speller=_logical_speller(kind, LOGICAL_READERS[logical]))
+    return node
+
+
+def _root(top: Any, named: dict[str, Any], is_wanted: Callable[[str], bool]) -> Node:
+    @cache
+    def fields(name: str, is_top: bool) -> list[Node]:
+        return [
+            replace(
+                node(field["type"], nodes.member(field["name"])),
+                is_kept=not is_top or is_wanted(field["name"]),
+            )
+            for field in named[name]["fields"]
+        ]
+
+    @cache
+    def symbols(name: str) -> list[Node]:
+        return nodes.symbols(dict(enumerate(map(nodes.quoted, named[name]["symbols"]))))
+
+    def node(kind: Any, place: Place, *, is_top: bool = False) -> Node:
+        if isinstance(kind, list):
+            return Node(encoding=UNION, children=[node(branch, place, is_top=is_top) for branch in kind])
+        if isinstance(kind, str):
+            kind = {"type": kind} if kind == "null" or kind in _PRIMITIVES else named[kind]
+        match kind["type"]:
+            case "null":
+                return Node(nodes.LITERAL, place.around(b"null"), NULL)
+            case "record" | "error":
+                return Node(PARENT, place.around(b"{", b"}"), RECORD, partial(fields, kind["name"], is_top))
+            case "enum":
+                return Node(nodes.SYMBOL, place, ENUM, symbols(kind["name"]))
+            case "array":
+                return Node(PARENT, place.around(b"[", b"]"), BLOCKS, [node(kind["items"], ELEMENT)])
+            case "map":
+                entry = Node(PARENT, ELEMENT, RECORD, [node("string", KEY), node(kind["values"], ALONE)])
+                return Node(PARENT, place.around(b"{", b"}"), BLOCKS, [entry])
+        return replace(_scalar(kind), place=place)
+
+    return Node(PARENT, ALONE, RECORD, [node(top, ALONE, is_top=True)])
+
+
+def compile_schema(text: str, imports: dict[str, str], names: tuple[str, ...], *_: object) -> Schema:
     named: dict[str, Any] = {}
+    wanted = set(map(fold, names))
+
+    def reader(is_wanted: Callable[[str], bool]) -> ToJson:
+        return partial(transcode, avro_walk.walk, nodes.table_of(_root(top, named, is_wanted)))
+
     try:
         for imported in imports.values():
             parse_schema(_for_reading(json.loads(imported)), named)
-        kind = _for_reading(json.loads(text))
-        is_record = isinstance(kind, dict) and kind["type"] == "record"
-        # fastavro keeps named types only for a record. One around a union changes no byte.
-        wrapped = {"type": "record", "name": "R2streamValue", "fields": [{"name": "value", "type": kind}]}
-        schema: Any = parse_schema(kind if is_record else wrapped, named)
-        field_names = _field_names(schema if is_record else schema["fields"][0]["type"], named)
-    except Exception as error:  # It raises all kinds of errors on a bad schema.
+        # fastavro keeps named types only for a record. One around the schema changes no byte.
+        field = {"name": "value", "type": _for_reading(json.loads(text))}
+        parse_schema({"type": "record", "name": _WRAPPER, "fields": [field]}, named)
+        top = named[_WRAPPER]["fields"][0]["type"]
+        whole = reader(lambda _: True)
+        picked = whole if EVERY_FIELD in names else reader(lambda name: fold(name) in wanted)
+        return Schema(picked, whole, _field_names(top, named))
+    except Exception as error:  # fastavro raises all kinds of errors on a bad schema.
         raise BadSchema(f"the Avro schema is not valid: {error}") from None
-
-    def to_json(body: bytes) -> bytes:
-        stream = BytesIO(body)
-        record: Any = schemaless_reader(stream, schema, None, handle_unicode_errors="surrogateescape")
-        if stream.tell() != len(body):
-            raise ValueError("written with another schema")
-        return as_json(record if is_record else record["value"])
-
-    return Schema(to_json, field_names)

@@ -1,18 +1,18 @@
 """Which schema each message names, in Confluent's wire format: before its value, or in a header."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from uuid import UUID
 
 import numpy as np
 
-from r2stream.io import Bytes, Ints
-from r2stream.text.buffers import Mask
+from r2stream.io import Bytes, IntGrid, Ints, IntsOut, at, inline, kernel
 
 SCHEMA_HEADER = "__value_schema_id"
 # A zero byte and an id, or in a header also a one and a GUID.
 _ID_BYTES = 5
 _GUID_BYTES = 17
+_RECENT = 1 << 10
 
 
 class Values(NamedTuple):
@@ -60,51 +60,89 @@ class Frames(NamedTuple):
     kind_of: Ints
     starts: Ints
 
-    def only(self, keep: Mask) -> Frames:
-        return Frames(self.kinds, self.messages[keep], self.kind_of[keep], self.starts[keep])
+    def by_kind(self) -> Iterator[tuple[Frame, Ints, Ints]]:
+        """Each kind, its messages, and where their bodies start."""
+        if len(self.kinds) == 1:
+            yield self.kinds[0], self.messages, self.starts
+            return
+        # numpy sorts narrow integers in one pass.
+        order = self.kind_of.astype(np.min_scalar_type(len(self.kinds))).argsort(kind="stable")
+        edges = np.bincount(self.kind_of).cumsum()[:-1]
+        for kind, own in zip(self.kinds, np.split(order, edges), strict=False):
+            yield kind, self.messages[own], self.starts[own]
 
 
-def _header_frame(topic: str, header: bytes) -> Frame:
+def _frame(topic: str, header: bytes) -> Frame:
+    """Of a header, or of a prefix, which is spelt alike."""
     if header[0] == 0:
         return Frame(SchemaId(topic, int.from_bytes(header[1:_ID_BYTES], signed=True)), header[_ID_BYTES:])
     return Frame(SchemaId(topic, UUID(bytes=header[1:_GUID_BYTES])), header[_GUID_BYTES:])
 
 
-def _in_headers(values: Values, envelope: Envelope) -> Frames:
-    magic, sizes = values.data.take(envelope.starts, mode="clip"), envelope.stops - envelope.starts
-    is_id = ((magic == 0) & (sizes >= _ID_BYTES)) | ((magic == 1) & (sizes >= _GUID_BYTES))
-    messages = np.flatnonzero(is_id & (values.starts >= 0))
-    own, data = envelope.only(messages), values.data.data
-    numbers: dict[tuple[int, bytes], int] = {}
-    spans = zip(own.topic_of.tolist(), own.starts.tolist(), own.stops.tolist(), strict=True)
-    kind_of = [numbers.setdefault((topic, bytes(data[at:stop])), len(numbers)) for topic, at, stop in spans]
-    kinds = [_header_frame(envelope.topics[topic], header) for topic, header in numbers]
-    return Frames(kinds, messages, np.array(kind_of, np.int64), values.starts[messages])
+@inline
+def _is_same(data: Bytes, start: int, other: int, length: int) -> bool:
+    is_same = True
+    for step in range(length):
+        is_same &= at(data, start + step) == at(data, other + step)
+    return is_same
 
 
-def _in_prefixes(values: Values, envelope: Envelope | None, taken: Ints) -> Frames:
-    is_framed = (values.first_bytes() == 0) & (values.stops - values.starts >= _ID_BYTES)
-    is_framed[taken] = False
-    messages = np.flatnonzero(is_framed)
-    if not len(messages):
-        return Frames([], messages, messages, messages)
-    starts, topics = values.starts[messages], envelope.topics if envelope else [""]
-    ids = values.data[starts[:, np.newaxis] + np.arange(1, _ID_BYTES)].view(">i4").ravel().astype(np.int64)
-    keys = ids * len(topics) + (envelope.topic_of[messages] if envelope else 0)
-    distinct, kind_of = np.unique(keys, return_inverse=True)
-    kinds = [Frame(SchemaId(topics[key % len(topics)], key // len(topics))) for key in distinct.tolist()]
-    return Frames(kinds, messages, kind_of, starts + _ID_BYTES)
+@kernel
+def _find_frames(
+    data: Bytes,
+    starts: Ints,
+    stops: Ints,
+    topic_of: Ints,
+    header_starts: Ints,
+    header_stops: Ints,
+    found: IntGrid,
+    examples: IntGrid,
+    recent: IntsOut,
+) -> tuple[int, int]:
+    """Returns the counts of framed messages and of examples. `recent` has the last example of each hash."""
+    count = kinds = 0
+    for message in range(len(starts)):
+        body, topic = starts[message], topic_of[message]
+        start, length = header_starts[message], header_stops[message] - header_starts[message]
+        if body < 0:
+            continue
+        # A header wins over a prefix, since a body may begin with a zero.
+        if not ((length >= _ID_BYTES and data[start] == 0) or (length >= _GUID_BYTES and data[start] == 1)):
+            if stops[message] - body < _ID_BYTES or data[body] != 0:
+                continue
+            start, length = body, _ID_BYTES
+            body += _ID_BYTES
+        mixed = topic
+        for step in range(length):
+            mixed = mixed * 257 + at(data, start + step)
+        kind = at(recent, mixed & _RECENT - 1)
+        is_alike = kind >= 0 and examples[kind, 0] == topic and examples[kind, 2] == length
+        if not (is_alike and _is_same(data, start, examples[kind, 1], length)):
+            kind = recent[mixed & _RECENT - 1] = kinds
+            examples[kind, 0], examples[kind, 1], examples[kind, 2] = topic, start, length
+            kinds += 1
+        found[0, count], found[1, count], found[2, count] = message, kind, body
+        count += 1
+    return count, kinds
 
 
 def find_frames(values: Values, envelope: Envelope | None) -> Frames:
-    """A header wins over a prefix, since a body may begin with a zero."""
+    size = len(values.starts)
     if envelope is None:
-        return _in_prefixes(values, None, values.starts[:0])
-    headed = _in_headers(values, envelope)
-    prefixed = _in_prefixes(values, envelope, headed.messages)
-    return Frames(
-        headed.kinds + prefixed.kinds,
-        np.concatenate((headed.messages, prefixed.messages)),
-        np.concatenate((headed.kind_of, prefixed.kind_of + len(headed.kinds))),
-        np.concatenate((headed.starts, prefixed.starts)),
+        zeros = np.zeros(size, np.int64)
+        envelope = Envelope([""], zeros, zeros, zeros)
+    found, examples = np.empty((3, size), np.int64), np.empty((size, 3), np.int64)
+    starts, stops, topic_of, *headers = map(np.ascontiguousarray, (*values[1:], *envelope[1:]))
+    count, kinds = _find_frames(
+        values.data, starts, stops, topic_of, headers[0], headers[1], found, examples, np.full(_RECENT, -1)
     )
+    # There may be several examples of one kind.
+    numbers: dict[Frame, int] = {}
+    kind_of = [
+        numbers.setdefault(
+            _frame(envelope.topics[topic], values.data[start : start + length].tobytes()), len(numbers)
+        )
+        for topic, start, length in examples[:kinds].tolist()
+    ]
+    messages, example_of, starts = found[:, :count]
+    return Frames(list(numbers), messages, np.array(kind_of, np.int64)[example_of], starts)

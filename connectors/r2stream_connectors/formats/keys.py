@@ -1,7 +1,6 @@
 """Binary message keys as text or JSON, in which a tombstone's id can be found."""
 
 import threading
-from contextlib import suppress
 
 import numpy as np
 
@@ -57,6 +56,9 @@ class KeyDecoder:
         spans = Values(np.frombuffer(key, np.uint8), first, first + len(key))
         frames = find_frames(spans, Envelope([topic], first, none, none))
         if schema := frames.kinds and self._schemas.get(frames.kinds[0].schema):
-            with suppress(Exception):  # The libraries raise all kinds of errors on bad bytes.
-                return schema.to_json(key[frames.starts[0] :])
+            if schema.to_shown_json is None:
+                return key[frames.starts[0] :]
+            document = schema.to_shown_json(spans._replace(starts=frames.starts))
+            if document.sizes[0]:
+                return document.parts[0].tobytes()
         return b"%d" % int.from_bytes(key, signed=True) if is_integer else key

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from r2stream.errors import InputError, log
 from r2stream.text.names import printable
+from r2stream_connectors.formats import avro_walk, protobuf_walk  # noqa: F401 - for `r2stream compile`
 from r2stream_connectors.formats.compiled import BadSchema, Schema
 from r2stream_connectors.formats.frames import SchemaId
 from r2stream_connectors.formats.registry import Registry
@@ -19,8 +20,8 @@ _MODULES = {"AVRO": "avro", "PROTOBUF": "protobuf"}
 def _json_schema(text: str) -> Schema:
     """The messages need no schema to be read. It only names their fields."""
     with suppress(ValueError, TypeError, KeyError, RecursionError):
-        return Schema(bytes, list(map(str, json.loads(text)["properties"])))
-    return Schema(bytes, [])
+        return Schema(None, None, list(map(str, json.loads(text)["properties"])))
+    return Schema(None, None, [])
 
 
 def _compile(

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from r2stream.io import Batch, Ints, Spelling, pick_columns, row_text
-from r2stream.text.buffers import Mask, check_buffers
-from r2stream_connectors.formats.frames import Envelope, Frames, Values, find_frames
+from r2stream.text.buffers import check_buffers
+from r2stream_connectors.formats.documents import as_documents
+from r2stream_connectors.formats.frames import Envelope, Values, find_frames
 from r2stream_connectors.formats.json_values import decode_json, json_names, span_text
 from r2stream_connectors.formats.schemas import Schemas
 
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARRO"
 # Null and run-length columns can claim any length in a few bytes.
 _FREE_VALUES = 1 << 12
+# A reject is read again, with its other fields. Neighbours go together, since every message may be one.
+_SHOWN_AT_ONCE = 128
 
 
 class Decoded(NamedTuple):
@@ -133,45 +137,30 @@ class ValueDecoder:
         return Decoded(columns, messages, {}, lambda row: _row_text(table, row), lambda: table.column_names)
 
     def _decode_documents(self, values: Values, envelope: Envelope | None, messages: Ints | None) -> Decoded:
-        special = {"tombstone": values.starts < 0}
-        original, documents = span_text(*values), values
         frames = find_frames(values, envelope)
-        if frames.kinds:
-            documents, special["unknown_schema"] = self._transcode(values, frames)
+        documents, special = as_documents(values, frames, self._schemas)
+        special["tombstone"] = values.starts < 0
         columns, faults = decode_json(*documents, self._names)
         for cause, is_so in special.items() if faults else ():
-            faults["malformed"] = faults.get("malformed", frames.messages[:0])
-            faults[cause] = is_so.nonzero()[0]
-            faults["malformed"] = faults["malformed"][~is_so[faults["malformed"]]]
-        decoded = span_text(*documents)
+            malformed = faults.get("malformed", frames.messages[:0])
+            faults["malformed"] = malformed[~is_so[malformed]]
+            faults[cause] = np.union1d(faults.get(cause, malformed[:0]), is_so.nonzero()[0])
+
+        @lru_cache(1)
+        def shown(page: int) -> Callable[[int], str]:
+            own = np.arange(page * _SHOWN_AT_ONCE, min((page + 1) * _SHOWN_AT_ONCE, len(values.starts)))
+            some = values.only(own)
+            own_frames = find_frames(some, envelope and envelope.only(own))
+            return span_text(*as_documents(some, own_frames, self._schemas, to_show=True)[0])
+
+        def raw(record: int) -> str:
+            page, index = divmod(record, _SHOWN_AT_ONCE)
+            return shown(page)(index) or span_text(*values)(record)
 
         def names() -> list[str]:
             schemas = [self._schemas.get(frame.schema) for frame in frames.kinds]
             described = [name for schema in schemas if schema for name in schema.field_names]
-            return list(dict.fromkeys(described)) or json_names(decoded, len(values.starts))
+            return list(dict.fromkeys(described)) or json_names(raw, len(values.starts))
 
         faults = {cause: records for cause, records in faults.items() if len(records)}
-        return Decoded(columns, messages, faults, lambda record: decoded(record) or original(record), names)
-
-    def _transcode(self, values: Values, frames: Frames) -> tuple[Values, Mask]:
-        """Rewrite the framed messages as JSON. Also returns which have no schema."""
-        data, unknown = values.data.tobytes(), np.zeros(len(values.starts), np.bool_)
-        schemas = [self._schemas.get(frame.schema) for frame in frames.kinds]
-        is_unknown = np.array([schema is None for schema in schemas])[frames.kind_of]
-        # With its id in a header, JSON is whole as it stands.
-        needs_schema = ~is_unknown | (values.first_bytes()[frames.messages] != ord("{"))
-        unknown[frames.messages] = is_unknown & needs_schema
-        frames = frames.only(needs_schema)
-        to_jsons = [schema and schema.to_json for schema in schemas]
-        documents = []
-        ends = values.stops[frames.messages].tolist()
-        for kind, start, stop in zip(frames.kind_of.tolist(), frames.starts.tolist(), ends, strict=True):
-            to_json, lead = to_jsons[kind], frames.kinds[kind].lead
-            try:
-                documents.append(to_json(lead + data[start:stop]) if to_json else b"")
-            except Exception:  # The libraries raise all kinds of errors on bad bytes.
-                documents.append(b"")
-        edges = len(data) + np.cumsum([0, *map(len, documents)])
-        starts, stops = values.starts.copy(), values.stops.copy()
-        starts[frames.messages], stops[frames.messages] = edges[:-1], edges[1:]
-        return Values(np.frombuffer(data + b"".join(documents), np.uint8), starts, stops), unknown
+        return Decoded(columns, messages, faults, raw if frames.kinds else span_text(*values), names)

@@ -18,10 +18,11 @@ from confluent_kafka.schema_registry.common.protobuf import decimal_to_protobuf
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from r2stream.errors import ConnectorError, InputError
-from r2stream_connectors.formats.compiled import as_json
-from r2stream_connectors.formats.frames import Envelope, Values
+from r2stream.io import EVERY_FIELD
+from r2stream_connectors.formats.frames import Envelope
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import troubles
+from tests.support.binary_cases import values_of
 from tests.support.command import r2stream
 from tests.support.oracle import assert_windows, stream, windows_of
 from tests.support.reader import Reader
@@ -51,11 +52,6 @@ def frame(number, body=b""):
 def avro(schema, record, number=1):
     fastavro.schemaless_writer(body := BytesIO(), json.loads(schema), record)
     return frame(number, body.getvalue())
-
-
-def values_of(messages):
-    edges = np.cumsum([0, *map(len, messages)])
-    return Values(np.frombuffer(b"".join(messages), np.uint8), edges[:-1], edges[1:])
 
 
 def fetched(server, messages, names=("y_pred",), topics=None):
@@ -305,6 +301,37 @@ def test_avro_that_java_writes_and_python_cannot_hold(server):
     )
 
 
+def test_a_reject_shows_the_fields_that_were_not_wanted_among_any_mix_of_formats(server):
+    """Ids 1 and 1025 have one place in the table of recent frames."""
+    later = avro_schema({"name": "note", "type": "string"})
+    server.add("t-value", avro_schema())
+    server.add("t-value", later)["id"] = 1025
+    server.add("t-value", "true", schemaType="JSON")
+    records = [record | {"note": "é"} if number % 4 == 1 else record for number, record in enumerate(RECORDS)]
+    writers = [
+        partial(avro, avro_schema()),
+        partial(avro, later, number=1025),
+        lambda record: frame(3, json.dumps(record).encode()),
+        lambda record: json.dumps(record).encode(),
+    ]
+    messages = [writers[number % 4](record) for number, record in enumerate(records)]
+    assert decode(server, [GOOD[:-1], *messages, frame(9)]) == ["malformed", *records, "unknown_schema"]
+    decoder, envelope, _ = fetched(server, messages, ("Y-Pred",))
+    (decoded,) = decoder.decode(values_of(messages), envelope)
+    assert decoded.columns["Y-Pred"].to_pylist() == [str(record["y_pred"]) for record in records]
+
+
+def test_every_field_is_read_for_explanations_and_endless_nesting_is_named(server):
+    server.add(
+        "t-value", schema := json.dumps(record_of("Row", y_pred="double", km="int", up=["null", "Row"]))
+    )
+    messages = [avro(schema, {"y_pred": 1.5, "km": 7, "up": None}), frame(1, (bytes(9) + b"\2") * 500)]
+    decoder, envelope, _ = fetched(server, messages, ("y_pred", EVERY_FIELD))
+    (decoded,) = decoder.decode(values_of(messages), envelope)
+    assert decoded.columns["km"].to_pylist() == ["7", None]
+    assert {cause: records.tolist() for cause, records in decoded.faults.items()} == {"too_deep": [1]}
+
+
 def test_json_schema_messages_need_no_usable_schema(server):
     server.add("t-value", "true", schemaType="JSON")
     assert decode(server, [frame(1, b'{"y_pred": 1.5}'), frame(1, b"{")]) == [{"y_pred": 1.5}, "malformed"]
@@ -350,9 +377,12 @@ def test_protobuf_with_built_in_imports_and_an_any_beside_the_value(server):
     ]
 
 
-@pytest.mark.parametrize("other", [1.0, None])
-def test_a_decimal_stays_a_number_so_that_no_decimal_mark_applies_to_it(other):
-    assert as_json({"p": Decimal("1.230"), "q": other}).replace(b" ", b"").startswith(b'{"p":1.230,')
+def test_a_decimal_stays_a_number_so_that_no_decimal_mark_applies_to_it(server):
+    price = {"type": "bytes", "logicalType": "decimal", "precision": 6, "scale": 3}
+    server.add("t-value", schema := json.dumps(record_of("Row", y_pred=price)))
+    decoder, envelope, _ = fetched(server, messages := [avro(schema, {"y_pred": Decimal("1.230")})])
+    (decoded,) = decoder.decode(values_of(messages), envelope)
+    assert [column.to_pylist() for column in decoded.columns.values()] == [["1.230"], [True]]
 
 
 def arrow(*tables):
