@@ -33,6 +33,8 @@ class Wanted(NamedTuple):
     names: tuple[str, ...]
     # Those with few distinct values, which a reader may keep dictionary-encoded.
     repetitive: tuple[str, ...] = ()
+    # Chains of member names, through any lists. Of a field that begins some, a reader may leave out all the rest.
+    members: tuple[tuple[str, ...], ...] = ()
 
 
 @dataclass

@@ -12,7 +12,7 @@ from r2stream.io.batch import EVERY_FIELD, MAX_OTHER_FIELDS, Batch, is_numbers_k
 from r2stream.jit import Ints
 from r2stream.rows import notes
 from r2stream.rows.fields import Fields
-from r2stream.rows.paths import column_at, top_level_names
+from r2stream.rows.paths import column_at, member_chains, top_level_names
 from r2stream.settings import EVERY_OTHER
 from r2stream.text import json_scan
 from r2stream.text.buffers import (
@@ -73,6 +73,7 @@ class Features:
             *(name for path in self._paths for name in top_level_names(path)),
             *[EVERY_FIELD] * self._takes_all,
         )
+        self.members = member_chains(self._paths)
         self._has_said_too_many = False
 
     @property

@@ -12,7 +12,7 @@ from r2stream.io.batch import RECORD_KEY, RECORD_TIME, Batch, Wanted
 from r2stream.jit import Bytes, Codes, Floats, Ints
 from r2stream.rows.counts import LABELS, PREDICTIONS
 from r2stream.rows.lists import Lists, check_lists_are_rows
-from r2stream.rows.paths import Use, column_at, time_column_at, time_parts, top_level_names
+from r2stream.rows.paths import Use, column_at, member_chains, time_column_at, time_parts, top_level_names
 from r2stream.rows.rejects import TOO_MANY_SEGMENTS, Rejected
 from r2stream.rows.segments import NO_ROOM, NOT_TEXT, Segments
 from r2stream.rows.selection import Key, Selection
@@ -145,7 +145,8 @@ class Fields:
         self.settings_by_path = {key.path: setting for key, setting in reversed(settings_by_key) if key}
         paths = [*self.settings_by_path, *(self._withdrawals.paths if self._withdrawals else ())]
         names = dict.fromkeys(name for path in paths for name in self.top_level_names(path))
-        self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT))
+        members = member_chains([*paths, *time_parts(time or "")])
+        self.wanted = Wanted(tuple(names), tuple(key.path for key in self._by if key != _OUTPUT), members)
         self._lists = Lists([self._p, self._y], self._ids, len(self._outputs), peers)
         time_format = None if time == RECORD_TIME else settings.time_format
         self._time_reader = TimeReader(settings.timezone, time_format)

@@ -1,5 +1,6 @@
 """Following a field path through Arrow structs, lists, maps and JSON text alike."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,16 @@ AS_WRITTEN = Use()
 def top_level_names(path: str) -> tuple[str, ...]:
     """A field may have dots in its own name, so the whole path is tried first."""
     return (path, *(name for each in path.split("|") for name in (each, str(parse_path(each)[0]))))
+
+
+def member_chains(paths: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+    """All that following these paths may read, as `Wanted.members`."""
+    chains: list[tuple[str, ...]] = []
+    for each in (each for path in paths for each in path.split("|")):
+        names = tuple(step for step in parse_path(each) if isinstance(step, str))
+        bodies = [index for index, name in enumerate(names) if index and name == captures.BODY]
+        chains += [names or (each,), *((*names[:index], captures.ENCODING) for index in bodies)]
+    return tuple(chains)
 
 
 def time_parts(path: str) -> list[str]:

@@ -90,7 +90,8 @@ class Reducer:
         fields = Fields(self.settings, side, self.segments, is_timed=is_timed)
         if self._features and side != LABELS:
             names = dict.fromkeys((*fields.wanted.names, *self._features.names))
-            fields.wanted = fields.wanted._replace(names=tuple(names))
+            members = fields.wanted.members + self._features.members
+            fields.wanted = fields.wanted._replace(names=tuple(names), members=members)
         return fields
 
     def unsegmented_fields(self, side: str, *, is_timed: bool = False, with_ids: bool = True) -> Fields:

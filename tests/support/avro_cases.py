@@ -2,10 +2,12 @@
 
 import json
 from io import BytesIO
+from uuid import UUID
 
 import fastavro
 from fastavro.read import LOGICAL_READERS
 
+from r2stream.io import Wanted
 from r2stream_connectors.formats.avro import compile_schema
 from tests.support.binary_cases import Case, comparable, random_float, random_integer, random_text
 
@@ -85,7 +87,9 @@ def _written(rng, kind, named, depth=0):
         "long": lambda: random_integer(rng, 64),
         "float": lambda: random_float(rng, 4),
         "double": lambda: random_float(rng, 8),
-        "string": lambda: rng.choice([random_text(rng), rng.randbytes(16).hex().upper()]),
+        "string": lambda: rng.choice(
+            [random_text(rng), rng.randbytes(16).hex().upper(), str(UUID(bytes=rng.randbytes(16)))]
+        ),
         "bytes": lambda: rng.randbytes(rng.randrange(9)),
     }[kind["type"]]()
     fastavro.schemaless_writer(out := BytesIO(), kind["type"], value)
@@ -130,4 +134,4 @@ def avro_case(rng):
             raise ValueError("bytes are left over")
         return comparable({name: record[name] for name in names})
 
-    return Case(compile_schema(text, {}, names).to_json, lambda: _written(rng, schema, named), oracle)
+    return Case(compile_schema(text, {}, Wanted(names)).to_json, lambda: _written(rng, schema, named), oracle)

@@ -9,6 +9,7 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from r2stream.io import Wanted
 from r2stream_connectors.formats.protobuf import compile_schema
 from r2stream_connectors.formats.protoc import run_protoc
 from tests.support.binary_cases import Case, comparable, random_float, random_integer, random_text
@@ -154,7 +155,7 @@ def _compiled(syntax):
     kind = run_protoc(SCHEMAS[syntax], {}, None).message_types_by_name["Row"]
     wanted = [field for field in kind.fields if field.index % 7 != 3]
     names = tuple(field.name for field in wanted)
-    return GetMessageClass(kind), wanted, compile_schema(SCHEMAS[syntax], {}, names, None).to_json
+    return GetMessageClass(kind), wanted, compile_schema(SCHEMAS[syntax], {}, Wanted(names), None).to_json
 
 
 class _Case(Case):

@@ -1,6 +1,7 @@
 """An Avro schema as nodes. fastavro resolves its names, and reads its rarer logical types."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -9,8 +10,7 @@ from typing import Any
 from fastavro import parse_schema
 from fastavro.read import LOGICAL_READERS
 
-from r2stream.io import EVERY_FIELD
-from r2stream.text.names import fold
+from r2stream.io import Wanted
 from r2stream_connectors.formats import avro_walk, nodes, spellers
 from r2stream_connectors.formats.avro_walk import (
     BITS,
@@ -26,11 +26,13 @@ from r2stream_connectors.formats.avro_walk import (
 )
 from r2stream_connectors.formats.compiled import BadSchema, Schema, ToJson, transcode
 from r2stream_connectors.formats.nodes import ALONE, ELEMENT, KEY, PARENT, SPELT, Node, Place
+from r2stream_connectors.formats.picks import WHOLE, Picks, picks_in, picks_of
 from r2stream_connectors.formats.spellers import Found, Speller
 
 # Under its own key, fastavro would refuse a whole schema for one decimal's precision.
 _LOGICAL = "r2streamLogicalType"
 _WRAPPER = "R2streamValue"
+_is_plain_uuid = re.compile(rb"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
 _PRIMITIVES = {
     "boolean": Node(nodes.SYMBOL, encoding=BOOLEAN, children=nodes.BOOLEANS),
     "int": Node(nodes.INTEGER, encoding=LONG),
@@ -67,13 +69,16 @@ def _field_names(kind: Any, named: dict[str, Any]) -> list[str]:
 
 
 def _logical_speller(kind: dict[str, Any], read: Callable[..., Any]) -> Speller:
+    def convert(value: Any) -> Any:
+        return read(value, kind, None)
+
     if kind["type"] in ("int", "long"):
+        return spellers.each_or_null(lambda found: found.numbers().tolist(), convert)
+    if kind["type"] == "string":  # Most UUIDs are spelt as they will be, and to make the object is slow.
         return spellers.each_or_null(
-            lambda found: found.numbers().tolist(), lambda tick: read(tick, kind, None)
+            Found.spans, lambda span: span.decode() if _is_plain_uuid(span) else convert(span.decode())
         )
-    if kind["type"] == "string":
-        return spellers.each_or_null(Found.spans, lambda span: read(span.decode(), kind, None))
-    return spellers.each_or_null(Found.spans, lambda span: read(span, kind, None))
+    return spellers.each_or_null(Found.spans, convert)
 
 
 def _scalar(kind: dict[str, Any]) -> Node:
@@ -89,49 +94,45 @@ def _scalar(kind: dict[str, Any]) -> Node:
     return node
 
 
-def _root(top: Any, named: dict[str, Any], is_wanted: Callable[[str], bool]) -> Node:
+def _root(top: Any, named: dict[str, Any], top_picks: Picks) -> Node:
     @cache
-    def fields(name: str, is_top: bool) -> list[Node]:
-        return [
-            replace(
-                node(field["type"], nodes.member(field["name"])),
-                is_kept=not is_top or is_wanted(field["name"]),
-            )
-            for field in named[name]["fields"]
-        ]
+    def fields(name: str, picks: Picks) -> list[Node]:
+        return [field_node(field, picks_in(picks, field["name"])) for field in named[name]["fields"]]
+
+    def field_node(field: dict[str, Any], picks: Picks) -> Node:
+        return replace(node(field["type"], nodes.member(field["name"]), picks), is_kept=bool(picks))
 
     @cache
     def symbols(name: str) -> list[Node]:
         return nodes.symbols(dict(enumerate(map(nodes.quoted, named[name]["symbols"]))))
 
-    def node(kind: Any, place: Place, *, is_top: bool = False) -> Node:
+    def node(kind: Any, place: Place, picks: Picks = WHOLE) -> Node:
         if isinstance(kind, list):
-            return Node(encoding=UNION, children=[node(branch, place, is_top=is_top) for branch in kind])
+            return Node(encoding=UNION, children=[node(branch, place, picks) for branch in kind])
         if isinstance(kind, str):
             kind = {"type": kind} if kind == "null" or kind in _PRIMITIVES else named[kind]
         match kind["type"]:
             case "null":
                 return Node(nodes.LITERAL, place.around(b"null"), NULL)
             case "record" | "error":
-                return Node(PARENT, place.around(b"{", b"}"), RECORD, partial(fields, kind["name"], is_top))
+                return Node(PARENT, place.around(b"{", b"}"), RECORD, partial(fields, kind["name"], picks))
             case "enum":
                 return Node(nodes.SYMBOL, place, ENUM, symbols(kind["name"]))
             case "array":
-                return Node(PARENT, place.around(b"[", b"]"), BLOCKS, [node(kind["items"], ELEMENT)])
+                return Node(PARENT, place.around(b"[", b"]"), BLOCKS, [node(kind["items"], ELEMENT, picks)])
             case "map":
                 entry = Node(PARENT, ELEMENT, RECORD, [node("string", KEY), node(kind["values"], ALONE)])
                 return Node(PARENT, place.around(b"{", b"}"), BLOCKS, [entry])
         return replace(_scalar(kind), place=place)
 
-    return Node(PARENT, ALONE, RECORD, [node(top, ALONE, is_top=True)])
+    return Node(PARENT, ALONE, RECORD, [node(top, ALONE, top_picks)])
 
 
-def compile_schema(text: str, imports: dict[str, str], names: tuple[str, ...], *_: object) -> Schema:
+def compile_schema(text: str, imports: dict[str, str], wanted: Wanted, *_: object) -> Schema:
     named: dict[str, Any] = {}
-    wanted = set(map(fold, names))
 
-    def reader(is_wanted: Callable[[str], bool]) -> ToJson:
-        return partial(transcode, avro_walk.walk, nodes.table_of(_root(top, named, is_wanted)))
+    def reader(picks: Picks) -> ToJson:
+        return partial(transcode, avro_walk.walk, nodes.table_of(_root(top, named, picks)))
 
     try:
         for imported in imports.values():
@@ -140,8 +141,6 @@ def compile_schema(text: str, imports: dict[str, str], names: tuple[str, ...], *
         field = {"name": "value", "type": _for_reading(json.loads(text))}
         parse_schema({"type": "record", "name": _WRAPPER, "fields": [field]}, named)
         top = named[_WRAPPER]["fields"][0]["type"]
-        whole = reader(lambda _: True)
-        picked = whole if EVERY_FIELD in names else reader(lambda name: fold(name) in wanted)
-        return Schema(picked, whole, _field_names(top, named))
+        return Schema(reader(picks_of(wanted)), reader(WHOLE), _field_names(top, named))
     except Exception as error:  # fastavro raises all kinds of errors on a bad schema.
         raise BadSchema(f"the Avro schema is not valid: {error}") from None

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 
 from r2stream.errors import R2StreamError, log
+from r2stream.io import Wanted
 from r2stream_connectors.formats.frames import Envelope, Values, find_frames
 from r2stream_connectors.formats.schemas import Schemas
 
@@ -17,7 +18,7 @@ _INTEGER_BYTES = (4, 8)
 class KeyDecoder:
     def __init__(self, paths: tuple[str, ...], registry: str | None) -> None:
         names = (name for path in paths for each in path.split("|") for name in each.split("."))
-        self._schemas = Schemas(tuple(dict.fromkeys(names)), registry, None)
+        self._schemas = Schemas(Wanted(tuple(dict.fromkeys(names))), registry, None)
         self._may_ask = self._schemas.has_registry
         # Topics whose keys have shown that they are no text, since some integers look like it.
         self._of_integers: set[str] = set()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from r2stream.errors import InputError
-from r2stream.io import pick_columns
+from r2stream.io import Wanted, pick_columns
 from r2stream_connectors.formats import nodes, spellers
 from r2stream_connectors.formats import protobuf_walk as walker
-from r2stream_connectors.formats.compiled import BadSchema, Schema, transcode
+from r2stream_connectors.formats.compiled import BadSchema, Schema, ToJson, transcode
 from r2stream_connectors.formats.nodes import (
     ALONE,
     ELEMENT,
@@ -29,6 +30,7 @@ from r2stream_connectors.formats.nodes import (
     Node,
     Place,
 )
+from r2stream_connectors.formats.picks import WHOLE, Picks, picks_in, picks_of
 from r2stream_connectors.formats.protoc import run_protoc
 from r2stream_connectors.formats.spellers import Found, Speller
 
@@ -90,7 +92,11 @@ def _is_map(field: Any) -> bool:
 
 
 def _is_wrapper(kind: Any) -> bool:
-    return kind.file.name == "google/protobuf/wrappers.proto" and len(kind.fields) == 1
+    return (kind.file.package, kind.file.name, len(kind.fields)) == (
+        "google.protobuf",
+        "google/protobuf/wrappers.proto",
+        1,
+    )
 
 
 class _Layout(NamedTuple):
@@ -99,10 +105,10 @@ class _Layout(NamedTuple):
 
 
 class _Builder:
-    """Each type is laid out once, however many fields have it."""
+    """Each type is laid out once for each choice of its fields, however many fields have it."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
+    def __init__(self, wanted: Wanted) -> None:
+        self._names, self._picks = wanted.names, picks_of(wanted)
         self._inner = cache(self._lay_out_inner)
         self._speller = cache(_runtime_speller)
         self._symbols = cache(
@@ -118,45 +124,47 @@ class _Builder:
             picked = pick_columns(self._names, tuple(field.name for field in kind.fields))
         except InputError:  # Two of its fields answer to one name, which costs only this type's messages.
             return Node()
-        places = {index: nodes.member(name) for name, index in picked.items()}
-        fields, slots = self._lay_out(kind, places, is_top=True)
+        places = {kind.fields[index]: nodes.member(name) for name, index in picked.items()}
+        fields, slots = self._lay_out(kind, places, self._picks, is_top=True)
         return Node(PARENT, Place(b"{", b"}"), walker.MESSAGE, fields, slots=slots)
 
-    def _lay_out_inner(self, kind: Any) -> _Layout:
-        places = [nodes.member(field.name) for field in kind.fields]
+    def _lay_out_inner(self, kind: Any, picks: Picks) -> _Layout:
         if kind.GetOptions().map_entry:
-            places = [KEY if kind.fields[0].type == Field.TYPE_STRING else KEY.around(b'"', b'"'), ALONE]
+            key, value = kind.fields
+            places = {key: KEY if key.type == Field.TYPE_STRING else KEY.around(b'"', b'"'), value: ALONE}
         elif _is_wrapper(kind):
-            is_quoted = kind.fields[0].type in (Field.TYPE_INT64, Field.TYPE_UINT64)
-            places = [Place(b'"', b'"') if is_quoted else ALONE]
-        return self._lay_out(kind, dict(enumerate(places)), is_top=False)
+            (value,) = kind.fields
+            places = {
+                value: Place(b'"', b'"') if value.type in (Field.TYPE_INT64, Field.TYPE_UINT64) else ALONE
+            }
+        else:
+            places = {field: nodes.member(field.name) for field in kind.fields if picks_in(picks, field.name)}
+        return self._lay_out(kind, places, picks, is_top=False)
 
-    def _lay_out(self, kind: Any, places: Mapping[int, Place], *, is_top: bool) -> _Layout:
+    def _lay_out(self, kind: Any, places: Mapping[Any, Place], picks: Picks, *, is_top: bool) -> _Layout:
         """Only the fields that have `places` are kept. Those of a oneof share a slot, so the last one stands."""
         is_entry = kind.GetOptions().map_entry and not is_top
         slot_of: dict[Any, int] = {}
-        fields: list[Node] = []
-        slots: list[Node] = []
-        for index in places:
-            field = kind.fields[index]
-            if slot_of.setdefault(field.containing_oneof or field, len(slots)) == len(slots):
-                slots.append(self._unset(field, places[index], is_top=is_top, is_entry=is_entry))
-        for index, field in enumerate(kind.fields):
-            node = self._value(
-                field, ELEMENT if field.is_repeated else places.get(index, ALONE), is_top=is_top
-            )
+        layout = _Layout([], [])
+        for field, place in places.items():
+            if (group := field.containing_oneof or field) not in slot_of:
+                slot_of[group] = len(layout.slots)
+                layout.slots.append(self._unset(field, place, is_top=is_top, is_entry=is_entry))
+        for field in sorted(kind.fields, key=attrgetter("number")):
+            place = ELEMENT if field.is_repeated else places.get(field, ALONE)
+            node = self._value(field, place, picks_in(picks, field.name), is_top=is_top)
             may_be_null = bool(field.message_type) and node.form != PARENT
-            fields.append(
+            layout.fields.append(
                 replace(
                     node,
                     number=field.number,
-                    is_kept=index in places,
+                    is_kept=field in places,
                     slot=slot_of.get(field.containing_oneof or field, nodes.NO_SLOT),
                     is_repeated=field.is_repeated,
                     omits_null=may_be_null and not (is_top or is_entry or field.is_repeated),
                 )
             )
-        return _Layout(sorted(fields, key=lambda node: node.number), slots)
+        return layout
 
     def _unset(self, field: Any, place: Place, *, is_top: bool, is_entry: bool) -> Node:
         """A field left at its default is that default, not missing, unless the field tracks presence."""
@@ -164,46 +172,46 @@ class _Builder:
             return Node(PARENT, place.around(b"{", b"}") if _is_map(field) else place.around(b"[", b"]"))
         if field.has_presence and not is_entry:
             return Node(place=place.around(b"null")) if is_top else Node()
-        return self._value(field, place, is_top=is_top)
+        return self._value(field, place, WHOLE, is_top=is_top)
 
-    def _value(self, field: Any, place: Place, *, is_top: bool) -> Node:
+    def _value(self, field: Any, place: Place, picks: Picks, *, is_top: bool) -> Node:
         if field.message_type:
-            return self._message(field, place)
+            return self._message(field, place, picks)
         if field.enum_type:
             encoding = walker.CLOSED_ENUM if field.enum_type.is_closed else walker.INT32
             return Node(nodes.SYMBOL, place, encoding, self._symbols(field.enum_type))
         node = replace(_SCALARS[field.type], place=place)
         if field.type == Field.TYPE_STRING and _must_be_utf8(field):
             return replace(node, encoding=walker.UTF8)
-        return (
-            replace(node, speller=spellers.exact_singles)
-            if is_top and field.type == Field.TYPE_FLOAT
-            else node
-        )
+        if field.type == Field.TYPE_FLOAT and is_top:
+            return replace(node, speller=spellers.exact_singles)
+        return node
 
-    def _message(self, field: Any, place: Place) -> Node:
+    def _message(self, field: Any, place: Place, picks: Picks) -> Node:
         kind = field.message_type
+        is_special = kind.file.package == "google.protobuf" or kind.full_name == _DECIMAL
+        layout = partial(self._inner, kind, WHOLE if is_special or _is_map(field) else picks)
         encoding = walker.GROUP if field.type == Field.TYPE_GROUP else walker.MESSAGE
-        node = Node(
-            PARENT, place, encoding, lambda: self._inner(kind).fields, slots=lambda: self._inner(kind).slots
-        )
+        node = Node(PARENT, place, encoding, lambda: layout().fields, slots=lambda: layout().slots)
         if _is_map(field):
             return replace(node, encoding=walker.MAP_ENTRY)
+        if not is_special:
+            return replace(node, place=place.around(b"{", b"}"))
         if _is_wrapper(kind):
             return node
-        if kind.full_name == "google.protobuf.Timestamp" and len(kind.fields) == 2:
+        if kind.name == "Timestamp" and len(kind.fields) == 2:
             return replace(node, form=nodes.TIMESTAMP)
-        if kind.file.package == "google.protobuf" or kind.full_name == _DECIMAL:
-            return replace(node, form=SPELT, speller=self._speller(kind), slots=())
-        return replace(node, place=place.around(b"{", b"}"))
+        return replace(node, form=SPELT, speller=self._speller(kind), slots=())
 
 
-def compile_schema(text: str, imports: dict[str, str], names: tuple[str, ...], folder: Path | None) -> Schema:
+def compile_schema(text: str, imports: dict[str, str], wanted: Wanted, folder: Path | None) -> Schema:
     kinds = list(run_protoc(text, imports, folder).message_types_by_name.values())
+
+    def reader(own: Wanted) -> ToJson:
+        return partial(transcode, walker.walk, nodes.table_of(_Builder(own).scope(Node(), kinds)))
+
+    field_names = list(dict.fromkeys(field.name for kind in kinds for field in kind.fields))
     try:
-        to_json = partial(transcode, walker.walk, nodes.table_of(_Builder(names).scope(Node(), kinds)))
+        return Schema(reader(wanted), reader(Wanted(wanted.names)), field_names)
     except RecursionError:
         raise BadSchema("the Protobuf schema has too long a chain of types") from None
-    return Schema(
-        to_json, to_json, list(dict.fromkeys(field.name for kind in kinds for field in kind.fields))
-    )

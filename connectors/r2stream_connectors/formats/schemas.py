@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from r2stream.errors import InputError, log
+from r2stream.io import Wanted
 from r2stream.text.names import printable
 from r2stream_connectors.formats import avro_walk, protobuf_walk  # noqa: F401 - for `r2stream compile`
 from r2stream_connectors.formats.compiled import BadSchema, Schema
@@ -25,7 +26,7 @@ def _json_schema(text: str) -> Schema:
 
 
 def _compile(
-    kind: str, text: str, imports: dict[str, str], names: tuple[str, ...], folder: Path | None = None
+    kind: str, text: str, imports: dict[str, str], wanted: Wanted, folder: Path | None = None
 ) -> Schema:
     """`imports` holds the schemas that `text` refers to, each before those that need it."""
     if kind not in _MODULES:
@@ -35,13 +36,13 @@ def _compile(
     except ImportError:
         advice = f"Install the extra: r2stream[{_MODULES[kind]}]"
         raise InputError(f"these messages are {kind.title()}. {advice}") from None
-    schema: Schema = module.compile_schema(text, imports, names, folder)
+    schema: Schema = module.compile_schema(text, imports, wanted, folder)
     return schema
 
 
 class Schemas:
-    def __init__(self, names: tuple[str, ...], registry: str | None, schema: str | None) -> None:
-        self._names = names
+    def __init__(self, wanted: Wanted, registry: str | None, schema: str | None) -> None:
+        self._wanted = wanted
         self._registry = Registry(registry) if registry else None
         # None for a schema that cannot be used. An unknown id is not kept: it may be registered at any moment.
         self._known: dict[SchemaId, Schema | None] = {}
@@ -49,7 +50,7 @@ class Schemas:
         if schema:
             path = Path(schema)
             kind = "PROTOBUF" if path.suffix == ".proto" else "AVRO"
-            self._from_file = _compile(kind, path.read_text("utf-8-sig"), {}, names, path.parent)
+            self._from_file = _compile(kind, path.read_text("utf-8-sig"), {}, wanted, path.parent)
         self.has_registry = self._registry is not None
 
     def get(self, name: SchemaId) -> Schema | None:
@@ -78,7 +79,7 @@ class Schemas:
             if kind == "JSON":
                 self._known[name] = _json_schema(entry.schema)
             else:
-                self._known[name] = _compile(kind, entry.schema, registry.imports_of(entry), self._names)
+                self._known[name] = _compile(kind, entry.schema, registry.imports_of(entry), self._wanted)
         except BadSchema as error:
             log.warning("messages of schema %s are rejected: %s", name.id, printable(str(error))[:500])
             self._known[name] = None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from r2stream.io import Batch, Ints, Spelling, pick_columns, row_text
+from r2stream.io import Batch, Ints, Spelling, Wanted, pick_columns, row_text
 from r2stream.text.buffers import check_buffers
 from r2stream_connectors.formats.documents import as_documents
 from r2stream_connectors.formats.frames import Envelope, Values, find_frames
@@ -65,10 +65,15 @@ def _row_text(table: pa.Table, row: int) -> str:
 
 class ValueDecoder:
     def __init__(
-        self, names: tuple[str, ...], registry: str | None = None, schema: str | None = None
+        self,
+        names: tuple[str, ...],
+        registry: str | None = None,
+        schema: str | None = None,
+        members: tuple[tuple[str, ...], ...] = (),
     ) -> None:
+        """`names` and `members` are as in `Wanted`."""
         self._names = tuple(name for name in names if not name.startswith("kafka:"))
-        self._schemas = Schemas(self._names, registry, schema)
+        self._schemas = Schemas(Wanted(self._names, members=members), registry, schema)
         # Without schemas, an envelope would be of no use.
         self.reads_envelope = bool(registry or schema)
 

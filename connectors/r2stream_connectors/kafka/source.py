@@ -122,7 +122,9 @@ class _Reading:
         self._backlog = Backlog(consumer, self._offsets, options, paces_time=paces_time)
         self._poll_ms = _poll_ms(options)
         self._troubles = Troubles(consumer, address.servers)
-        self._decoder = ValueDecoder(reader.wanted.names, options.registry, options.schema)
+        self._decoder = ValueDecoder(
+            reader.wanted.names, options.registry, options.schema, reader.wanted.members
+        )
         self._keys = KeyDecoder(reader.wanted.names, options.registry)
         self._unpacker = Unpacker(header_names(reader.wanted, self._decoder), self._lose_batch)
         self._spelling = Spelling(may_stop=False)

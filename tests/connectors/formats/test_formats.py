@@ -19,6 +19,9 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from r2stream.errors import ConnectorError, InputError
 from r2stream.io import EVERY_FIELD
+from r2stream.rows.counts import ROWS
+from r2stream.run.job import Job
+from r2stream.settings import Settings
 from r2stream_connectors.formats.frames import Envelope
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import troubles
@@ -330,6 +333,44 @@ def test_every_field_is_read_for_explanations_and_endless_nesting_is_named(serve
     (decoded,) = decoder.decode(values_of(messages), envelope)
     assert decoded.columns["km"].to_pylist() == ["7", None]
     assert {cause: records.tolist() for cause, records in decoded.faults.items()} == {"too_deep": [1]}
+
+
+DEEP = """syntax = "proto3";
+message Row { Out out = 1; Out whole = 2; }
+message Out { repeated Item items = 1; Body body = 2; string day = 3; string hour = 4; double km = 5; int32 spare = 6; }
+message Item { double Price = 1; string note = 2; }
+message Body { string data = 1; string encoding = 2; }
+"""
+
+
+@pytest.mark.parametrize("name", ["row.avsc", "row.proto"])
+def test_inside_a_field_only_what_the_paths_reach_is_kept(tmp_path, name):
+    reached = {
+        "body": {"data": "Mi41", "encoding": "BASE64"},
+        "day": "2026-03-02",
+        "hour": "08:00",
+        "km": 3.5,
+    }
+    out = reached | {"items": [{"Price": 1.5, "note": "a"}], "spare": 7}
+    record = {"out": out, "whole": out}
+    items = {"type": "array", "items": record_of("Item", Price="double", note="string")}
+    body = record_of("Body", data="string", encoding="string")
+    inner = record_of("Out", items=items, body=body, day="string", hour="string", km="double", spare="int")
+    schema = json.dumps(record_of("Row", out=["null", inner], whole="Out"))
+    if name == "row.avsc":
+        message = avro(schema, record)
+    else:
+        schema = DEEP
+        message = frame(1, b"\0" + serializer_for(DEEP, "Row", None)[0](**record).SerializeToString())
+    (tmp_path / name).write_text(schema)
+    paths = {"y_pred": "out.items[*].price", "y_true": "out.gone|out.body.data", "time": "out.day+out.hour"}
+    settings = Settings.of(**paths, by="whole.day", explain_by=["out.km", "whole"])
+    wanted = Job(settings, browsable=True).reducer.fields(ROWS).wanted
+    decoder = ValueDecoder(wanted.names, None, str(tmp_path / name), wanted.members)
+    (decoded,) = decoder.decode(values_of([message]))
+    assert json.loads(decoded.columns["out"][0].as_py()) == reached | {"items": [{"Price": 1.5}]}
+    assert json.loads(decoded.columns["whole"][0].as_py()) == out
+    assert json.loads(decoded.raw(0)) == record
 
 
 def test_json_schema_messages_need_no_usable_schema(server):

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from r2stream.io import Wanted
 from r2stream_connectors.formats import avro, compiled, protobuf
 from tests.support.avro_cases import avro_case, long
 from tests.support.binary_cases import Case, values_of
@@ -36,7 +37,7 @@ def test_protobuf_reads_as_in_googles_runtime(room, syntax):
 
 def avro_of(kind, wanted="x"):
     row = {"type": "record", "name": "Row", "fields": [{"name": "x", "type": kind}]}
-    return Case(avro.compile_schema(json.dumps(row), {}, (wanted,)).to_json, None, None)
+    return Case(avro.compile_schema(json.dumps(row), {}, Wanted((wanted,))).to_json, None, None)
 
 
 def array_of(items):
@@ -102,7 +103,7 @@ message Twins { int32 X_y = 1; int32 x__y = 2; }
 
 @pytest.fixture(scope="module")
 def nested():
-    return Case(protobuf.compile_schema(NESTED, {}, ("x", "x_y"), None).to_json, None, None)
+    return Case(protobuf.compile_schema(NESTED, {}, Wanted(("x", "x_y")), None).to_json, None, None)
 
 
 def test_the_indexes_choose_a_protobuf_messages_type(nested):
