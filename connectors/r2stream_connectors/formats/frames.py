@@ -13,6 +13,8 @@ SCHEMA_HEADER = "__value_schema_id"
 _ID_BYTES = 5
 _GUID_BYTES = 17
 _RECENT = 1 << 10
+# The columns of a table of examples, each of which is a frame that was not seen lately.
+_TOPIC, _START, _LENGTH = range(3)
 
 
 class Values(NamedTuple):
@@ -99,7 +101,10 @@ def _find_frames(
     examples: IntGrid,
     recent: IntsOut,
 ) -> tuple[int, int]:
-    """Returns the counts of framed messages and of examples. `recent` has the last example of each hash."""
+    """`found` gets each framed message, its example and its body's start. Returns their count, and that of examples.
+
+    `recent` has the last example of each hash.
+    """
     count = kinds = 0
     for message in range(len(starts)):
         body, topic = starts[message], topic_of[message]
@@ -116,10 +121,10 @@ def _find_frames(
         for step in range(length):
             mixed = mixed * 257 + at(data, start + step)
         kind = at(recent, mixed & _RECENT - 1)
-        is_alike = kind >= 0 and examples[kind, 0] == topic and examples[kind, 2] == length
-        if not (is_alike and _is_same(data, start, examples[kind, 1], length)):
+        is_alike = kind >= 0 and examples[kind, _TOPIC] == topic and examples[kind, _LENGTH] == length
+        if not (is_alike and _is_same(data, start, examples[kind, _START], length)):
             kind = recent[mixed & _RECENT - 1] = kinds
-            examples[kind, 0], examples[kind, 1], examples[kind, 2] = topic, start, length
+            examples[kind, _TOPIC], examples[kind, _START], examples[kind, _LENGTH] = topic, start, length
             kinds += 1
         found[0, count], found[1, count], found[2, count] = message, kind, body
         count += 1
@@ -132,9 +137,9 @@ def find_frames(values: Values, envelope: Envelope | None) -> Frames:
         zeros = np.zeros(size, np.int64)
         envelope = Envelope([""], zeros, zeros, zeros)
     found, examples = np.empty((3, size), np.int64), np.empty((size, 3), np.int64)
-    starts, stops, topic_of, *headers = map(np.ascontiguousarray, (*values[1:], *envelope[1:]))
+    starts, stops, topic_of, heads, head_stops = map(np.ascontiguousarray, (*values[1:], *envelope[1:]))
     count, kinds = _find_frames(
-        values.data, starts, stops, topic_of, headers[0], headers[1], found, examples, np.full(_RECENT, -1)
+        values.data, starts, stops, topic_of, heads, head_stops, found, examples, np.full(_RECENT, -1)
     )
     # There may be several examples of one kind.
     numbers: dict[Frame, int] = {}

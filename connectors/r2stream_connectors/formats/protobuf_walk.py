@@ -101,6 +101,36 @@ def _may_be_packed(field: Any) -> bool:
 
 
 @inline
+def _is_message(field: Any) -> bool:
+    return bool(field.encoding == MESSAGE or field.encoding == MAP_ENTRY or field.encoding == GROUP)
+
+
+@inline
+def _keep(
+    nodes: Nodes, index: int, first: int, last: int, cells: Cells, parent: int, used: int
+) -> tuple[int, int]:
+    """Put a field's value in its slot. Returns the cell for what the value holds, and the count in use or `FULL`."""
+    if used + 2 > len(cells):
+        return NO_CELL, FULL
+    field = at(nodes, index)
+    cell = at(cells, parent).first + field.slot
+    if field.is_repeated:
+        adopt(cells, cell, used)
+        cell = used
+        used += 1
+    if not _is_message(field):
+        fill(at(cells, cell), index, first, last)
+        return cell, used
+    if field.is_repeated or at(cells, cell).node != index:  # Or else the two are merged.
+        used = _open_message(nodes, index, cells, cell, used)
+    if field.form != SPELT:
+        return cell, used
+    fill(at(cells, used), _SPAN, first, last)
+    adopt(cells, cell, used)
+    return used, used + 1
+
+
+@inline
 def _walk_message(
     nodes: Nodes, data: Bytes, position: int, stop: int, cells: Cells, used: int, stack: IntGrid
 ) -> int:
@@ -125,7 +155,7 @@ def _walk_message(
                 return MALFORMED
             index = child_numbered(nodes, at(nodes, outer), number)
         elif not is_packed:
-            wire, number = _GROUP_END, 0
+            wire, number = _GROUP_END, 0  # A message ends as a group of no number would.
         if wire == _GROUP_END:
             if number != group:
                 return MALFORMED
@@ -152,9 +182,11 @@ def _walk_message(
             elif (last - first) % (8 if wire == _EIGHT_BYTES else 4):
                 return MALFORMED
             continue
-        first = _number(field.encoding, first) if wire == field.encoding & _WIRE_BITS else first
-        is_stray = field.encoding == CLOSED_ENUM and child_numbered(nodes, field, first) == NOTHING
-        if index == NOTHING or wire != field.encoding & _WIRE_BITS or is_stray:
+        is_known = index != NOTHING and wire == field.encoding & _WIRE_BITS
+        if is_known:
+            first = _number(field.encoding, first)
+            is_known = field.encoding != CLOSED_ENUM or child_numbered(nodes, field, first) != NOTHING
+        if not is_known:
             if has_slots and at(nodes, outer).encoding == MAP_ENTRY:
                 at(cells, parent).node = NOTHING  # The runtime sets the whole entry aside.
             if wire != _GROUP_START:
@@ -163,28 +195,12 @@ def _walk_message(
         if field.encoding == UTF8 and skip_utf8(data, first, last) < last:
             return MALFORMED
 
-        is_message = wire == _GROUP_START or field.encoding == MESSAGE or field.encoding == MAP_ENTRY
         cell = NO_CELL
         if is_kept:
-            if used + 2 > len(cells):
-                return FULL
-            cell = at(cells, parent).first + field.slot
-            if field.is_repeated:
-                adopt(cells, cell, used)
-                cell = used
-                used += 1
-            if not is_message:
-                fill(at(cells, cell), index, first, last)
-            elif field.is_repeated or at(cells, cell).node != index:  # Or else the two are merged.
-                used = _open_message(nodes, index, cells, cell, used)
-            if is_message and field.form == SPELT:
-                fill(at(cells, used), _SPAN, first, last)
-                adopt(cells, cell, used)
-                cell = used
-                used += 1
+            cell, used = _keep(nodes, index, first, last, cells, parent, used)
         elif has_slots and field.slot != NO_SLOT:  # It displaces a wanted field of its oneof.
             at(cells, at(cells, parent).first + field.slot).node = NOTHING
-        if is_message:
+        if wire == _GROUP_START or _is_message(field):
             if depth == len(stack):
                 return TOO_DEEP
             stack[depth, _NODE], stack[depth, _CELL] = outer, parent

@@ -22,7 +22,7 @@ from r2stream.io import EVERY_FIELD
 from r2stream.rows.counts import ROWS
 from r2stream.run.job import Job
 from r2stream.settings import Settings
-from r2stream_connectors.formats.frames import Envelope
+from r2stream_connectors.formats.frames import Envelope, find_frames
 from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import troubles
 from tests.support.binary_cases import values_of
@@ -304,16 +304,24 @@ def test_avro_that_java_writes_and_python_cannot_hold(server):
     )
 
 
+def test_each_message_gets_its_own_id_among_thousands():
+    numbers = random.Random(0).choices(range(3000), k=10_000)
+    frames = find_frames(values_of([b"{}", *map(frame, numbers)]), None)
+    found = {
+        message: kind.schema.id for kind, messages, _ in frames.by_kind() for message in messages.tolist()
+    }
+    assert (found, len(frames.kinds)) == (dict(enumerate(numbers, 1)), len(set(numbers)))
+
+
 def test_a_reject_shows_the_fields_that_were_not_wanted_among_any_mix_of_formats(server):
-    """Ids 1 and 1025 have one place in the table of recent frames."""
     later = avro_schema({"name": "note", "type": "string"})
     server.add("t-value", avro_schema())
-    server.add("t-value", later)["id"] = 1025
+    server.add("t-value", later)
     server.add("t-value", "true", schemaType="JSON")
     records = [record | {"note": "é"} if number % 4 == 1 else record for number, record in enumerate(RECORDS)]
     writers = [
         partial(avro, avro_schema()),
-        partial(avro, later, number=1025),
+        partial(avro, later, number=2),
         lambda record: frame(3, json.dumps(record).encode()),
         lambda record: json.dumps(record).encode(),
     ]

@@ -12,6 +12,8 @@ from tests.support.avro_cases import avro_case, long
 from tests.support.binary_cases import Case, values_of
 from tests.support.protobuf_cases import protobuf_case
 
+pytestmark = pytest.mark.slow
+
 
 def assert_agrees(case, count):
     bodies = [case.make() for _ in range(count)]
