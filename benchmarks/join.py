@@ -1,6 +1,5 @@
-"""The label join, and Avro and Protobuf, on a real broker."""
+"""The label join, on a real broker."""
 
-import json
 import shutil
 import subprocess
 from functools import partial
@@ -8,26 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from confluent_kafka.schema_registry.avro import AvroSerializer
-from confluent_kafka.serialization import MessageField, SerializationContext
 
 from benchmarks.harness import WINDOWS, best_of, header, process, row, selected
 from benchmarks.topics import lines, messages, ours, peer, running_broker, send
-from tests.support.registry import registry, serializer_for
 
 PAIRS = 2_000_000
 FLINK = Path(__file__).parents[2] / "shared/peers/flink"
 JOIN = ["--id", "id", "--label-time", "at", "--max-delay", "14d"]
-FIELDS = {"id": "string", "model": "string", "ts": "long", "y_true": "double", "y_pred": "double"}
-AVRO = json.dumps(
-    {
-        "type": "record",
-        "name": "Row",
-        "fields": [{"name": name, "type": kind} for name, kind in FIELDS.items()],
-    }
-)
-PROTO = """syntax = "proto3";
-message Row { string id = 1; string model = 2; int64 ts = 3; double y_true = 4; double y_pred = 5; }"""
 
 
 def send_pairs(topics, rows, label_time="at"):
@@ -66,44 +52,9 @@ def beside_flink(topics):
     row("2M pairs; the peer is warm, on its heap and keeps no checkpoint", PAIRS, times, 15)
 
 
-def schemas(topics):
-    rows, context = messages(500_000), SerializationContext("topic", MessageField.VALUE)
-    with registry(PROTO) as server:
-        kind, proto = serializer_for(PROTO, "Row", server.client)
-        writers = {
-            "Avro": AvroSerializer(server.client, AVRO),
-            "Protobuf": lambda each, to: proto(kind(**each), to),
-        }
-        for name, write in writers.items():
-            topic = send(topics, (write(each, context) for each in rows.iter_rows(named=True)), rows["model"])
-            theirs = partial(
-                peer,
-                "confluent_schemas",
-                topics,
-                len(rows),
-                topic,
-                "avro" if name == "Avro" else PROTO,
-                server.url,
-                whole=False,
-            )
-            runs = best_of(
-                2,
-                {
-                    "r2stream": partial(ours, topics, topic, "--registry", server.url),
-                    "confluent-kafka": theirs,
-                },
-            )
-            np.testing.assert_allclose(*(done.stdout for done in runs.values()))
-            row(
-                f"500k {name} messages; the peer's start-up excluded",
-                len(rows),
-                {name: done.seconds for name, done in runs.items()},
-            )
-
-
 if __name__ == "__main__":
     with running_broker() as running:
         header()
-        for section in (beside_quix, beside_flink, schemas):
+        for section in (beside_quix, beside_flink):
             if selected(section.__name__):
                 section(running)

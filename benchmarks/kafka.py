@@ -6,17 +6,31 @@ import subprocess
 import threading
 import time
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import polars as pl
 import psutil
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
 
 from benchmarks.harness import COMMAND, WINDOWS, best_of, header, rate, row, selected
 from benchmarks.topics import lines, messages, ours, peer, running_broker, send
 from tests.support.command import Running, counts
+from tests.support.registry import registry, serializer_for
 
 COUNT = 5_000_000
 TUNED = {"confluent-kafka + msgspec": "confluent_msgspec", "confluent-kafka + polars": "confluent_polars"}
+FIELDS = {"id": "string", "model": "string", "ts": "long", "y_true": "double", "y_pred": "double"}
+AVRO = json.dumps(
+    {
+        "type": "record",
+        "name": "Row",
+        "fields": [{"name": name, "type": kind} for name, kind in FIELDS.items()],
+    }
+)
+PROTO = """syntax = "proto3";
+message Row { string id = 1; string model = 2; int64 ts = 3; double y_true = 4; double y_pred = 5; }"""
 
 
 def contest(name, topics, topic, count, peers=TUNED, target=1, flags=(), rows=None):
@@ -59,7 +73,11 @@ def throughput(topics):
         contest(name, topics, send(topics, values, keys, compression_type="zstd"), COUNT)
     if selected(name := "1M batches of one record"):
         contest(
-            name, topics, send(topics, values[:1_000_000], keys[:1_000_000], batch_num_messages=1), 1_000_000
+            name,
+            topics,
+            send(topics, values[:1_000_000], keys[:1_000_000], batch_num_messages=1),
+            1_000_000,
+            target=1.5,
         )
     if selected(name := "100k nested messages of 10 kB"):
         nested = rows[:100_000].select(
@@ -82,7 +100,63 @@ def throughput(topics):
                 for _ in range(500)
             ]
             topic = send(topics, bodies, [str(chunk + number) for number in range(500)], topic)
-        contest(name, topics, topic, 5000, {"confluent-kafka + polars": "confluent_arrow"}, rows=10 * COUNT)
+        contest(
+            name, topics, topic, 5000, {"confluent-kafka + polars": "confluent_arrow"}, 1.2, rows=10 * COUNT
+        )
+
+
+def send_with_schema(topics, server, name):
+    """With Confluent's serializer. Returns a topic of `COUNT` messages, and one of the first tenth."""
+    rows, context = messages(COUNT), SerializationContext("topic", MessageField.VALUE)
+    if name == "Avro":
+        values = list(map(AvroSerializer(server.client, AVRO), rows.iter_rows(named=True), repeat(context)))
+    else:
+        kind, write = serializer_for(PROTO, "Row", server.client)
+        values = [write(kind(**each), context) for each in rows.iter_rows(named=True)]
+    return [send(topics, values[:count], rows["model"][:count]) for count in (COUNT, COUNT // 10)]
+
+
+def schema_contest(topics, url, name, whole, part, as_json):
+    schema, library = (AVRO, "pyruhvro") if name == "Avro" else (PROTO, "ptars")
+    stock, to_arrow, own = (
+        "confluent-kafka's deserializer",
+        f"confluent-kafka + {library}",
+        "r2stream on JSON",
+    )
+    runs = {
+        "whole": partial(ours, topics, whole, "--registry", url),
+        "part": partial(ours, topics, part, "--registry", url),
+        stock: partial(
+            peer, f"confluent_{name.lower()}", topics, COUNT // 10, part, schema, url, whole=False
+        ),
+        to_arrow: partial(peer, f"confluent_{library}", topics, COUNT, whole, schema),
+        own: partial(ours, topics, as_json),
+    }
+    runs = best_of(3, runs)
+    for title, alike in ((stock, "part"), (to_arrow, "whole"), (own, "whole")):
+        np.testing.assert_allclose(runs[title].stdout, runs[alike].stdout, rtol=1e-6)
+    seconds = {title: done.seconds for title, done in runs.items()}
+    work = f"5M {name} messages; the peer reads 500k, start-up excluded"
+    memory_note = f", {runs['whole'].megabytes:.0f} MB"
+    row(work, COUNT, {"r2stream": seconds["whole"], stock: 10 * seconds[stock]}, 8, memory_note)
+    for title, target in ((own, 0.5), (to_arrow, 1)):
+        row(
+            "the same, as whole processes",
+            COUNT,
+            {"r2stream": seconds["whole"], title: seconds[title]},
+            target,
+        )
+    work = f"500k {name} messages; only the peer's start-up excluded"
+    row(work, COUNT // 10, {"r2stream": seconds["part"], stock: seconds[stock]}, 8)
+
+
+def schemas(topics):
+    if names := list(filter(selected, ("Avro", "Protobuf"))):
+        rows = messages(COUNT)
+        as_json = send(topics, lines(rows), rows["model"])
+        with registry(PROTO) as server:
+            for name in names:
+                schema_contest(topics, server.url, name, *send_with_schema(topics, server, name), as_json)
 
 
 def latency(topics, state):
@@ -159,6 +233,7 @@ if __name__ == "__main__":
     with running_broker() as running:
         header()
         throughput(running)
+        schemas(running)
         for section in (latency, memory):
             if selected(section.__name__):
                 section(running, running.broker.folder / f"{section.__name__}.db")

@@ -9,7 +9,8 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from pathlib import Path
 
 LIBRDKAFKA = {"fetch.queue.backoff.ms": 5, "queued.min.messages": 500_000, "fetch.wait.max.ms": 10}
 started = []
@@ -80,21 +81,60 @@ def confluent_arrow(*source):
     )
 
 
-def confluent_schemas(address, count, topic, kind, url):
-    from operator import itemgetter
-
-    from confluent_kafka.schema_registry import SchemaRegistryClient, avro, protobuf
+def deserialized(read, getter, address, count, topic):
     from confluent_kafka.serialization import MessageField, SerializationContext
 
-    from tests.support.registry import serializer_for
-
-    read, getter = avro.AvroDeserializer(SchemaRegistryClient({"url": url})), itemgetter
-    if kind != "avro":
-        read, getter = protobuf.ProtobufDeserializer(serializer_for(kind, "Row", None)[0]), attrgetter
     context = SerializationContext(topic, MessageField.VALUE)
     return vectorised(
         frame_of([read(value, context) for value in values], getter)
         for values in batches(address, count, topic)
+    )
+
+
+def confluent_avro(address, count, topic, _schema, url):
+    from confluent_kafka.schema_registry import SchemaRegistryClient, avro
+
+    read = avro.AvroDeserializer(SchemaRegistryClient({"url": url}))
+    return deserialized(read, itemgetter, address, count, topic)
+
+
+def confluent_protobuf(address, count, topic, schema, _url):
+    from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
+
+    from tests.support.registry import serializer_for
+
+    read = ProtobufDeserializer(serializer_for(schema, "Row", None)[0])
+    return deserialized(read, attrgetter, address, count, topic)
+
+
+def confluent_pyruhvro(address, count, topic, schema):
+    """This and the next are handed the schema, and skip each frame unread."""
+    import polars as pl
+    from pyruhvro import deserialize_array
+
+    return vectorised(
+        pl.from_arrow(deserialize_array([value[5:] for value in values], schema))
+        for values in batches(address, count, topic)
+        if values
+    )
+
+
+def confluent_ptars(address, count, topic, schema):
+    import polars as pl
+    from google.protobuf import descriptor_pb2, descriptor_pool
+    from grpc_tools import protoc
+    from ptars import HandlerPool
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "row.proto").write_text(schema)
+        protoc.main(["protoc", f"-I{folder}", f"-o{folder}/out", "row.proto"])
+        (file,) = descriptor_pb2.FileDescriptorSet.FromString(Path(folder, "out").read_bytes()).file
+    file = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    handler = HandlerPool([file]).get_for_message(file.message_types_by_name["Row"])
+    return vectorised(
+        pl.from_arrow(handler.list_to_record_batch([value[6:] for value in values]))
+        for values in batches(address, count, topic)
+        if values
     )
 
 
