@@ -27,7 +27,7 @@ from r2stream_connectors.formats.values import ValueDecoder
 from r2stream_connectors.kafka import troubles
 from tests.support.binary_cases import values_of
 from tests.support.command import r2stream
-from tests.support.oracle import assert_windows, stream, windows_of
+from tests.support.oracle import assert_windows, by_window, stream, windows_of
 from tests.support.reader import Reader
 from tests.support.registry import registry, serializer_for
 
@@ -139,6 +139,18 @@ def test_a_schema_from_a_file(topics, tmp_path, name):
     )
     done = r2stream("run", topics.url(topic), *HOPPING, "--schema", tmp_path / name)
     assert_windows(done.results, windows_of(RECORDS, 300, 60))
+
+
+def test_nested_avro_is_scored_and_a_reject_shows_all_of_it(topics, tmp_path):
+    after = json.loads(avro_schema({"name": "note", "type": "string"}))
+    (tmp_path / "row.avsc").write_text(schema := json.dumps(record_of("Change", after=["null", after])))
+    records = [*RECORDS, RECORDS[0] | {"y_true": None}]
+    topic = topics.filled([avro(schema, {"after": record | {"note": "unwanted"}}) for record in records])
+    flags = ["--y-true", "after.y_true", "--y-pred", "after.y_pred", "--time", "after.ts", "--window", "5m"]
+    flags += ["--schema", tmp_path / "row.avsc", "--rejects", tmp_path / "bad"]
+    done = r2stream("run", topics.url(topic), *flags, "--drain")
+    assert sum(result["n"] for result in by_window(done.results).values()) == len(RECORDS)
+    assert "unwanted" in (tmp_path / "bad").read_text()
 
 
 @pytest.fixture
@@ -344,6 +356,7 @@ def test_every_field_is_read_for_explanations_and_endless_nesting_is_named(serve
 
 
 DEEP = """syntax = "proto3";
+package deep;
 message Row { Out out = 1; Out whole = 2; }
 message Out { repeated Item items = 1; Body body = 2; string day = 3; string hour = 4; double km = 5; int32 spare = 6; }
 message Item { double Price = 1; string note = 2; }
