@@ -22,9 +22,9 @@ _MISSED = 30
 _LOST = 0.5
 
 
-class Coverages(NamedTuple):
-    """By segment. NaN for those that have not lost labels."""
-
+class LostLabels(NamedTuple):
+    segments: Mask
+    # Each one's coverage.
     now: Floats
     usual: Floats
 
@@ -66,7 +66,9 @@ class Absences:
     def missed_rows(self) -> Floats:
         """By segment, or 0. After a week of silence it has retired."""
         history, missed = self._history, np.zeros(len(self.last_panes))
-        if not history.axis.is_time:
+        if not (
+            history.axis.is_time and (self._scope.shown & (self.last_panes < self._scope.period.low)).any()
+        ):
             return missed
         newest = self._look_to(self._scope.period.high - 1)  # The last pane may yet get its rows.
         is_open = self._scope.shown & (self.last_panes >= days_before(history, newest.period, WEEK).low)
@@ -92,23 +94,21 @@ class Absences:
         have_lost: Mask = is_telling & (now["coverage"] < _LOST * before["coverage"])
         return have_lost
 
-    def lost_labels(self) -> Coverages:
+    def lost_labels(self) -> LostLabels | None:
         history, windows, is_open = self._history, self._windows, self._scope.shown.copy()
-        lost = Coverages(*np.full((2, len(is_open)), np.nan))
         high = self._labelled_to()
         is_known = history.join and history.axis.is_time and high > history.first_pane
         for look in self._look_to(high).widened() if is_known else ():
             now, have_lost = windows(look.period), partial(self._have_lost_labels, look.period)
             is_open &= ~(now["coverage"] >= _LOST) & (self.last_panes >= look.recent.low)
-            if not is_open.any():
-                break
-            for _, found in look.news(
+            if news := look.news(
                 is_open & (now["rows"] >= _MISSED), have_lost, lambda each: -windows(each)["coverage"]
             ):
-                stretches = list(map(windows, look.stretches()))
+                each = map(windows, look.stretches())
                 usual = np.fmax.reduce(
-                    [np.where(own["n"] >= _MISSED, own["coverage"], np.nan) for own in stretches]
+                    [np.where(own["n"] >= _MISSED, own["coverage"], np.nan) for own in each]
                 )
-                lost.now[found], lost.usual[found] = now["coverage"][found], usual[found]
-            is_open &= np.isnan(lost.now) & (now["rows"] < 10 * _MISSED)
-        return lost
+                return LostLabels(news[1], now["coverage"], usual)
+            if not (is_open := is_open & (now["rows"] < 10 * _MISSED)).any():
+                break
+        return None

@@ -1,8 +1,8 @@
 """Falls in a score that are news: the time of day, or of the week, does not account for them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from r2stream.alerts.absences import version_fields
 from r2stream.alerts.rules import MIN_ROWS
 from r2stream.alerts.siblings import siblings_of
 from r2stream.alerts.windows import Windows
-from r2stream.jit import Floats
 from r2stream.page.choosing import FALL, TELLING_ROWS, Figures, FiguresIn, have_fallen, is_worse
 from r2stream.page.looks import Look
 from r2stream.page.seasons import days_since_like
@@ -28,10 +27,9 @@ class Fall(NamedTuple):
     period: Period
     stretch: Period
     segments: Mask
-    # By segment: its R² then, or else that of the versions before it.
-    r2_before: Floats
-    # In log(1 − R²).
-    depth: Floats
+    worst: int
+    # Its R² then, or else that of the versions before it.
+    r2_before: float
 
 
 def _loss_in(figures_in: FiguresIn, period: Period) -> Any:
@@ -45,7 +43,7 @@ def _is_lower(now: Figures, lately: Figures, before: Figures, by: float) -> Any:
     return have_fallen(now, before, by) | is_shared
 
 
-@dataclass
+@dataclass(frozen=True)
 class Falls:
     look: Look
     # The segments that are shown: each by itself, and pooled.
@@ -85,40 +83,20 @@ class Falls:
             is_lower &= _is_lower(now, lately, in_season, by)
         return is_lower
 
-    def _of_segments(self) -> Iterator[Fall]:
+    def among_segments(self) -> Fall | None:
+        """The plainest and newest that the pooled score does not show."""
         narrower = self.apart(self.look.period)
         is_open = np.ones(narrower.size, np.bool_)
         loss_in = partial(_loss_in, self._or_earlier_versions)
         for look in self.look.widened():
             now = self.apart(look.period)
             is_open &= ~is_worse(now, narrower, errors=2)  # It has mended since.
-            for stretch, found in look.news(
-                is_open & (now["n"] >= MIN_ROWS), partial(self._are_lower, look), loss_in
-            ):
-                is_open &= ~found
-                yield Fall(
-                    look.period, stretch, found, -np.expm1(loss_in(stretch)), now["loss"] - loss_in(stretch)
-                )
+            if news := look.news(is_open & (now["n"] >= MIN_ROWS), partial(self._are_lower, look), loss_in):
+                stretch, found = news
+                worst = int(np.where(found, now["loss"] - loss_in(stretch), -np.inf).argmax())
+                return Fall(look.period, stretch, found, worst, -np.expm1(loss_in(stretch)[worst]))
             is_open &= (now["n"] < TELLING_ROWS) & (np.maximum(now["n"], self.apart(look.recent)["n"]) > 0)
             if not is_open.any():
-                return
+                break
             narrower = now
-
-    @cached_property
-    def of_segments(self) -> list[Fall]:
-        """The pooled score may not show them."""
-        return list(self._of_segments())
-
-    @property
-    def fallen_segments(self) -> Mask:
-        none = np.zeros(len(self.look.history.segments), np.bool_)
-        fallen: Mask = np.logical_or.reduce([none, *(fall.segments for fall in self.of_segments)])
-        return fallen
-
-    @property
-    def deepest(self) -> tuple[Fall, int] | None:
-        """With its segment."""
-        each = (
-            (fall, int(np.where(fall.segments, fall.depth, -np.inf).argmax())) for fall in self.of_segments
-        )
-        return max(each, key=lambda pair: pair[0].depth[pair[1]], default=None)
+        return None

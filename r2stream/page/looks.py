@@ -50,7 +50,7 @@ class Look(NamedTuple):
         """Ever further back, or a lasting fault would become the norm."""
         return chain([self.recent], earlier(self.history, self.recent))
 
-    def is_seasonal(self, stretch: Period, badness: Badness) -> Any:
+    def is_seasonal(self, stretch: Period, badness: Badness, among: Mask | bool = True) -> Any:
         """Whether the time of day or week accounts for the move from it, or from a later one that is about as good.
 
         The oldest has no earlier season to show that.
@@ -58,19 +58,16 @@ class Look(NamedTuple):
         now = badness(self.period)
         least, found = (now - badness(stretch)) / _PLAINER, np.zeros_like(now, np.bool_)
         for other in takewhile(lambda each: each.high >= stretch.high, self.stretches()):
-            if np.any(is_as_good := now - badness(other) >= least):
-                found |= is_as_good & (days_since_like(self.history, self.period, other, badness) > 0)
+            if np.any(is_open := among & ~found & (now - badness(other) >= least)):
+                found |= days_since_like(self.history, self.period, other, badness, is_open) > 0
         return found
 
     def news(
         self, among: Mask, is_worse: Callable[[Period], Mask], badness: Badness
-    ) -> Iterator[tuple[Period, Mask]]:
-        """Stretches, with the segments that are worse now than then, and not by the season."""
-        is_open = among.copy()
-        for stretch in self.stretches():
-            if not is_open.any():
-                return
-            found = is_open & is_worse(stretch)
-            if found.any() and (found := found & ~self.is_seasonal(stretch, badness)).any():
-                is_open &= ~found
-                yield stretch, found
+    ) -> tuple[Period, Mask] | None:
+        """The latest stretch than which some segments are worse now, and not by the season; and those."""
+        for stretch in self.stretches() if among.any() else ():
+            found = among & is_worse(stretch)
+            if found.any() and (found := found & ~self.is_seasonal(stretch, badness, found)).any():
+                return stretch, found
+        return None

@@ -8,7 +8,7 @@ import numpy as np
 from r2stream.alerts.windows import Windows, judged_figures
 from r2stream.errors import InputError
 from r2stream.page.choosing import TELLING_ROWS, before_the_change, is_worse, newest_telling_end
-from r2stream.page.falls import Falls
+from r2stream.page.falls import Fall, Falls
 from r2stream.page.looks import Look
 from r2stream.page.question import MAX_LINES, Question, Selection
 from r2stream.page.seasons import days_before
@@ -186,17 +186,34 @@ class Scope:
         is_earlier = self.history.axis.is_time and self.history.first_pane < high < period.high
         return period._replace(low=high - self.length, high=high) if is_earlier else None
 
+    def _before_the_change(self, chosen: Mask) -> Period:
+        read = partial(self.figures, chosen=chosen)
+        return before_the_change(self.history, read(self.period), self.falls.look.recent, read)
+
+    @cached_property
+    def _reference_of_lines(self) -> Period:
+        return min((self._before_the_change(line.chosen) for line in self.lines), key=lambda each: each.high)
+
+    @cached_property
+    def fall_of_segments(self) -> Fall | None:
+        """The search is costly, and is spared while a line has fallen as a whole."""
+        readers = (partial(self.figures, chosen=line.chosen) for line in self.lines)
+        if not self.history.axis.step or any(
+            self.falls.has_fallen(read, self._reference_of_lines) for read in readers
+        ):
+            return None
+        return self.falls.among_segments()
+
     def _reference_by_score(self) -> Period:
         """From before the earliest fall of a line or a segment. For a seasonal fall, its last like."""
-        history, period, masks = self.history, self.period, [line.chosen for line in self.lines]
-        if np.count_nonzero(self.shown) > len(masks) and self.falls.deepest:
-            masks.append(np.arange(len(self.shown)) == self.falls.deepest[1])
-        readers = [partial(self.figures, chosen=mask) for mask in masks]
-        found = (before_the_change(history, read(period), self.falls.look.recent, read) for read in readers)
-        reference = min(found, key=lambda each: each.high)
+        period, reference, masks = self.period, self._reference_of_lines, [line.chosen for line in self.lines]
+        if np.count_nonzero(self.shown) > len(masks) and self.fall_of_segments:
+            masks.append(np.arange(len(self.shown)) == self.fall_of_segments.worst)
+            reference = min(reference, self._before_the_change(masks[-1]), key=lambda each: each.high)
+        readers = (partial(self.figures, chosen=mask) for mask in masks)
         fallen = [read for read in readers if is_worse(read(period), read(reference))]
         days = [self.falls.days_since_like(reference, read) for read in fallen]
-        return days_before(history, period, max(days)) if days and all(days) else reference
+        return days_before(self.history, period, max(days)) if days and all(days) else reference
 
     def _reference_of_alert(self) -> Period | None:
         """The earliest among the scores that are firing here, so that the page and its alerts agree."""

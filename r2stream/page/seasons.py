@@ -7,6 +7,7 @@ import numpy as np
 
 from r2stream.query.history import History
 from r2stream.query.periods import Period
+from r2stream.text.buffers import Mask
 from r2stream.text.durations import DAY_US
 from r2stream.text.times import from_local, to_local
 
@@ -28,7 +29,9 @@ def _days_between(history: History, start: int, end: int) -> float:
 
 
 @np.errstate(invalid="ignore")
-def days_since_like(history: History, period: Period, reference: Period, badness: Badness) -> Any:
+def days_since_like(
+    history: History, period: Period, reference: Period, badness: Badness, among: Mask | bool = True
+) -> Any:
     """How many days ago the time of day or week brought over half of this move from the reference, or else 0.
 
     That must be before the reference ended, so a lasting fault cannot explain itself.
@@ -42,8 +45,12 @@ def days_since_like(history: History, period: Period, reference: Period, badness
             continue
         seasons = max(int(np.ceil(_days_between(history, reference.high, period.high) / season)), 1)
         then, before_that = (days_before(history, period, count * season) for count in (seasons, seasons + 1))
-        back = period.high - then.high
-        move_then = badness(then) - badness(Period(reference.low - back, reference.high - back))
-        was_once = badness(before_that) - badness(reference) <= move / 2
-        found = np.where((move_then > move / 2) & np.logical_not(was_once), seasons * season, found)
+        # Each test reads more panes, so it is made only while some are left.
+        is_like = among & (badness(then) - badness(reference) > move / 4)
+        if np.any(is_like):
+            is_like &= np.logical_not(badness(before_that) - badness(reference) <= move / 2)
+        if np.any(is_like):
+            back = period.high - then.high
+            is_like &= badness(then) - badness(Period(reference.low - back, reference.high - back)) > move / 2
+        found = np.where(is_like, seasons * season, found)
     return found

@@ -83,8 +83,8 @@ class Segments:
             raise InputError(f"sort is one of: {', '.join(keys)}; or one of them after a minus")
         sign = 1 if name == self._question.sort else -1
         has_fallen = have_fallen(now, self._before)
-        if self._scope.is_newest and self._scope.history.axis.step:
-            has_fallen[self._groups[self._scope.falls.fallen_segments & self._listed]] = True
+        if self._scope.is_newest and (fall := self._scope.fall_of_segments):
+            has_fallen[self._groups[fall.segments & self._listed]] = True
         is_calm = (self._alerts() == 0) & ~has_fallen & (name == "harm")
         return groups[np.lexsort((sign * keys[name][groups], sign * is_calm[groups]))]
 

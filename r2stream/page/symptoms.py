@@ -50,14 +50,14 @@ class Symptoms:
                 yield "unscored", f"{subject} is undefined in the newest window."
 
     def _of_falls(self) -> Iterator[Symptom]:
-        scope, falls = self._scope, self._scope.falls
-        if not (self._history.axis.step and falls.deepest):
+        scope = self._scope
+        if not (fall := scope.fall_of_segments):
             return
-        fall, number = falls.deepest
+        number = fall.worst
         now, before = scope.windows(fall.period), scope.windows(scope.reference)
-        then = before["r2"] if have_fallen(now, before)[number] else fall.r2_before
-        old, new = (shown("r2", each[number]) for each in (then, now["r2"]))
-        name = self._name(number, falls.fallen_segments)
+        then = before["r2"][number] if have_fallen(now, before)[number] else fall.r2_before
+        old, new = shown("r2", then), shown("r2", now["r2"][number])
+        name = self._name(number, fall.segments)
         span = "" if fall.period == scope.period else f" since {scope.zone.edge(fall.period.low)}"
         if scope.windows(fall.stretch)["n"][number] < MIN_ROWS:
             yield "fell", f"R² of {name} is {new}{span}, against {old} for earlier versions{self._so_far}."
@@ -82,9 +82,9 @@ class Symptoms:
         if (is_missed := missed_segments(self._history) & scope.within).any():
             _, name = self._worst(is_missed, self._history.silences.astype(float))
             yield "warning", f"Rows have stopped for {name}, so it is left out of the score."
-        now, usual = absences.lost_labels()
-        if (usual > 0).any():
-            number, name = self._worst(usual > 0, usual - now)
+        if lost := absences.lost_labels():
+            segments, now, usual = lost
+            number, name = self._worst(segments, usual - now)
             shares = f"{now[number]:.0%} of predictions get a label, against a usual {usual[number]:.0%}"
             yield "warning", f"For {name}, {shares}."
 
