@@ -28,7 +28,8 @@ _MET = [
 ]
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n * _GROUP, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, _GROUP, 2 * _GROUP])
 def test_every_row_is_counted_once_and_every_window_is_exact(tmp_path, first):
     tally = Counter()
     for seed in range(first, first + _GROUP):
