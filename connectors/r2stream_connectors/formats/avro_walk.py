@@ -4,7 +4,16 @@ from typing import Any
 
 from r2stream.io import Bytes, IntGrid, Ints, IntsOut, at, inline, kernel
 from r2stream_connectors.formats.binary import read_fixed, read_zigzag, skip_bytes
-from r2stream_connectors.formats.cells import FULL, MALFORMED, NO_CELL, TOO_DEEP, Cells, adopt, fill
+from r2stream_connectors.formats.cells import (
+    FULL,
+    MALFORMED,
+    NO_CELL,
+    TOO_DEEP,
+    Cells,
+    adopt,
+    fill,
+    walk_each,
+)
 from r2stream_connectors.formats.nodes import ROOT, Nodes
 
 # A node's `number` is the width of BITS and FIXED. BLOCKS is an array, or a map as an array of entries.
@@ -106,11 +115,4 @@ def walk(
     nodes: Nodes, data: Bytes, starts: Ints, stops: Ints, cells: Cells, stack: IntGrid, roots: IntsOut
 ) -> tuple[int, int]:
     """A `Walker`. The root is a record whose one field is the message."""
-    used = NO_CELL + 1
-    for message in range(len(starts)):
-        outcome = _walk_message(nodes, data, starts[message], stops[message], cells, used, stack)
-        if outcome == FULL:
-            return message, used
-        roots[message] = min(used, outcome)
-        used = max(used, outcome)
-    return len(starts), used
+    return walk_each(_walk_message, nodes, data, starts, stops, cells, stack, roots)

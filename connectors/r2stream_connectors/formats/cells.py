@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from r2stream.io import array_type, at, inline
+from r2stream.io import Bytes, IntGrid, Ints, IntsOut, array_type, at, inline
 
 # `first` is a number, or a float's bits. With `last`, it is a span of bytes, or a parent's first and last child.
 # `next` is the cell's sibling, or for the last child, minus its parent.
@@ -44,3 +44,25 @@ def adopt(cells: Cells, parent: int, child: int) -> None:
         else:
             at(cells, own.last).next = child
         own.last = child
+
+
+@inline
+def walk_each(
+    walk_message: Callable[..., int],
+    nodes: Any,
+    data: Bytes,
+    starts: Ints,
+    stops: Ints,
+    cells: Cells,
+    stack: IntGrid,
+    roots: IntsOut,
+) -> tuple[int, int]:
+    """The loop of a `Walker`."""
+    used = NO_CELL + 1
+    for message in range(len(starts)):
+        outcome = walk_message(nodes, data, starts[message], stops[message], cells, used, stack)
+        if outcome == FULL:
+            return message, used
+        roots[message] = min(used, outcome)
+        used = max(used, outcome)
+    return len(starts), used

@@ -6,7 +6,16 @@ import numpy as np
 
 from r2stream.io import Bytes, IntGrid, Ints, IntsOut, at, helper, inline, kernel
 from r2stream_connectors.formats.binary import read_fixed, read_varint, skip_bytes, skip_utf8, unzigzag
-from r2stream_connectors.formats.cells import FULL, MALFORMED, NO_CELL, TOO_DEEP, Cells, adopt, fill
+from r2stream_connectors.formats.cells import (
+    FULL,
+    MALFORMED,
+    NO_CELL,
+    TOO_DEEP,
+    Cells,
+    adopt,
+    fill,
+    walk_each,
+)
 from r2stream_connectors.formats.nodes import NO_SLOT, NOTHING, ROOT, SPELT, Nodes, child_numbered
 
 _VARINT, _EIGHT_BYTES, _SIZED, _GROUP_START, _GROUP_END, _FOUR_BYTES = range(6)
@@ -216,11 +225,4 @@ def walk(
     nodes: Nodes, data: Bytes, starts: Ints, stops: Ints, cells: Cells, stack: IntGrid, roots: IntsOut
 ) -> tuple[int, int]:
     """A `Walker`. Each message begins with Confluent's indexes."""
-    used = NO_CELL + 1
-    for message in range(len(starts)):
-        outcome = _walk_message(nodes, data, starts[message], stops[message], cells, used, stack)
-        if outcome == FULL:
-            return message, used
-        roots[message] = min(used, outcome)
-        used = max(used, outcome)
-    return len(starts), used
+    return walk_each(_walk_message, nodes, data, starts, stops, cells, stack, roots)
