@@ -23,9 +23,13 @@ def max_score_age_us(history: History) -> int:
     return wait_us + step_us + max(history.length * step_us, _MIN_SLACK_US)
 
 
+def _age_us(history: History, end: int, at_us: int) -> int:
+    return max(at_us - history.axis.start_of(end), 0)
+
+
 def period_age_s(scope: Scope) -> float | None:
-    axis = scope.history.axis
-    return max(now_us() - axis.start_of(scope.period.high), 0) / 1e6 if axis.is_time else None
+    history = scope.history
+    return _age_us(history, scope.period.high, now_us()) / 1e6 if history.axis.is_time else None
 
 
 class Freshness:
@@ -61,7 +65,7 @@ class Freshness:
         return self.now_us - arrivals.last_us > max(patience_us, 3 * arrivals.usual_pause_us // 2)
 
     def _age_of(self, end: int) -> int:
-        return max(self.now_us - self._history.axis.start_of(end), 0)
+        return _age_us(self._history, end, self.now_us)
 
     def _age_of_rows(self, end: int) -> int:
         """A long pane may not have ended yet. How far the rows were read is then nearer the truth."""
