@@ -9,7 +9,6 @@ from r2stream.engine.memory import Engine
 from r2stream.engine.outbox import Due, Outbox
 from r2stream.jit import Ints
 from r2stream.rows.delta import Delta
-from r2stream.stats.figures import figures_of
 from r2stream.stats.keys import MAX_PANE, pane_of
 from r2stream.stats.panes import Panes
 from r2stream.stats.windows import stored_windows
@@ -67,8 +66,8 @@ class StoredEngine(Engine):
             checkpoint.alerts.changed = sorted({*checkpoint.alerts.changed, *numbers.tolist()})
         if checkpoint.activity and len(added.keys):
             wall_us = max((each.last_us for each in checkpoint.arrivals.values()), default=0)
-            figures = figures_of(added.states)
-            rows = np.bincount(added.segments, figures["n"] + figures["skipped"], naming.size)
+            seen = added.states["n"] + added.states["skipped"].sum(axis=1)
+            rows = np.bincount(added.segments, seen, naming.size)
             checkpoint.activity.note(rows.astype(np.int64), wall_us)
         with self._database.transaction(write=True):
             self._upgrade()
