@@ -1,5 +1,8 @@
 """An explanation is part of an alert, so no features may make it fail."""
 
+import gc
+import warnings
+
 import msgspec
 import numpy as np
 import pytest
@@ -48,6 +51,8 @@ def odd_rows(rng):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("first", range(0, 120, 60))
 def test_any_features_give_a_sentence(tmp_path, first):
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        gc.collect()  # What earlier tests left open would be an error here, whenever it was collected.
     slices = 0
     for seed in range(first, first + 60):
         with Monitor("ts", "1h", "10m", state=tmp_path / str(seed), weight="w", explain_by="*") as monitor:
